@@ -1,0 +1,165 @@
+"""Everything about a policy but its network: the input of every exporter.
+
+A network is one batched step. It takes `obs__X` and `state__X`, and gives `next_state__X`, its own extras
+and each head's parameters, such as `scores__X` or `mean__X` and `stddev__X`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.checksum import BLANK
+from rlserve_runtime.manifest import (
+    OBSERVATION,
+    PARAMS,
+    PROBS,
+    STATE,
+    Action,
+    Defaults,
+    Entry,
+    Manifest,
+    State,
+    TensorType,
+)
+from rlserve_runtime.versions import UNKNOWN_TRAINER_VERSION
+
+NOISE_MARGIN = 2.0**-24
+"""The smallest noise value, and the gap between the largest and 1."""
+
+GAMMA_TRIES = 4
+"""A Beta draw takes two gamma draws by rejection. With four tries, about 6 in a million run out."""
+
+BETA_MARGIN = 1e-6
+"""A Beta draw stays this far inside (0, 1), where its density is finite."""
+
+BETA_COLDEST = 1e-6
+"""A smaller positive temperature acts as this one, which keeps alpha and beta within float32."""
+
+_PARAMETERS = {
+    None: ("scores",),
+    "deterministic": ("mean",),
+    "gaussian": ("mean", "stddev"),
+    "tanh_gaussian": ("mean", "stddev"),
+    "beta": ("alpha", "beta"),
+}
+_NOISE_COLUMNS = {None: 1, "deterministic": 0, "gaussian": 2, "tanh_gaussian": 2, "beta": 2 * 3 * GAMMA_TRIES}
+_SUPPORTS = {"tanh_gaussian": (-1.0, 1.0), "beta": (0.0, 1.0)}
+
+
+@dataclass(frozen=True)
+class Head:
+    """How the network's parameters become one action.
+
+    A continuous draw is clipped to ±`clip`, multiplied by `scale`, moved by `offset` and clipped to the
+    action's bounds, in that order.
+
+    Attributes:
+        feedback: The `tensor` keys of the state entries that keep this action, before its scaling.
+    """
+
+    action: Action
+    clip: float | None = None
+    scale: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+    feedback: tuple[str, ...] = ()
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The network outputs that it reads, each `[B, width]`. A stddev may be `[width]` instead."""
+        return tuple(f"{name}__{self.action.tensor}" for name in _PARAMETERS[self.action.distribution])
+
+    @property
+    def width(self) -> int:
+        return self.action.choices or self.action.size
+
+    @property
+    def noise_columns(self) -> int:
+        return self.action.size * _NOISE_COLUMNS[self.action.distribution]
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        """Flat float32 bounds, rounded inwards so that an action is also within float64 ones."""
+
+        def inward(bounds: tuple[float | None, ...] | None, outside: float) -> Array:
+            exact = np.array([outside if b is None else b for b in bounds or (None,) * self.action.size])
+            with np.errstate(over="ignore"):
+                near = exact.astype(np.float32)
+            beyond = near > exact if outside > 0 else near < exact
+            return np.where(beyond, np.nextafter(near, np.float32(-outside)), near)
+
+        return inward(self.action.low, -np.inf), inward(self.action.high, np.inf)
+
+    @property
+    def affine(self) -> tuple[Array, Array]:
+        """Flat float32 scale and offset. With neither given, a bounded distribution spans the bounds."""
+        scale = np.broadcast_to(self.scale or 1.0, self.action.size)
+        offset = np.broadcast_to(self.offset or 0.0, self.action.size)
+        support = _SUPPORTS.get(self.action.distribution or "")
+        if support and self.scale is None and self.offset is None:
+            low, high = (bound.astype(np.float64) for bound in self.bounds)
+            spans = np.isfinite(high - low) & (high > low)
+            scale = np.where(spans, (high - low) / (support[1] - support[0]), 1.0)
+            offset = np.where(spans, low, support[0]) - scale * support[0]
+        return scale.astype(np.float32), offset.astype(np.float32)
+
+    @property
+    def extras(self) -> dict[str, TensorType]:
+        pair = (2,) if len(self.parameters) == 2 else ()
+        types = {PARAMS + self.action.tensor: TensorType("float32", (*pair, self.width))}
+        if self.action.sizes:
+            types[PROBS + self.action.tensor] = TensorType("float32", (self.width,))
+        return types
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """Attributes:
+    extras: The network's own further outputs, such as `value`.
+    temperature, epsilon: The defaults, where the policy has a use for the knob.
+    typical: The mean and stddev of float observations by name, if known, to choose test inputs by.
+    """
+
+    observations: tuple[Entry, ...]
+    heads: tuple[Head, ...]
+    state: tuple[State, ...] = ()
+    extras: Mapping[str, TensorType] = field(default_factory=dict)
+    temperature: float = 1.0
+    epsilon: float = 0.0
+    control_period: float | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    source: Mapping[str, Any] = field(default_factory=dict)
+    trainer_version: str = UNKNOWN_TRAINER_VERSION
+    typical: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
+
+    @property
+    def all_extras(self) -> dict[str, TensorType]:
+        return {name: kind for head in self.heads for name, kind in head.extras.items()} | dict(self.extras)
+
+    @property
+    def network_inputs(self) -> dict[str, TensorType]:
+        inputs = self.manifest().inputs
+        return {name: kind for name, kind in inputs.items() if name.startswith((OBSERVATION, STATE))}
+
+    def manifest(self, policy_id: str = "") -> Manifest:
+        """The manifest, still without its checksum and reference trajectory."""
+        noise = sum(head.noise_columns for head in self.heads)
+        discrete = any(head.action.sizes for head in self.heads)
+        return Manifest(
+            trainer_version=self.trainer_version,
+            id=policy_id,
+            sha256=BLANK,
+            source=dict(self.source),
+            observations=self.observations,
+            actions=tuple(head.action for head in self.heads),
+            state=self.state,
+            noise=noise,
+            defaults=Defaults(
+                temperature=self.temperature if noise else None, epsilon=self.epsilon if discrete else None
+            ),
+            extras=tuple(self.all_extras),
+            control_period=self.control_period,
+            metadata=dict(self.metadata),
+        )

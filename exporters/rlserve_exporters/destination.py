@@ -1,0 +1,36 @@
+"""Where and in which format a policy is written. Checked first, since loading TensorFlow takes seconds."""
+
+import os
+from pathlib import Path
+from typing import Literal, get_args
+
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.policy_file import MANIFEST_ASSET
+from rlserve_runtime.schema import brief, suggest
+
+Format = Literal["onnx", "savedmodel"]
+
+
+def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
+    """Refuses a place where writing would destroy something that is not an earlier export."""
+    if format not in get_args(Format):
+        raise InputError(f"There is no format named {brief(format)}. {suggest(format, get_args(Format))}")
+    path = Path(out)
+    if path.is_symlink() or path.name in ("", ".."):
+        path = path.resolve()
+    if format == "onnx":
+        if path.is_dir():
+            raise InputError(
+                f"{path} is a folder, but an ONNX policy is one file. "
+                f"Name the file, as in {path / 'policy.onnx'}, or choose the savedmodel format."
+            )
+    elif path.is_file() or path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} names a file, but a SavedModel is a folder. Choose another name.")
+    elif path.is_dir():
+        own = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
+        held = {each.name for each in path.iterdir()}
+        if held and not (held <= own and (path / MANIFEST_ASSET).is_file()):
+            raise InputError(
+                f"{path} holds other files than an earlier export. Choose a new or empty folder."
+            )
+    return path

@@ -1,0 +1,59 @@
+"""A small way to write ONNX graphs as expressions."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from rlserve_runtime.pruning import Shortcut
+
+
+class GraphBuilder:
+    """Collects nodes in order: `y = graph("Mul", x, 2.0)`.
+
+    A tensor is its name. Any other operand becomes a constant: floats as float32, integers as int64.
+    """
+
+    def __init__(self) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
+        self.shortcuts: list[Shortcut] = []
+        self._count = 0
+
+    def __call__(self, op: str, *operands: Any, **attributes: Any) -> str:
+        inputs = [operand if isinstance(operand, str) else self.constant(operand) for operand in operands]
+        output = self.new_name()
+        self.nodes.append(helper.make_node(op, inputs, [output], **attributes))
+        return output
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"t/{self._count}"  # No input or output can have a slash in its name.
+
+    def constant(self, value: Any) -> str:
+        array = np.asarray(value)
+        if array.dtype == np.float64:
+            array = array.astype(np.float32)
+        self.initializers.append(numpy_helper.from_array(array, self.new_name()))
+        return self.initializers[-1].name
+
+    def shortcut(self, tensor: str, use: str, when: Mapping[str, float]) -> str:
+        """Notes that `use` can stand in for `tensor` when those inputs have those values."""
+        self.shortcuts.append(Shortcut(dict(when), tensor, use))
+        return tensor
+
+    def reshape(self, tensor: str, *shape: int) -> str:
+        """To `[B, *shape]`."""
+        return self("Reshape", tensor, [-1, *shape])
+
+    def columns(self, tensor: str, start: int, count: int, total: int) -> str:
+        """`count` of the `total` places along axis 1, from `start`."""
+        return tensor if count == total else self("Slice", tensor, [start], [start + count], [1])
+
+    def concat(self, tensors: list[str]) -> str:
+        return tensors[0] if len(tensors) == 1 else self("Concat", *tensors, axis=1)
+
+    def to_float(self, tensor: str) -> str:
+        return self("Cast", tensor, to=onnx.TensorProto.FLOAT)

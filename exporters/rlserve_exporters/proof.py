@@ -1,0 +1,38 @@
+"""Proves a written policy against its source, through the runtime that will load it."""
+
+import dataclasses
+from pathlib import Path
+
+from rlserve_exporters import trajectory
+from rlserve_exporters.blueprint import Blueprint
+from rlserve_runtime.errors import InvalidModelError
+from rlserve_runtime.executor import engine_errors, open_engine, open_executor
+from rlserve_runtime.policy_file import read_policy_file
+from rlserve_runtime.reference import first_mismatch
+
+_STEPS = 24
+_ROWS = 5
+
+
+def prove(path: Path, source: trajectory.SourcePolicy, blueprint: Blueprint) -> None:
+    """Raises unless the file, whole and in each pruned form, acts as `source` does over a trajectory."""
+    file = dataclasses.replace(read_policy_file(path), name="The exported policy")
+    engine = open_engine(file)
+    ways = trajectory.ways_of_calling(file.manifest)
+    steps = trajectory.record(source, blueprint, ways * (_STEPS // len(ways)), _ROWS)
+    for fixed in map(dict, reversed(ways)):
+        with engine_errors(file.name):
+            program = engine.prepare(fixed, [*file.manifest.outputs, *file.manifest.extras])
+            mismatch = first_mismatch(program, steps, fixed)
+            alone = first_mismatch(program, [trajectory.last_row(step) for step in steps], fixed)
+        if mismatch:
+            raise InvalidModelError(
+                f"The export does not act as the model does: {mismatch}. Nothing was written. "
+                "Look for an op that converts inexactly, or export a SavedModel."
+            )
+        if alone:
+            raise InvalidModelError(
+                f"The model's rows influence one another: acting alone, {alone}. Nothing was written. "
+                "Look for a reduction over the batch axis, such as batch normalisation in training mode."
+            )
+    open_executor(file, device="cpu", engine="auto", threads=1, verify=True)

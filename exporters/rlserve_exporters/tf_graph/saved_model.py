@@ -1,0 +1,44 @@
+"""Writes a policy as a SavedModel that TensorFlow alone can load and run."""
+
+import dataclasses
+from pathlib import Path
+
+import tensorflow as tf
+
+from rlserve_exporters.tf_graph.distributions import Tensor
+from rlserve_exporters.tf_graph.tracing import Traced
+from rlserve_runtime import checksum
+from rlserve_runtime.errors import InvalidModelError
+from rlserve_runtime.manifest import Manifest
+from rlserve_runtime.policy_file import MANIFEST_ASSET
+from rlserve_runtime.versions import version_values
+
+
+def version_variables(trainer_version: str) -> dict[str, Tensor]:
+    """The four version variables, to attach at the root of a checkpoint or SavedModel."""
+    values = version_values(trainer_version)
+    return {name: tf.Variable(value, trainable=False, name=name) for name, value in values.items()}
+
+
+def write_saved_model(policy: Traced, manifest: Manifest, folder: Path) -> None:
+    root = tf.Module()
+    root.weights = list(policy.get_concrete_function().variables)
+    versions = version_variables(manifest.trainer_version)
+    for name, variable in versions.items():
+        setattr(root, name, variable)
+
+    def serve(**inputs: Tensor) -> dict[str, Tensor]:
+        return {**policy(inputs), **{name: variable.read_value() for name, variable in versions.items()}}
+
+    signature = tf.function(serve, autograph=False).get_concrete_function(**policy.input_signature[0])
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    try:
+        tf.saved_model.save(root, str(folder), signatures={"serving_default": signature}, options=options)
+    except (AssertionError, ValueError, tf.errors.OpError) as error:
+        raise InvalidModelError(f"TensorFlow could not save the model: {error}") from error
+    (folder / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and differs on every save.
+    asset = folder / MANIFEST_ASSET
+    asset.parent.mkdir()
+    asset.write_bytes(manifest.to_json().encode())
+    sha256 = checksum.digest(checksum.saved_model_parts(folder))
+    asset.write_bytes(dataclasses.replace(manifest, sha256=sha256).to_json().encode())

@@ -1,0 +1,69 @@
+"""Ship a reinforcement-learning policy as one file that acts the same everywhere.
+
+    policy = rlserve.load("cartpole.onnx")
+    agent = policy.agent(seed=7)
+    action = agent.act(obs).action
+
+Only the names in `__all__` are public. Importing this package does not import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from rlserve_runtime.agent import Agent
+from rlserve_runtime.decision import Decision
+from rlserve_runtime.errors import (
+    DeviceError,
+    Error,
+    IncompatibleModelError,
+    InputError,
+    InvalidModelError,
+    VersionWarning,
+)
+from rlserve_runtime.group import Group
+from rlserve_runtime.optional import prepare_tensorflow as _prepare_tensorflow
+from rlserve_runtime.policy import Policy, load
+from rlserve_runtime.versions import RELEASE as _RELEASE
+
+if TYPE_CHECKING:
+    from rlserve.exporting import export
+    from rlserve.training.checkpoint import Checkpoint
+    from rlserve.training.start import train
+
+__version__ = _RELEASE
+
+__all__ = [
+    "Agent",
+    "Checkpoint",
+    "Decision",
+    "DeviceError",
+    "Error",
+    "Group",
+    "IncompatibleModelError",
+    "InputError",
+    "InvalidModelError",
+    "Policy",
+    "VersionWarning",
+    "export",
+    "load",
+    "train",
+]
+
+# An application that only acts does not pay for importing these.
+_ON_DEMAND = {
+    "export": "rlserve.exporting",
+    "train": "rlserve.training.start",
+    "Checkpoint": "rlserve.training.checkpoint",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'rlserve' has no attribute {name!r}")
+    if name == "Checkpoint":
+        _prepare_tensorflow("rlserve.Checkpoint", "tensorflow")
+    return getattr(importlib.import_module(_ON_DEMAND[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,56 @@
+"""The `rlserve` command. Each subcommand has a module, and imports what is slow only when it runs."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from rlserve.cli import bench, check, eval, export, inspect, train
+from rlserve.cli.output import printable
+from rlserve_runtime.errors import Error
+from rlserve_runtime.versions import READABLE_FORMATS, RELEASE
+
+COULD_NOT_RUN = 2
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for module in (train, export, inspect, check, eval, bench):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"rlserve {RELEASE} (reads model format {', '.join(map(str, READABLE_FORMATS))})")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Ship a reinforcement-learning policy as one file that acts the same everywhere.
+
+    \b
+    Example:
+      rlserve train ppo --env CartPole-v1
+      rlserve export models/ppo -o cartpole.onnx
+      rlserve eval cartpole.onnx
+    """
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="rlserve")
+        except Error as error:
+            print(f"error: {printable(str(error))}", file=sys.stderr)
+            sys.exit(COULD_NOT_RUN)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)

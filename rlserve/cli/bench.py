@@ -1,0 +1,71 @@
+import time
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from rlserve.cli.arguments import Json, PolicyPath
+from rlserve.cli.output import print_json, printable, table
+from rlserve_runtime import reference
+from rlserve_runtime.manifest import OBSERVATION, Manifest, parse_manifest
+from rlserve_runtime.policy import Policy, load
+from rlserve_runtime.structure import layout_of, pack
+
+
+def command(
+    path: PolicyPath,
+    batch: Annotated[
+        list[int] | None,
+        typer.Option(min=1, metavar="N", help="May be repeated. The default is 1, 64 and 4096."),
+    ] = None,
+    device: Annotated[str, typer.Option(metavar="D", help="cpu or auto.")] = "cpu",
+    engine: Annotated[str, typer.Option(metavar="E", help="onnxruntime, tensorflow or auto.")] = "auto",
+    threads: Annotated[int, typer.Option(min=1, metavar="N", help="Threads for one call.")] = 1,
+    seconds: Annotated[float, typer.Option(min=0, metavar="S", help="Time for each batch size.")] = 1.0,
+    as_json: Json = False,
+) -> None:
+    """Time `act`, with all its checks: p50, p99 and decisions per second.
+
+    \b
+    Example:
+      rlserve bench cartpole.onnx --batch 1 --batch 256
+    """
+    policy = load(path, device=device, engine=engine, threads=threads)
+    manifest = parse_manifest(policy.manifest, str(path))
+    results = [_measure(policy, manifest, rows, seconds) for rows in batch or (1, 64, 4096)]
+    if as_json:
+        print_json({"device": policy.device, "engine": policy.engine, "threads": threads, "results": results})
+        return
+    rows = [
+        (
+            each["batch"],
+            f"{each['p50_us']:,.1f}",
+            f"{each['p99_us']:,.1f}",
+            f"{each['decisions_per_second']:,.0f}",
+        )
+        for each in results
+    ]
+    print(printable(f"{path} on {policy.engine} ({policy.device}), threads={threads}"))
+    print(table([("batch", "p50 us", "p99 us", "decisions/s"), *rows], align=">>>>"))
+
+
+def _measure(policy: Policy, manifest: Manifest, rows: int, seconds: float) -> dict[str, Any]:
+    # The reference trajectory's observations are ones that this policy is known to accept.
+    recorded = reference.decode(manifest.reference, manifest.inputs)[0].inputs
+    index = np.arange(rows) % len(recorded[OBSERVATION + manifest.observations[0].tensor]) if rows > 1 else 0
+    leaves = [recorded[OBSERVATION + entry.tensor][index] for entry in manifest.observations]
+    obs = pack(layout_of([entry.path for entry in manifest.observations]), leaves)
+    mask = {
+        a.name: np.ones((*np.shape(index), a.choices), np.bool_) for a in manifest.actions if a.masked
+    } or None
+    act = (policy.group(rows, seed=0) if rows > 1 else policy.agent(seed=0)).act
+    for _ in range(3):
+        act(obs, mask)
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while (start := time.perf_counter()) < deadline or len(times) < 10:
+        act(obs, mask)
+        times.append(time.perf_counter() - start)
+    p50, p99 = np.percentile(times, [50, 99]) * 1e6
+    rate = rows * len(times) / sum(times)
+    return {"batch": rows, "calls": len(times), "p50_us": p50, "p99_us": p99, "decisions_per_second": rate}

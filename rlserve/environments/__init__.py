@@ -1,0 +1,47 @@
+"""Gymnasium environments, as training and evaluation see them. Importing this registers the built-in ones."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+
+from rlserve.environments import tasks
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import Manifest
+from rlserve_runtime.schema import brief
+
+Env: TypeAlias = gym.Env[Any, Any]
+
+os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # It would print to stdout, where results go.
+tasks.register()
+
+
+def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
+    """Any Gymnasium id, or `module:Id` to import the module that registers it first."""
+    try:
+        # Gymnasium's checker only warns. The faults that matter here are errors where they are met.
+        return gym.make(env_id, disable_env_checker=True, **arguments)
+    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        hint = " For your own environment, pass module:Id." * isinstance(error, gym.error.UnregisteredEnv)
+        raise InputError(f"Cannot make the environment {brief(env_id)}: {error}{hint}") from error
+
+
+def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: bool = False) -> tuple[str, Env]:
+    """The environment of that id, or else the one that the policy was trained on, and its id."""
+    trained_on, arguments = manifest.source.get("env"), manifest.source.get("env_args")
+    env_id = env_id or stored_env_id(trained_on, name)
+    arguments = dict(arguments) if env_id == trained_on and isinstance(arguments, dict) else {}
+    return env_id, make_env(env_id, arguments | ({"render_mode": "rgb_array"} if render else {}))
+
+
+def stored_env_id(env_id: object, holder: str) -> str:
+    """An id that a file recorded. One that imports a module is refused, as a file must never run code."""
+    if not isinstance(env_id, str) or not env_id:
+        raise InputError(f"{holder} does not name its environment. Pass one with --env.")
+    if ":" in env_id:
+        raise InputError(
+            f"{holder} names the environment {brief(env_id)}, which imports a module. "
+            "If you trust that module, pass the same id with --env."
+        )
+    return env_id

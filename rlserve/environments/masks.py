@@ -1,0 +1,63 @@
+"""Finds an environment's action masks, in the forms that environments give them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlserve.environments import Env
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import Action
+
+
+def read_masks(env: Env, info: Mapping[str, Any], actions: Sequence[Action]) -> dict[str, Array]:
+    """Flat boolean masks by action name, from `info["action_mask"]` or else `action_masks()`.
+
+    The environment may give one array over all its discrete choices, a dict by action name, or the action's
+    own dict or tuple with None where there is no mask. A branch may have an array of its own.
+    """
+    given = info.get("action_mask")
+    if given is None and env.has_wrapper_attr("action_masks"):
+        given = env.get_wrapper_attr("action_masks")()
+    discrete = [action for action in actions if action.sizes]
+    if given is None or not discrete:
+        return {}
+    if isinstance(given, Mapping) or (isinstance(given, tuple) and actions[0].path):
+        parts = {action.name: _part(given, action) for action in discrete}
+        masks = {
+            a.name: _flat(parts[a.name], a.choices, a.name) for a in discrete if parts[a.name] is not None
+        }
+        if not masks:
+            raise InputError(f"The environment's mask covers none of its discrete actions, {list(parts)}.")
+        return masks
+    widths = [action.choices for action in discrete]
+    whole = _flat(given, sum(widths), " and ".join(action.name for action in discrete))
+    return dict(
+        zip((action.name for action in discrete), np.split(whole, np.cumsum(widths)[:-1]), strict=True)
+    )
+
+
+def _part(given: Any, action: Action) -> Any:
+    if isinstance(given, Mapping) and action.name in given:
+        return given[action.name]
+    try:
+        for key in action.path:
+            given = given[key]
+    except (KeyError, IndexError, TypeError):
+        return None
+    return given if action.path else None
+
+
+def _flat(mask: Any, width: int, name: str) -> Array:
+    flat = (
+        np.concatenate([np.ravel(each) for each in mask])
+        if isinstance(mask, tuple | list)
+        else np.ravel(mask)
+    )
+    if flat.shape != (width,) or ((flat != 0) & (flat != 1)).any():
+        raise InputError(
+            f"The environment's mask for {name} is {flat.tolist()[:20]}, but must be {width} values: "
+            "1 or True for each allowed choice, 0 or False for each other."
+        )
+    return flat.astype(np.bool_)

@@ -1,0 +1,94 @@
+"""Describes Gymnasium spaces as manifest entries, and refuses by name those that have no such form."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlserve.environments import Env
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import Action, Entry, tensor_keys
+from rlserve_runtime.schema import SchemaError
+from rlserve_runtime.structure import Path
+
+_MOST_OBSERVATION_BOUNDS = 1024  # Beyond this, a bound for each element would bloat the manifest.
+
+
+def describe_observations(space: Space[Any]) -> tuple[Entry, ...]:
+    entries = []
+    for keys in _entries(space, "obs", "observation"):
+        if "sizes" not in keys and np.prod(keys["shape"]) > _MOST_OBSERVATION_BOUNDS:
+            del keys["low"], keys["high"]
+        entries.append(Entry(**keys))
+    return tuple(entries)
+
+
+def describe_actions(space: Space[Any]) -> tuple[Action, ...]:
+    actions = []
+    for keys in _entries(space, "action", "action"):
+        try:
+            actions.append(Action(**keys, kind="discrete" if "sizes" in keys else "continuous"))
+        except SchemaError:
+            raise InputError(
+                f"The action {keys['name']!r} is a Box of {keys['dtype']}. "
+                "Use a float Box, or MultiDiscrete for whole numbers."
+            ) from None
+    return tuple(actions)
+
+
+def control_period(env: Env) -> float | None:
+    """Seconds between decisions, where the environment has the usual `dt` attribute."""
+    dt = getattr(env.unwrapped, "dt", None)
+    return float(dt) if isinstance(dt, float | np.floating) and 0 < dt < np.inf else None
+
+
+def _entries(space: Space[Any], lone_name: str, role: str) -> list[dict[str, Any]]:
+    leaves = list(_leaves(space, (), role))
+    # A Dict's leaves are named by their keys. A Tuple's have only indices, which need a word in front.
+    names = [".".join(map(str, p if p and isinstance(p[0], str) else (lone_name, *p))) for p, _ in leaves]
+    if len(set(names)) < len(names):
+        raise InputError(f"Two parts of the {role} space would share a name, among {names}. Rename one key.")
+    return [
+        {"name": name, "tensor": key, "path": path, **_leaf(leaf, f"{role} {name!r}")}
+        for name, key, (path, leaf) in zip(names, tensor_keys(names), leaves, strict=True)
+    ]
+
+
+def _leaves(space: Space[Any], path: Path, role: str) -> Iterator[tuple[Path, Space[Any]]]:
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        yield path, space
+        return
+    if not space.spaces or (isinstance(space, spaces.Dict) and not all(isinstance(k, str) for k in space)):
+        raise InputError(f"The {role} space holds {space}. A Dict needs string keys, and none may be empty.")
+    children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
+    for key, child in children:
+        yield from _leaves(child, (*path, key), role)
+
+
+def _leaf(space: Space[Any], what: str) -> dict[str, Any]:
+    keys: dict[str, Any] = {"dtype": str(space.dtype), "shape": tuple(map(int, space.shape or ()))}
+    if 0 in keys["shape"]:
+        raise InputError(f"The {what} has the empty shape {space.shape}. Remove it from the space.")
+    if isinstance(space, spaces.Box):
+        return keys | {"low": _bounds(space.low), "high": _bounds(space.high)}
+    if isinstance(space, spaces.Discrete):
+        return keys | {"sizes": (int(space.n),), "start": (int(space.start),)}
+    if isinstance(space, spaces.MultiDiscrete):
+        return keys | {
+            "sizes": tuple(space.nvec.ravel().tolist()),
+            "start": tuple(space.start.ravel().tolist()),
+        }
+    if isinstance(space, spaces.MultiBinary):
+        size = int(np.prod(keys["shape"]))
+        return keys | {"sizes": (2,) * size, "start": (0,) * size}
+    raise InputError(
+        f"The {what} is a {type(space).__name__} space, which has no fixed shape to export. Wrap the "
+        "environment to use Box, Discrete, MultiDiscrete, MultiBinary, or a Dict or Tuple of those."
+    )
+
+
+def _bounds(bounds: Array) -> tuple[float | None, ...]:
+    # Some environments write the largest float32 for "unbounded".
+    return tuple(bound if abs(bound) < 3e38 else None for bound in bounds.astype(np.float64).ravel().tolist())

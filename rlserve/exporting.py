@@ -1,0 +1,72 @@
+"""`rlserve.export`: from a training run, or a user's own model, to a policy file."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any
+
+from rlserve.training.run_folder import find_checkpoint
+from rlserve_exporters.destination import Format, checked_destination
+from rlserve_exporters.spec import Spec, SpecSource, annotate, read_spec
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.optional import prepare_tensorflow
+
+
+def export(
+    source: Any,
+    out: str | os.PathLike[str],
+    spec: SpecSource | None = None,
+    *,
+    format: Format = "onnx",
+    checkpoint: Any = None,
+) -> Path:
+    """Writes a policy file, once it is proved to act as the TensorFlow policy does. Returns its path.
+
+    Args:
+        source: A run's folder, one of its checkpoints, or your own Keras 3 model, tf.Module or function.
+        spec: A TOML or JSON file, or a dict. A run needs none, and takes labels and units from it.
+            For your own model it says what the inputs and outputs mean.
+        format: "onnx" for one file, or "savedmodel" for a folder.
+        checkpoint: For a run: "last" (the default), "best" or a step number. For your own model: the
+            `rlserve.Checkpoint` that holds it, whose trainer and version the file will carry.
+
+    Raises:
+        InputError: An argument or the spec is wrong.
+        InvalidModelError: The checkpoint is damaged, or the model cannot be exported faithfully.
+    """
+    path = checked_destination(out, format)
+    parsed = None if spec is None else read_spec(spec)
+    if isinstance(source, str | os.PathLike):
+        prefix = find_checkpoint(Path(source), checkpoint)
+        prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
+        from rlserve.training.stored_run import restore_network
+
+        step, blueprint = restore_network(prefix)
+        blueprint = annotate(blueprint, parsed) if parsed else blueprint
+    else:
+        step, blueprint = _describe_model(source, parsed, checkpoint)
+    from rlserve_exporters.tf_graph.export import export_network
+
+    export_network(step, blueprint, path, format)
+    return path
+
+
+def _describe_model(model: Any, spec: Spec | None, checkpoint: Any) -> tuple[Any, Any]:
+    if not callable(model):
+        raise InputError(
+            f"Cannot export a {type(model).__name__}. Pass a run's folder, or a model that can be called "
+            "on one batch; an rlserve.Checkpoint that holds the model goes in checkpoint=."
+        )
+    if spec is None:
+        raise InputError("Your own model needs a spec, which says what its inputs and outputs mean.")
+    prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
+    from rlserve.training.checkpoint import Checkpoint
+    from rlserve_exporters.tf_graph.user_model import describe
+
+    if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
+        raise InputError("With your own model, checkpoint= takes the rlserve.Checkpoint that holds it.")
+    step, blueprint = describe(model, spec)
+    if checkpoint is not None:
+        trainer, version = checkpoint.trained_by
+        blueprint = dataclasses.replace(blueprint, source={"trainer": trainer}, trainer_version=version)
+    return step, blueprint

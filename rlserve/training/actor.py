@@ -1,0 +1,75 @@
+"""Acts for a trainer, through the same ONNX sampler that an export ships.
+
+A call into TensorFlow costs over 200 µs, ten times what onnxruntime needs for a small policy's whole step.
+So the network is converted once, with its weights as inputs. That also proves, before training starts, that
+it can be exported.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+from onnx import TensorProto, helper
+
+from rlserve.training.network import Network
+from rlserve.training.weights import Variables, lookup, values_of
+from rlserve_exporters.onnx_graph.assembly import policy_model
+from rlserve_exporters.onnx_graph.sampler import DRAW
+from rlserve_exporters.tf_graph.to_onnx import convert
+from rlserve_exporters.tf_graph.tracing import batched_specs, trace
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.engines.onnxruntime import OnnxRuntimeEngine
+from rlserve_runtime.manifest import MASK, TensorType
+
+Act = Callable[[Mapping[str, Array | float]], dict[str, Array]]
+
+
+class Actor:
+    def __init__(self, network: Network, variables: Variables, threads: int) -> None:
+        blueprint = network.blueprint
+        self.manifest = blueprint.manifest()
+        self._weights = {name: np.array(value) for name, value in values_of(variables).items()}
+        shapes = {name: value.shape for name, value in self._weights.items()}
+        specs = batched_specs(blueprint.network_inputs)
+        specs |= {name: tf.TensorSpec(shape, tf.float32, name) for name, shape in shapes.items()}
+        draws = {
+            DRAW + action.tensor: TensorType(action.tensor_type.dtype, (action.size,))
+            for action in self.manifest.actions
+        }
+        model = policy_model(
+            *convert(trace(lambda inputs: network.step(lookup(inputs), inputs), specs)),
+            blueprint,
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()],
+            draws,
+        )
+        self._engine = OnnxRuntimeEngine(model.SerializeToString(), threads)
+        self._types = self.manifest.inputs | self.manifest.outputs | blueprint.all_extras | draws
+        self._outputs = [*self.manifest.outputs, *draws]
+
+    def use(self, weights: Mapping[str, Array]) -> None:
+        """Acts with these weights from now on."""
+        for name, value in weights.items():
+            self._weights[name][...] = value
+
+    def bind(self, rows: int, fixed: Mapping[str, float], extras: Sequence[str] = ()) -> Act:
+        """A step for that many rows. It takes every input that `fixed` does not hold, by graph name.
+
+        Actions that are trained without masks need none.
+        """
+        unmasked = {MASK + a.tensor: 1.0 for a in self.manifest.actions if a.sizes and not a.masked}
+        fixed = unmasked | dict(fixed)
+        program = self._engine.prepare(fixed, [*self._outputs, *extras])
+        arrays = {
+            name: np.full((rows, *kind.shape), fixed.get(name, 0), kind.dtype)
+            for name, kind in self._types.items()
+        }
+        run = program.bind(arrays | self._weights)
+        free = [name for name in program.inputs if name in arrays and name not in fixed]
+
+        def act(inputs: Mapping[str, Array | float]) -> dict[str, Array]:
+            for name in free:
+                arrays[name][...] = inputs[name]
+            run()
+            return {name: arrays[name].copy() for name in program.outputs}
+
+        return act

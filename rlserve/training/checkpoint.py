@@ -1,0 +1,158 @@
+"""`rlserve.Checkpoint`: a TensorFlow checkpoint that knows which trainer release wrote it."""
+
+import contextlib
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+from rlserve.training.run_folder import files_of
+from rlserve_exporters.tf_graph.saved_model import version_variables
+from rlserve_runtime.engines.tensorflow import readable
+from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError, VersionWarning
+from rlserve_runtime.versions import (
+    TRAINER_VARIABLES,
+    UNKNOWN_TRAINER_VERSION,
+    VERSION_VARIABLES,
+    release_of,
+    version_values,
+)
+
+_VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
+_BOOKKEEPING = (*VERSION_VARIABLES, "trainer", "save_counter")
+
+
+class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
+    """A `tf.train.Checkpoint` with rlserve's four version variables at its root.
+
+    Restoring what another release wrote gives a `VersionWarning`, and then tries. Weights that are
+    missing or do not fit are an error that names the variable, and nothing is restored.
+
+    Args:
+        trainer: The name of your training code. Versions compare only within one name.
+        version: Its release. Of `1.2.3.dev4`, the file keeps 1, 2 and 3.
+        objects: What to save, as for `tf.train.Checkpoint`.
+    """
+
+    def __init__(self, *, trainer: str, version: str = UNKNOWN_TRAINER_VERSION, **objects: Any) -> None:
+        if taken := sorted(objects.keys() & set(_BOOKKEEPING)):
+            raise InputError(f"The checkpoint keeps {taken[0]} itself. Save your object under another name.")
+        release = release_of(version)
+        name = tf.Variable(trainer, trainable=False, name="trainer")
+        super().__init__(trainer=name, **version_variables(release), **objects)
+        self._current = _Release(trainer, release)
+        self._restored: _Release | None = None
+        self._saves_when_restored = 0
+
+    @property
+    def trained_by(self) -> tuple[str, str]:
+        """The trainer and version behind the weights: those restored, until the next save."""
+        unsaved = int(self.save_counter) == self._saves_when_restored
+        release = self._restored if self._restored and unsaved else self._current
+        return release.trainer, release.version
+
+    def write(self, file_prefix: Any, options: Any = None) -> Any:
+        self._restored = None
+        return super().write(file_prefix, options)
+
+    def restore(self, save_path: Any, options: Any = None) -> Any:
+        status = super().restore(save_path, options)  # It calls `read`, and then restores the save counter.
+        self._saves_when_restored = int(self.save_counter)
+        return status
+
+    def read(self, save_path: Any, options: Any = None) -> Any:
+        if save_path is None:  # As when a CheckpointManager has nothing yet.
+            return super().read(save_path, options)
+        prefix = Path(os.fspath(save_path))
+        self._saves_when_restored = int(self.save_counter)  # Made now, so that it is restored with the rest.
+        with opened(prefix) as (safe_prefix, reader):
+            parts = [stored_value(reader, name) for name in TRAINER_VARIABLES]
+            version = UNKNOWN_TRAINER_VERSION if None in parts else ".".join(map(str, parts))
+            stored = _Release(
+                (stored_value(reader, "trainer") or b"unknown").decode(errors="replace"), version
+            )
+            if str(stored) != str(self._current):
+                message = f"{prefix} was written by {stored}, but this is {self._current}. Trying to load it."
+                warnings.warn(message, VersionWarning, stacklevel=3)
+            self._require_fit(reader, prefix)
+            status = super().read(str(safe_prefix), options)
+        # Restoring overwrote these, and the next save must name the release that makes it.
+        self.trainer.assign(self._current.trainer)
+        for name, value in version_values(self._current.version).items():
+            getattr(self, name).assign(value)
+        self._restored, self._saves_when_restored = stored, int(self.save_counter)
+        return status
+
+    def _require_fit(self, reader: Any, prefix: Path) -> None:
+        """Walks the live objects beside the stored ones, since TensorFlow skips what it cannot match."""
+        nodes = TrackableObjectGraph.FromString(reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")).nodes
+        matched, unmatched = set(), {}
+        queue: deque[tuple[str, Any, Any]] = deque([("", self, nodes[0])])
+        while queue:
+            path, live, node = queue.popleft()
+            if id(live) in matched or (node is None and id(live) in unmatched):
+                continue
+            is_variable = hasattr(live, "assign") and hasattr(live, "shape")
+            if node is None:
+                unmatched[id(live)] = path if is_variable else ""
+            else:
+                matched.add(id(live))
+                if is_variable and node.attributes:
+                    _require_variable_fit(
+                        live, reader.get_tensor(node.attributes[0].checkpoint_key), path, prefix
+                    )
+            children = {child.local_name: nodes[child.node_id] for child in node.children} if node else {}
+            for name, child in tf.train.TrackableView.children(live).items():
+                if path or name not in _BOOKKEEPING:
+                    queue.append((f"{path}/{name}".lstrip("/"), child, children.get(name)))
+        if missing := [path for key, path in unmatched.items() if path and key not in matched]:
+            raise IncompatibleModelError(
+                f"{prefix} has no value for the variable {missing[0]}"
+                + (f", nor for {len(missing) - 1} more" if missing[1:] else "")
+                + ". Build the model as it was when saved, under the same names."
+            )
+
+
+class _Release:
+    """Not a tuple or dataclass, which the checkpoint would try to track and save."""
+
+    def __init__(self, trainer: str, version: str) -> None:
+        self.trainer, self.version = trainer, version
+
+    def __str__(self) -> str:
+        return f"{self.trainer} {self.version}"
+
+
+@contextlib.contextmanager
+def opened(prefix: Path) -> Iterator[tuple[Path, Any]]:
+    """A prefix that TensorFlow can open and a reader for it. Damage met inside becomes our own error."""
+    if not prefix.with_name(f"{prefix.name}.index").is_file():
+        raise InputError(f"There is no checkpoint at {prefix}. Pass its prefix, without .index.")
+    try:
+        with readable(prefix.parent, files_of(prefix)) as folder:
+            yield folder / prefix.name, tf.train.load_checkpoint(str(folder / prefix.name))
+    except (tf.errors.OpError, IndexError, RuntimeError) as error:  # A truncated data file gives IndexError.
+        raise InvalidModelError(
+            f"The checkpoint {prefix} is damaged: {getattr(error, 'message', error)}. "
+            "Copy it again, or delete its files to fall back on an earlier one."
+        ) from error
+
+
+def stored_value(reader: Any, name: str) -> Any:
+    """A variable at the checkpoint's root, or None."""
+    return reader.get_tensor(name + _VALUE) if reader.has_tensor(name + _VALUE) else None
+
+
+def _require_variable_fit(variable: Any, value: Any, path: str, prefix: Path) -> None:
+    stored = tf.convert_to_tensor(value)
+    dtype, shape = tf.as_dtype(variable.dtype), tf.TensorShape(variable.shape)
+    if stored.dtype != dtype or not shape.is_compatible_with(stored.shape):
+        raise IncompatibleModelError(
+            f"The variable {path} is {dtype.name} {shape}, but {prefix} holds {stored.dtype.name} "
+            f"{stored.shape}. Use the network settings that it was trained with."
+        )

@@ -1,0 +1,126 @@
+"""Steps a batch of environments with the current policy, for any algorithm."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlserve.training.actor import Act, Actor
+from rlserve.training.statistics import Statistics
+from rlserve_exporters.onnx_graph.sampler import DRAW
+from rlserve_runtime.arrays import Array, all_finite
+from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.manifest import ACTION, NEXT_STATE, STATE
+
+Tensors = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Arrays that begin `[steps, envs]`.
+
+    Attributes:
+        inputs: What the policy saw: observations, masks and recurrent state, by graph name.
+        next_inputs: What followed within the same episode. Where one ended, that is its last observation.
+        draws: What the policy drew, by `draw__X` name.
+        terminated: The episode reached a terminal state, after which nothing more is earned.
+        ended: It terminated, or was cut off by a time limit.
+    """
+
+    inputs: Tensors
+    next_inputs: Tensors
+    draws: Tensors
+    rewards: Array
+    terminated: Array
+    ended: Array
+
+
+class Collector:
+    """Attributes:
+    step: How many environment steps the run has taken, over all its environments.
+    """
+
+    def __init__(
+        self,
+        envs: Any,
+        actor: Actor,
+        statistics: Statistics,
+        rng: np.random.Generator,
+        step: int,
+        before_step: Callable[[], None],
+    ) -> None:
+        self.actor, self.step = actor, step
+        self._envs, self._statistics, self._rng, self._before_step = envs, statistics, rng, before_step
+        manifest = actor.manifest
+        self._count: int = envs.num_envs
+        self._acts: dict[tuple[tuple[str, float], ...], Act] = {}
+        self._state = {
+            STATE + e.tensor: np.zeros((self._count, *e.shape), np.float32) for e in manifest.state
+        }
+        self._returns, self._lengths = np.zeros(self._count), np.zeros(self._count, np.int64)
+        with naming_step(step):
+            obs, _ = envs.reset(seed=rng.integers(2**31, size=self._count).tolist())
+        self._obs: Tensors = {name: value.copy() for name, value in obs.items()}
+
+    def collect(self, steps: int, *, temperature: float = 1.0, epsilon: float = 0.0) -> Rollout:
+        """Takes `steps` steps in each environment."""
+        manifest = self.actor.manifest
+        act = self._bound(temperature, epsilon)
+        noise = self._rng.random((steps, self._count, manifest.noise), np.float32).clip(min=2.0**-24)
+        knobs = {"temperature": temperature, "epsilon": epsilon}
+        rows = []
+        for t in range(steps):
+            self._before_step()
+            inputs = self._obs | self._state
+            outputs = act({**inputs, **knobs, "noise": noise[t]})
+            if not all_finite(outputs["log_prob"]):
+                raise Error(
+                    f"At step {self.step:,} the policy computed NaN or infinity. Lower learning_rate."
+                )
+            rows.append((inputs, *self._advance(outputs)))
+        return Rollout(*(_stack(column) for column in zip(*rows, strict=True)))
+
+    def _advance(self, outputs: Tensors) -> tuple[Any, ...]:
+        manifest = self.actor.manifest
+        self.step += self._count
+        actions = {ACTION + action.tensor: outputs[ACTION + action.tensor] for action in manifest.actions}
+        with naming_step(self.step):
+            obs, rewards, terminated, truncated, info = self._envs.step(actions)
+        self._obs = {name: value.copy() for name, value in obs.items()}
+        self._state = {STATE + entry.tensor: outputs[NEXT_STATE + entry.tensor] for entry in manifest.state}
+        self._returns += rewards
+        self._lengths += 1
+        following, ended = self._obs | self._state, terminated | truncated
+        if ended.any():
+            following = {name: value.copy() for name, value in following.items()}
+            for row in np.flatnonzero(ended):
+                for name, value in info["final_obs"][row].items():
+                    following[name][row] = value
+                self._statistics.add_episode(float(self._returns[row]), int(self._lengths[row]))
+            for array in (self._returns, self._lengths, *self._state.values()):
+                array[ended] = 0
+        draws = {DRAW + action.tensor: outputs[DRAW + action.tensor] for action in manifest.actions}
+        return following, draws, rewards.astype(np.float32), terminated, ended
+
+    def _bound(self, temperature: float, epsilon: float) -> Act:
+        knobs = (("temperature", temperature), ("epsilon", epsilon))
+        fixed = tuple((name, value) for name, value in knobs if value in (0.0, 1.0))
+        if fixed not in self._acts:
+            self._acts[fixed] = self.actor.bind(self._count, dict(fixed))
+        return self._acts[fixed]
+
+
+@contextlib.contextmanager
+def naming_step(step: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"At step {step:,} the environment went wrong. {error}") from error
+
+
+def _stack(column: tuple[Any, ...]) -> Any:
+    if isinstance(column[0], Mapping):
+        return {name: np.array([row[name] for row in column]) for name in column[0]}
+    return np.array(column)

@@ -1,0 +1,101 @@
+"""An environment in the graph's own terms: flat dicts of tensors, with the masks among the observations."""
+
+import dataclasses
+import multiprocessing
+import signal
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from rlserve.environments import Env
+from rlserve.environments.masks import read_masks
+from rlserve.environments.spaces import control_period, describe_actions, describe_observations
+from rlserve.training.spaces import Spaces
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.inputs import write_observation
+from rlserve_runtime.manifest import ACTION, MASK, OBSERVATION, TensorType
+from rlserve_runtime.structure import layout_of, pack, unpack
+
+EnvFactory = Callable[[], Env]
+
+
+def spaces_of(env: Env) -> Spaces:
+    """Resets the environment once, to see which of its actions have masks."""
+    observations, actions = describe_observations(env.observation_space), describe_actions(env.action_space)
+    masks = read_masks(env, env.reset(seed=0)[1], actions)
+    actions = tuple(dataclasses.replace(action, masked=action.name in masks) for action in actions)
+    return Spaces(observations, actions, control_period(env))
+
+
+class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
+    """Observations go through the runtime's own checks, so what trains is what will be served."""
+
+    def __init__(self, env: Env, spaces: Spaces) -> None:
+        super().__init__(env)
+        self._spaces = spaces
+        self._masked = [action for action in spaces.actions if action.masked]
+        self._observation_layout = layout_of([entry.path for entry in spaces.observations])
+        self._action_layout = layout_of([action.path for action in spaces.actions])
+        self._observations = [(e, OBSERVATION + e.tensor, e.tensor_type.dtype) for e in spaces.observations]
+        self._actions = [(ACTION + action.tensor, np.dtype(action.dtype)) for action in spaces.actions]
+        types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in spaces.observations}
+        types |= {MASK + action.tensor: TensorType("float32", (action.choices,)) for action in self._masked}
+        self.observation_space = _boxes(types)
+        self.action_space = _boxes({ACTION + action.tensor: action.tensor_type for action in spaces.actions})
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._flatten(obs, info, ended=False), {}
+
+    def step(self, action: Mapping[str, Array]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        leaves = [action[name].astype(dtype)[()] for name, dtype in self._actions]
+        obs, reward, terminated, truncated, info = self.env.step(pack(self._action_layout, leaves))
+        if not np.isfinite(reward):
+            raise InputError(f"The reward is {reward}. It must be finite.")
+        return self._flatten(obs, info, ended=terminated or truncated), reward, terminated, truncated, {}
+
+    def _flatten(self, obs: Any, info: Mapping[str, Any], ended: bool) -> dict[str, Array]:
+        flat = {}
+        for position, value in unpack(self._observation_layout, obs, "The observation"):
+            entry, name, dtype = self._observations[position]
+            flat[name] = np.empty(entry.shape, dtype)
+            write_observation(entry, value, flat[name], ())
+        masks = read_masks(self.env, info, self._spaces.actions) if self._masked else {}
+        for action in self._masked:
+            mask = masks.get(action.name, np.zeros(action.choices, np.bool_))
+            if not np.logical_or.reduceat(mask, np.cumsum((0, *(action.sizes or ())[:-1]))).all():
+                if not ended:
+                    raise InputError(f"The mask of action {action.name!r} is missing, or allows nothing.")
+                mask = np.ones_like(mask)  # Nobody acts on an episode's last observation.
+            flat[MASK + action.tensor] = mask.astype(np.float32)
+        return flat
+
+
+def vectorize(factory: EnvFactory, spaces: Spaces, count: int, subprocess: bool) -> Any:
+    """`count` environments that step together. One that ends starts again within the same step."""
+
+    def make() -> Env:
+        return FlatEnv(factory(), spaces)
+
+    def make_in_worker() -> Env:
+        if multiprocessing.parent_process():  # Ctrl-C is the trainer's to handle: it still needs its workers.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return make()
+
+    if not subprocess:
+        return SyncVectorEnv([make] * count, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+    # A forked child would inherit TensorFlow's threads in whatever state they were.
+    return AsyncVectorEnv(
+        [make_in_worker] * count, copy=False, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP
+    )
+
+
+def _boxes(types: Mapping[str, TensorType]) -> gym.spaces.Dict:
+    # Only the shapes and dtypes matter: they size the batch's arrays.
+    return gym.spaces.Dict(
+        {name: gym.spaces.Box(0, 1, t.shape, np.dtype(t.dtype).type) for name, t in types.items()}
+    )

@@ -1,0 +1,66 @@
+"""A stochastic policy's last layer: from features to each action's distribution."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from rlserve.training.layers import dense
+from rlserve.training.weights import Weights, constant
+from rlserve_exporters.blueprint import Head
+from rlserve_exporters.tf_graph.distributions import (
+    Beta,
+    Categorical,
+    Gaussian,
+    Tensor,
+    continuous_distribution,
+)
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import MASK, Action
+
+_GAIN = 0.01  # A new policy should barely prefer one action to another.
+
+
+def head_for(action: Action, distribution: str) -> Head:
+    if action.sizes:
+        return Head(action)
+    head = Head(dataclasses.replace(action, distribution=distribution))
+    low, high = (bound.astype(np.float64) for bound in head.bounds)
+    bounded = np.isfinite(high - low)
+    if distribution != "gaussian":
+        if not bounded.all():
+            raise InputError(
+                f"distribution={distribution!r} needs finite bounds, which action {action.name!r} lacks. "
+                "Bound its Box, or use 'gaussian'."
+            )
+        return head
+    # The network works in units where the bounds are -1 and 1, so one set of defaults fits every Box.
+    low, high = np.where(bounded & (high > low), low, -1.0), np.where(bounded & (high > low), high, 1.0)
+    return dataclasses.replace(
+        head, scale=tuple(((high - low) / 2).tolist()), offset=tuple(((high + low) / 2).tolist())
+    )
+
+
+def parameters(w: Weights, heads: Sequence[Head], x: Tensor) -> dict[str, Tensor]:
+    """Each head's parameters, by the names in `Head.parameters`."""
+    outputs = {}
+    for head in heads:
+        if head.action.distribution == "beta":
+            outputs |= {
+                name: 1 + tf.nn.softplus(dense(w, name, x, head.width, _GAIN)) for name in head.parameters
+            }
+            continue
+        outputs[head.parameters[0]] = dense(w, head.parameters[0], x, head.width, _GAIN)
+        if not head.action.sizes:
+            outputs[head.parameters[1]] = tf.exp(w(f"log_{head.parameters[1]}", (head.width,), constant(0)))
+    return outputs
+
+
+def distribution(
+    head: Head, parameters: Mapping[str, Tensor], inputs: Mapping[str, Tensor]
+) -> Categorical | Gaussian | Beta:
+    values = [parameters[name] for name in head.parameters]
+    if head.action.sizes:
+        return Categorical.from_scores(values[0], head.action.sizes, inputs.get(MASK + head.action.tensor))
+    return continuous_distribution(head, *values)

@@ -1,0 +1,56 @@
+"""Running means and variances. They live among the weights, so no checkpoint or export can lose them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from rlserve.training.weights import STATISTIC, Shape, Variables, Weights, constant
+from rlserve_exporters.tf_graph.distributions import Tensor
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.manifest import OBSERVATION, Entry
+
+CLIP = 10.0
+"""Normalised observations and scaled rewards stay within this many standard deviations."""
+
+
+def moments(w: Weights, name: str, shape: Shape) -> tuple[Tensor, Tensor]:
+    """The running mean and standard deviation of that name."""
+    w(f"{STATISTIC}{name}_count", (), constant(0))
+    variance = w(f"{STATISTIC}{name}_variance", shape, constant(1))
+    return w(f"{STATISTIC}{name}_mean", shape, constant(0)), tf.sqrt(variance + 1e-8)
+
+
+def normalize(w: Weights, name: str, x: Tensor) -> Tensor:
+    mean, stddev = moments(w, name, tuple(x.shape[1:]))
+    return tf.clip_by_value((x - mean) / stddev, -CLIP, CLIP)
+
+
+def observe(variables: Variables, name: str, batch: Array) -> Array:
+    """Merges `batch` into the moments of that name (Chan et al., 1979). Returns the new standard deviation."""
+    stored = [variables[f"{STATISTIC}{name}_{part}"] for part in ("count", "mean", "variance")]
+    count, mean, variance = (variable.numpy().astype(np.float64) for variable in stored)
+    rows = batch.reshape(-1, *mean.shape).astype(np.float64)
+    share = len(rows) / (count + len(rows))
+    shift = rows.mean(axis=0) - mean
+    variance = (1 - share) * variance + share * rows.var(axis=0) + share * (1 - share) * shift**2
+    for variable, value in zip(stored, (count + len(rows), mean + share * shift, variance), strict=True):
+        with np.errstate(over="ignore"):
+            variable.assign(np.asarray(value, np.float32))
+    return np.asarray(np.sqrt(variance + 1e-8))
+
+
+def observe_inputs(variables: Variables, inputs: Mapping[str, Array]) -> None:
+    """Updates the normaliser of each observation that has one."""
+    for name, batch in inputs.items():
+        if f"{STATISTIC}{name}_count" in variables:
+            observe(variables, name, batch)
+
+
+def typical_observations(variables: Variables, entries: Sequence[Entry]) -> dict[str, tuple[Array, Array]]:
+    stems = {entry.name: f"{STATISTIC}{OBSERVATION}{entry.tensor}" for entry in entries}
+    return {
+        name: (variables[f"{stem}_mean"].numpy(), np.sqrt(variables[f"{stem}_variance"].numpy()))
+        for name, stem in stems.items()
+        if f"{stem}_mean" in variables
+    }

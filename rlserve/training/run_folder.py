@@ -1,0 +1,122 @@
+"""A run's folder: where its checkpoints are, and how they appear and go. Needs no TensorFlow.
+
+A checkpoint is `ckpt-STEP.index` and a data file. The index is moved in last and removed first, so a
+checkpoint that can be seen is whole, whenever the process was killed.
+"""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from rlserve_runtime import atomic
+from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.schema import brief
+
+BEST = "best"
+"""The subfolder that keeps the checkpoint with the highest evaluation return."""
+
+
+def checked_run_id(run_id: str) -> str:
+    if not re.fullmatch(r"[^/\\:\x00-\x1f]+", run_id) or not run_id.strip(". "):
+        raise InputError(
+            f"The run id {brief(run_id)} must be a plain folder name. Choose the place with --dir."
+        )
+    return run_id
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """Checkpoint prefixes by step, oldest first."""
+    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
+    steps = sorted(int(found[1]) for name in names if (found := re.fullmatch(r"ckpt-([0-9]+)\.index", name)))
+    return {step: folder / f"ckpt-{step}" for step in steps}
+
+
+def files_of(prefix: Path) -> list[Path]:
+    """A checkpoint's files, the index last."""
+    pattern = re.escape(prefix.name) + r"\.(index|data-[0-9]+-of-[0-9]+)"
+    return sorted(path for path in prefix.parent.iterdir() if re.fullmatch(pattern, path.name))
+
+
+def find_checkpoint(source: Path, which: object = None) -> Path:
+    """The prefix of the checkpoint that a run's folder, a prefix or one of its files stands for."""
+    if not source.is_dir():
+        prefix = source.with_name(re.sub(r"\.(index|data-[0-9]+-of-[0-9]+)$", "", source.name))
+        if not prefix.with_name(f"{prefix.name}.index").is_file():
+            run = Path("models", source.name)
+            hint = f"Did you mean {run}?" if checkpoints(run) else "Pass a run's folder, such as models/ppo."
+            raise InputError(f"{source} is not a training run or a checkpoint. {hint}")
+        if which is not None:
+            raise InputError(f"{source} is one checkpoint. To choose {brief(which)}, pass the run's folder.")
+        return prefix
+    found = checkpoints(source / BEST if which == BEST else source)
+    if not found and which == BEST and checkpoints(source):
+        raise InputError(
+            f"{source} has no best checkpoint. Train with eval_freq above 0, or export the last."
+        )
+    if not found:
+        raise InputError(f"{source} holds no checkpoint. Pass a run's folder, such as models/ppo.")
+    if which in (None, "last", BEST):
+        return found[max(found)]
+    if not isinstance(which, int) or which not in found:
+        raise InputError(
+            f"{source} has no checkpoint {brief(which)}. Pass 'last', 'best' or one of {list(found)}."
+        )
+    return found[which]
+
+
+def add_checkpoint(folder: Path, step: int, write: Callable[[Path], object], keep: int) -> None:
+    """Has `write` make a checkpoint out of sight, moves it in, and leaves `keep` checkpoints in all."""
+    prefix = folder / f"ckpt-{step}"
+    if step in checkpoints(folder):  # Its files cannot be replaced in one move.
+        return
+    with atomic.staging(prefix) as staging:
+        write(staging / prefix.name)
+        for path in files_of(staging / prefix.name):
+            atomic.commit(path, folder / path.name)
+    # TensorFlow's own tools, such as tf.train.latest_checkpoint, look for this file.
+    atomic.write_bytes(folder / "checkpoint", f'model_checkpoint_path: "{prefix.name}"\n'.encode())
+    others = [each for number, each in checkpoints(folder).items() if number != step]
+    for old in others[: max(0, len(others) + 1 - keep)]:
+        _remove(old)
+
+
+def remove_checkpoints(folder: Path) -> None:
+    """Whatever else the user keeps in the folder stays."""
+    for prefix in checkpoints(folder).values():
+        _remove(prefix)
+    (folder / "checkpoint").unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Makes this process the run's only writer, and clears what a killed one left half written."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock")  # The system releases it when its holder dies.
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise Error(
+            f"Another trainer is writing {folder}. Wait for it, or choose another --run-id."
+        ) from None
+    except OSError as error:
+        raise Error(f"Cannot write {folder}: {error.strerror}. Choose another place with --dir.") from error
+    try:
+        for each in (folder, folder / BEST):
+            whole = {path for prefix in checkpoints(each).values() for path in files_of(prefix)}
+            for path in each.iterdir() if each.is_dir() else ():
+                if path.name.startswith(atomic.STAGING_PREFIX):
+                    shutil.rmtree(path, ignore_errors=True)
+                elif re.fullmatch(r"ckpt-[0-9]+\.data-[0-9]+-of-[0-9]+", path.name) and path not in whole:
+                    path.unlink()
+        yield
+    finally:
+        lock.release()
+
+
+def _remove(prefix: Path) -> None:
+    for path in reversed(files_of(prefix)):
+        path.unlink()

@@ -1,0 +1,67 @@
+"""A run's statistics: gathered by tag, and written as means to TensorBoard and to the terminal."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+REWARD = "Environment/Cumulative Reward"
+
+_EVENT_FILES = "events.out.tfevents.*"
+
+
+class Statistics:
+    """Attributes:
+    recent_returns: Of the latest episodes, newest last.
+    """
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self.recent_returns: deque[float] = deque(maxlen=1000)
+        self._totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._writer = EventFileWriter(str(folder))
+        self._last = (step, time.perf_counter())
+        # Tells TensorBoard to drop what a killed trainer wrote past the checkpoint that this one resumes.
+        self._emit(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        for tag, value in values.items():
+            total = self._totals[tag]
+            total[0] += float(value)
+            total[1] += 1
+
+    def add_episode(self, total_reward: float, length: int) -> None:
+        self.recent_returns.append(total_reward)
+        self.add({REWARD: total_reward, "Environment/Episode Length": length})
+
+    def mean_return(self, episodes: int) -> float:
+        latest = list(self.recent_returns)[-episodes:]
+        return sum(latest) / len(latest) if latest else math.nan
+
+    def write(self, step: int) -> dict[str, float]:
+        """Writes and returns each tag's mean since the last write."""
+        (last_step, last_time), self._last = self._last, (step, time.perf_counter())
+        if step > last_step:
+            self.add({"Performance/Steps per Second": (step - last_step) / (self._last[1] - last_time)})
+        means = {tag: total / count for tag, (total, count) in sorted(self._totals.items())}
+        self._totals.clear()
+        values = [Summary.Value(tag=tag, simple_value=mean) for tag, mean in means.items()]
+        self._emit(step, summary=Summary(value=values))
+        self._writer.flush()
+        return means
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _emit(self, step: int, **content: Any) -> None:
+        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+
+
+def remove_summaries(folder: Path) -> None:
+    for path in folder.glob(_EVENT_FILES):
+        path.unlink()

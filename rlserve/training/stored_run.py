@@ -1,0 +1,78 @@
+"""What a checkpoint says about its run: enough to rebuild the network with no environment."""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlserve.training import algorithms
+from rlserve.training.checkpoint import Checkpoint, opened, stored_value
+from rlserve.training.config import Config, config_class
+from rlserve.training.network import create_variables
+from rlserve.training.normalizer import typical_observations
+from rlserve.training.spaces import Spaces
+from rlserve.training.weights import lookup
+from rlserve_exporters.blueprint import Blueprint
+from rlserve_exporters.tf_graph.tracing import NetworkStep
+from rlserve_runtime import schema
+from rlserve_runtime.errors import IncompatibleModelError, InputError
+from rlserve_runtime.versions import RELEASE
+
+TRAINER = "rlserve"
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    config: Config
+    spaces: Spaces
+    step: int
+
+
+def run_checkpoint(**objects: Any) -> Checkpoint:
+    return Checkpoint(trainer=TRAINER, version=RELEASE, **objects)
+
+
+def encode_run(config: Config, spaces: Spaces) -> str:
+    """The JSON that a checkpoint keeps in its `run` variable."""
+    return json.dumps(
+        {"algorithm": config.algorithm, "config": schema.plain(config), "spaces": schema.plain(spaces)}
+    )
+
+
+def read_run(prefix: Path) -> StoredRun:
+    with opened(prefix) as (_, reader):
+        text, step = stored_value(reader, "run"), stored_value(reader, "step")
+    if text is None or step is None:
+        raise InputError(
+            f"{prefix} was not written by `rlserve train`, so it does not describe its network. "
+            "Restore your model in Python, and pass it to rlserve.export with a spec."
+        )
+    try:
+        run = json.loads(text)
+        config = schema.parse(config_class(run["algorithm"]), run["config"], by_hand=False)
+        return StoredRun(config, schema.parse(Spaces, run["spaces"], by_hand=False), int(step))
+    except (ValueError, KeyError, TypeError, InputError) as error:
+        raise IncompatibleModelError(
+            f"rlserve {RELEASE} cannot read the settings in {prefix}: {error} Use the release that wrote it."
+        ) from error
+
+
+def restore_network(prefix: Path) -> tuple[NetworkStep, Blueprint]:
+    run = read_run(prefix)
+    network = algorithms.build_network(run.config, run.spaces)
+    variables = create_variables(network, seed=0)
+    checkpoint = run_checkpoint(weights=variables)
+    checkpoint.read(prefix).expect_partial()
+    trainer, version = checkpoint.trained_by
+    source = {"trainer": trainer, "algorithm": run.config.algorithm, "env": run.config.env, "step": run.step}
+    source["env_args"] = run.config.env_args or None
+    blueprint = dataclasses.replace(
+        network.blueprint,
+        source={key: value for key, value in source.items() if value is not None},
+        trainer_version=version,
+        control_period=run.spaces.control_period,
+        typical=typical_observations(variables, run.spaces.observations),
+    )
+    return functools.partial(network.step, lookup(variables)), blueprint

@@ -1,0 +1,62 @@
+"""Networks are plain functions that ask for their weights by name.
+
+So one definition serves for making the variables, for learning, for a target network, and for acting with
+the weights as graph inputs.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from rlserve_exporters.tf_graph.distributions import Tensor
+from rlserve_runtime.arrays import Array
+
+Shape = tuple[int, ...]
+Init = Callable[[np.random.Generator, Shape], Array]
+Weights = Callable[[str, Shape, Init], Tensor]
+"""Gives the weight of that name. The shape and the initialiser matter only when it is first made."""
+
+Variables = dict[str, Tensor]
+
+STATISTIC = "stats_"
+"""The prefix of weights that are measured, not learnt by gradient."""
+
+
+def lookup(values: Mapping[str, Tensor]) -> Weights:
+    return lambda name, shape, init: values[name]
+
+
+def create(use: Callable[[Weights], object], seed: int) -> Variables:
+    """Runs `use` once, and makes a variable for each weight that it asks for."""
+    rng = np.random.default_rng(seed)
+    variables: Variables = {}
+
+    def weights(name: str, shape: Shape, init: Init) -> Tensor:
+        if name not in variables:
+            value = init(rng, shape).astype(np.float32)
+            variables[name] = tf.Variable(value, trainable=not name.startswith(STATISTIC), name=name)
+        return variables[name]
+
+    use(weights)
+    return variables
+
+
+def values_of(variables: Variables) -> dict[str, Array]:
+    return {name: variable.numpy() for name, variable in variables.items()}
+
+
+def constant(value: float | Array) -> Init:
+    return lambda rng, shape: np.full(shape, value)
+
+
+def orthogonal(gain: float) -> Init:
+    """Orthogonal between the last axis and all the others (Saxe et al., 2014)."""
+
+    def init(rng: np.random.Generator, shape: Shape) -> Array:
+        rows, columns = int(np.prod(shape[:-1])), shape[-1]
+        q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+        q = q * np.sign(np.diag(r))
+        return np.reshape(gain * (q if rows >= columns else q.T), shape)
+
+    return init

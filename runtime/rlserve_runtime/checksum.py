@@ -1,0 +1,26 @@
+"""A policy's checksum: SHA-256 of its bytes, with the checksum's own 64 digits read as zeros."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+BLANK = "0" * 64
+
+
+def digest(parts: Iterable[bytes], recorded: str = BLANK) -> str:
+    """Hashes an ONNX file's bytes, or a SavedModel's files one after another."""
+    sha256 = hashlib.sha256()
+    for part in parts:
+        before, found, after = part.rpartition(recorded.encode())
+        sha256.update(before)
+        sha256.update(BLANK.encode() if found else b"")
+        sha256.update(after)
+    return sha256.hexdigest()
+
+
+def saved_model_parts(folder: Path) -> Iterator[bytes]:
+    """The files that count, sorted by path. TensorFlow's fingerprint and hidden files do not."""
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    for name in names:
+        if name != "fingerprint.pb" and not any(part.startswith(".") for part in name.split("/")):
+            yield (folder / name).read_bytes()

@@ -1,0 +1,107 @@
+"""Counter-based noise: a pure function of (seed, agent id, decision number, column).
+
+`draw(key, i)` is output `i` of SplitMix64 seeded with `key`. Column `j` of decision `t` is the top 23
+bits of `draw(draw(draw(seed, id), t), j)`, centred in their cell so that 0 and 1 never occur.
+"""
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.schema import brief
+
+AgentId = int | str
+
+LIMIT = 2**53
+"""Seeds, integer ids and decision numbers stay below this, so that JavaScript holds them exactly."""
+
+_GAMMA, _MIX_1, _MIX_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_30, _27, _31, _41 = map(np.uint64, (30, 27, 31, 41))
+
+_AHEAD_STEPS = 256
+_AHEAD_VALUES = 16_384  # Few enough to stay in cache, and to keep the call that makes them short.
+
+
+def checked_counter(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 0 <= value < LIMIT:
+        raise InputError(f"{name} is {brief(value)}, but must be a whole number from 0 to 2**53 - 1.")
+    return int(value)
+
+
+def checked_seed(seed: object) -> int:
+    """The seed as an int, or a fresh one for None."""
+    return int.from_bytes(os.urandom(8)) % LIMIT if seed is None else checked_counter("seed", seed)
+
+
+def checked_id(agent_id: object) -> AgentId:
+    if not isinstance(agent_id, str):
+        return checked_counter("An id that is not a string", agent_id)
+    try:
+        agent_id.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"The id {brief(agent_id)} has no UTF-8 form. Remove its lone surrogate.") from None
+    return str(agent_id)
+
+
+def draw(key: Array, index: Array) -> Array:
+    """SplitMix64 over uint64 arrays, which broadcast."""
+    z = _scramble(key, index)
+    z ^= z >> _31
+    return z
+
+
+def agent_keys(seed: int, ids: Sequence[AgentId]) -> Array:
+    """One uint64 for each agent, from which all its noise follows."""
+    numbers = [
+        int.from_bytes(hashlib.sha256(each.encode()).digest()[:8], "little")
+        if isinstance(each, str)
+        else each
+        for each in ids
+    ]
+    return draw(np.array([seed], np.uint64), np.array(numbers, np.uint64))
+
+
+def uniforms(keys: Array, t: Array, columns: int) -> Array:
+    """float32 noise `[..., columns]` for agent keys and int64 decision numbers, which broadcast."""
+    # SplitMix64's last xor-shift leaves the top 31 bits alone, and only 23 are kept.
+    z = _scramble(draw(keys, t.view(np.uint64))[..., None], np.arange(columns, dtype=np.uint64))
+    z >>= _41
+    noise: Array = z.astype(np.int32).astype(np.float32)
+    noise += np.float32(0.5)
+    noise *= np.float32(2.0**-23)
+    return noise
+
+
+def _scramble(key: Array, index: Array) -> Array:
+    z: Array = key + (index * _GAMMA + _GAMMA)
+    z ^= z >> _30
+    z *= _MIX_1
+    z ^= z >> _27
+    z *= _MIX_2
+    return z
+
+
+class Lookahead:
+    """Noise for agents that step together, made many steps at a time to spread numpy's call cost."""
+
+    __slots__ = ("_block", "_columns", "_first", "_keys", "_t")
+
+    def __init__(self, keys: Array, t: Array, columns: int) -> None:
+        self._keys, self._t, self._columns = keys, t, columns
+        self._block: Array = np.empty(0, np.float32)
+        self._first = 0
+
+    def at(self, step: int) -> Array:
+        """`[agents, columns]` for decision `t + step` of each agent. `step` never goes down."""
+        if step - self._first >= len(self._block):
+            # Blocks start at one step and grow, so a short-lived agent pays for little it does not use.
+            affordable = _AHEAD_VALUES // max(1, len(self._keys) * self._columns)
+            steps = max(1, min(4 * len(self._block), _AHEAD_STEPS, affordable))
+            t = self._t + np.arange(step, step + steps, dtype=np.int64)[:, None]
+            self._block, self._first = uniforms(self._keys, t, self._columns), step
+        noise: Array = self._block[step - self._first]
+        return noise

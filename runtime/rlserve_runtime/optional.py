@@ -1,0 +1,32 @@
+"""Optional dependencies: one line that names the missing extra, and a quiet TensorFlow."""
+
+import importlib
+import importlib.util
+import os
+import sys
+
+from rlserve_runtime.errors import Error
+
+_MODULES = {
+    "gym": ("gymnasium",),
+    "train": ("gymnasium", "tensorflow", "tf2onnx", "tensorboard", "filelock"),
+}
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Checks, without importing them, that an extra's modules (or just `modules`) are installed."""
+    for module in modules or _MODULES[extra]:
+        if importlib.util.find_spec(module) is None:
+            raise Error(
+                f"{purpose} needs {module}, which is not installed. "
+                f"Install rlserve's [{extra}] extra: pip install '.[{extra}]' in its checkout."
+            )
+
+
+def prepare_tensorflow(purpose: str, *modules: str) -> None:
+    """Call before importing TensorFlow: checks the install and turns off its start-up banners."""
+    require_extra("train", purpose, *modules)
+    if "tensorflow" not in sys.modules:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        # oneDNN announces itself whatever the log level, and rounds differently from CPU to CPU.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
