@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import rlserve
+from rlserve_runtime.optional import prepare_tensorflow
 
 LOG_STDDEV = np.linspace(-1.0, -0.5, 12, dtype=np.float32)
 
@@ -35,6 +36,7 @@ CASES = [
 
 def build(case, folder):
     """Writes the network twice: through `rlserve.export`, and through tf2onnx alone."""
+    prepare_tensorflow("The benchmark")
     import tensorflow as tf
     import tf2onnx
 

@@ -6,6 +6,7 @@ it can be exported.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +22,7 @@ from rlserve_runtime.arrays import Array
 from rlserve_runtime.engines.onnxruntime import OnnxRuntimeEngine
 from rlserve_runtime.manifest import MASK, TensorType
 
-Act = Callable[[Mapping[str, Array | float]], dict[str, Array]]
+Act = Callable[[Mapping[str, Any]], dict[str, Array]]
 
 
 class Actor:
@@ -54,7 +55,7 @@ class Actor:
     def bind(self, rows: int, fixed: Mapping[str, float], extras: Sequence[str] = ()) -> Act:
         """A step for that many rows. It takes every input that `fixed` does not hold, by graph name.
 
-        Actions that are trained without masks need none.
+        Actions that are trained without masks need none, and a deterministic step needs no noise.
         """
         unmasked = {MASK + a.tensor: 1.0 for a in self.manifest.actions if a.sizes and not a.masked}
         fixed = unmasked | dict(fixed)
@@ -63,12 +64,15 @@ class Actor:
             name: np.full((rows, *kind.shape), fixed.get(name, 0), kind.dtype)
             for name, kind in self._types.items()
         }
-        run = program.bind(arrays | self._weights)
-        free = [name for name in program.inputs if name in arrays and name not in fixed]
+        noise = program.noise_inputs(np.full((rows, self.manifest.noise), 0.5, np.float32))
+        run = program.bind(arrays | noise | self._weights)
+        free = [name for name in program.inputs if name in arrays and name not in fixed and name not in noise]
 
-        def act(inputs: Mapping[str, Array | float]) -> dict[str, Array]:
+        def act(inputs: Mapping[str, Any]) -> dict[str, Array]:
             for name in free:
                 arrays[name][...] = inputs[name]
+            for name, value in program.noise_inputs(inputs["noise"]).items() if "noise" in inputs else ():
+                noise[name][...] = value
             run()
             return {name: arrays[name].copy() for name in program.outputs}
 

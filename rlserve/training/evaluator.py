@@ -13,7 +13,7 @@ class Evaluator:
 
     def __init__(self, env: FlatEnv, actor: Actor, config: Config) -> None:
         self._env, self._manifest, self._max_steps = env, actor.manifest, config.eval_max_steps
-        self._act = actor.bind(1, {"temperature": 0.0, "epsilon": 0.0, "noise": 0.5})
+        self._act = actor.bind(1, {"temperature": 0.0, "epsilon": 0.0})
         # Training seeds lie below 2**31, and so do those that people pass to `rlserve eval`.
         self._seeds = np.random.default_rng(config.seed).integers(2**31, 2**32, config.eval_episodes).tolist()
 

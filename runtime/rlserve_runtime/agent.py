@@ -20,9 +20,7 @@ class Agent:
         manifest = executor.manifest
         self._policy_id, self._options, self._stepper = manifest.id, options, stepper
         self._seed, self._ids, self._t = seed, (id,), t
-        self._noise = None
-        if manifest.noise:
-            self._noise = Lookahead(agent_keys(seed, self._ids), np.zeros(1, np.int64), manifest.noise)
+        self._ahead = Lookahead(agent_keys(seed, self._ids), np.array([t], np.int64), manifest.noise)
 
     @property
     def seed(self) -> int:
@@ -53,8 +51,11 @@ class Agent:
         knobs, t, ids = self._options.knobs, self._t, self._ids
         if temperature is not None or epsilon is not None:
             knobs = override(knobs, temperature, epsilon, None)
-        noise = self._noise.at(t) if self._noise else None
-        action, log_prob, extras = self._stepper.step(obs, mask, knobs, noise, ids)
+        ahead = self._ahead
+        if ahead.index == ahead.steps:
+            ahead.refill()
+        action, log_prob, extras = self._stepper.step(obs, mask, knobs, ids, ahead.noise, ahead.index)
+        ahead.index += 1
         self._t = t + 1
         return Decision(action, log_prob, extras, self._policy_id, self._seed, ids[0], t)
 

@@ -117,7 +117,7 @@ def check_versions(file: PolicyFile, engine: Engine, step: reference.Step) -> No
     described = version_values(file.manifest.trainer_version, file.manifest.model_format_version)
     declared = {name: np.zeros((), np.int32) for name in described}
     with engine_errors(file.name):
-        engine.prepare({}, list(described)).bind(step.inputs | declared)()
+        reference.run_once(engine.prepare({}, list(described)), step.inputs, declared)
     for name, value in described.items():
         if int(declared[name]) != value:
             raise _disagreement(file, name, value, declared[name])

@@ -34,8 +34,7 @@ class Group:
         self._t: Array = np.empty(0, np.int64)
         self._stepper = Stepper(executor, options, 0)
         self._scratch: Stepper | None = None  # For subsets, whose state is gathered and scattered.
-        self._lookahead: Lookahead | None = None  # Valid while all the agents step together.
-        self._steps_together = 0
+        self._ahead: Lookahead | None = None  # While all step together, it counts in place of `_t`.
         self._append(ids, t)
 
     @property
@@ -82,14 +81,10 @@ class Group:
             knobs = override(knobs, temperature, epsilon, acting)
         resets = None if reset is None else checked_resets(reset, acting)
         if rows is None:
-            t = self._t.copy()
-            results = self._step_all(obs, mask, knobs, resets)
-            self._t += 1
+            t, (action, log_prob, extras) = self._step_all(obs, mask, knobs, resets)
         else:
-            t = self._t[rows]
-            results = self._step_some(obs, mask, knobs, resets, acting, rows)
-            self._t[rows] = t + 1
-        return Decision(*results, self._executor.manifest.id, self._seed, acting, t)
+            t, (action, log_prob, extras) = self._step_some(obs, mask, knobs, resets, acting, rows)
+        return Decision(action, log_prob, extras, self._executor.manifest.id, self._seed, acting, t)
 
     def reset(self, ids: Iterable[AgentId] | None = None) -> None:
         """Starts a new episode for every agent, or for `ids` alone."""
@@ -107,47 +102,56 @@ class Group:
         kept[self._find(ids)[1]] = False
         self._ids = tuple(itertools.compress(self._ids, kept.tolist()))
         self._rows = dict(zip(self._ids, itertools.count(), strict=False))
-        self._keys, self._t, self._lookahead = self._keys[kept], self._t[kept], None
+        self._settle()
+        self._keys, self._t = self._keys[kept], self._t[kept]
         for state in self._stepper.state:
             state[: len(self._ids)] = state[: len(kept)][kept]
 
     def __repr__(self) -> str:
         return f"<rlserve.Group of {len(self)} seed={self._seed} policy={self._executor.manifest.id}>"
 
-    def _step_all(self, obs: Any, mask: Any, knobs: Knobs, resets: Array | None) -> tuple[Any, Any, Any]:
-        if self._lookahead is None:
-            self._lookahead = Lookahead(self._keys, self._t.copy(), self._columns)
-            self._steps_together = 0
-        uniforms = self._lookahead.at(self._steps_together) if self._columns else None
+    def _step_all(self, obs: Any, mask: Any, knobs: Knobs, resets: Array | None) -> tuple[Array, Any]:
+        if self._ahead is None:
+            self._ahead = Lookahead(self._keys, self._t, self._columns)
+        ahead = self._ahead
+        if ahead.index == ahead.steps:
+            ahead.refill()
         cleared = []
         try:
             if resets is not None and resets.size:
                 for state in self._stepper.state:
                     cleared.append((state, state[resets]))
                     state[resets] = 0
-            results = self._stepper.step(obs, mask, knobs, uniforms, self._ids)
+            results = self._stepper.step(obs, mask, knobs, self._ids, ahead.noise, ahead.index)
         except BaseException:
             for state, before in cleared:
                 state[resets] = before
             raise
-        self._steps_together += 1
-        return results
+        ahead.index += 1
+        return ahead.t[ahead.index - 1], results
 
     def _step_some(
         self, obs: Any, mask: Any, knobs: Knobs, resets: Array | None, ids: Sequence[AgentId], rows: Array
-    ) -> tuple[Any, Any, Any]:
+    ) -> tuple[Array, Any]:
         if self._scratch is None or self._scratch.capacity < len(rows):
             self._scratch = Stepper(self._executor, self._options, self._stepper.capacity)
+        self._settle()
         for state, gathered in zip(self._stepper.state, self._scratch.state, strict=True):
             state.take(rows, axis=0, out=gathered[: len(rows)], mode="clip")  # "raise" would copy twice.
             if resets is not None:
                 gathered[resets] = 0
-        uniforms = noise.uniforms(self._keys[rows], self._t[rows], self._columns) if self._columns else None
-        results = self._scratch.step(obs, mask, knobs, uniforms, ids)
+        t = self._t[rows]
+        block = noise.uniforms(self._keys[rows], t, self._columns)[None]
+        results = self._scratch.step(obs, mask, knobs, ids, block, 0)
         for state, advanced in zip(self._stepper.state, self._scratch.state, strict=True):
             state[rows] = advanced[: len(rows)]
-        self._lookahead = None
-        return results
+        self._t[rows] = t + 1
+        return t, results
+
+    def _settle(self) -> None:
+        """Brings `_t` up to date and drops the noise made ahead, before agents go their own ways."""
+        if self._ahead is not None:
+            self._t, self._ahead = self._ahead.next_t(), None
 
     def _append(self, ids: Iterable[AgentId], t: int) -> None:
         new = tuple(map(noise.checked_id, _listed(ids)))
@@ -162,11 +166,11 @@ class Group:
             self._stepper = grown
         for state in self._stepper.state:
             state[before:after] = 0
+        self._settle()
         self._keys = np.concatenate([self._keys, noise.agent_keys(self._seed, new)])
         self._t = np.concatenate([self._t, np.full(len(new), t, np.int64)])
         self._rows.update(zip(new, itertools.count(before), strict=False))
         self._ids += new
-        self._lookahead = None
 
     def _find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
         """The ids as plain ints and strings, and their rows."""

@@ -23,7 +23,7 @@ _GAMMA, _MIX_1, _MIX_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9,
 _30, _27, _31, _41 = map(np.uint64, (30, 27, 31, 41))
 
 _AHEAD_STEPS = 256
-_AHEAD_VALUES = 16_384  # Few enough to stay in cache, and to keep the call that makes them short.
+_AHEAD_VALUES = 32_768  # Few enough to stay in cache, and to keep the call that makes them short.
 
 
 def checked_counter(name: str, value: object) -> int:
@@ -86,22 +86,28 @@ def _scramble(key: Array, index: Array) -> Array:
 
 
 class Lookahead:
-    """Noise for agents that step together, made many steps at a time to spread numpy's call cost."""
+    """Noise for agents that step together, made many steps at once to spread the cost of each call.
 
-    __slots__ = ("_block", "_columns", "_first", "_keys", "_t")
+    Blocks start at one step and grow, so a short-lived agent pays for little that it does not use.
+
+    Attributes:
+        noise, t: The block, `[steps, agents, columns]`, and its decision numbers, `[steps, agents]`.
+        index: The step in the block that is next. Call `refill` when it reaches `steps`.
+    """
+
+    __slots__ = ("_columns", "_first", "_keys", "index", "noise", "steps", "t")
 
     def __init__(self, keys: Array, t: Array, columns: int) -> None:
-        self._keys, self._t, self._columns = keys, t, columns
-        self._block: Array = np.empty(0, np.float32)
-        self._first = 0
+        self._keys, self._first, self._columns = keys, t, columns
+        self.index = self.steps = 0
 
-    def at(self, step: int) -> Array:
-        """`[agents, columns]` for decision `t + step` of each agent. `step` never goes down."""
-        if step - self._first >= len(self._block):
-            # Blocks start at one step and grow, so a short-lived agent pays for little it does not use.
-            affordable = _AHEAD_VALUES // max(1, len(self._keys) * self._columns)
-            steps = max(1, min(4 * len(self._block), _AHEAD_STEPS, affordable))
-            t = self._t + np.arange(step, step + steps, dtype=np.int64)[:, None]
-            self._block, self._first = uniforms(self._keys, t, self._columns), step
-        noise: Array = self._block[step - self._first]
-        return noise
+    def refill(self) -> None:
+        affordable = _AHEAD_VALUES // max(1, len(self._keys) * (self._columns + 1))
+        steps = max(1, min(4 * self.steps, _AHEAD_STEPS, affordable))
+        first = self.next_t()
+        self.t: Array = first + np.arange(steps, dtype=np.int64)[:, None]
+        self.noise = uniforms(self._keys, self.t, self._columns)
+        self._first, self.index, self.steps = first, 0, steps
+
+    def next_t(self) -> Array:
+        return self._first + self.index

@@ -33,7 +33,8 @@ _MESSAGES = {
     "Dimension": {"dim_value": (1, "int64")},
 }
 
-DTYPES = {1: "float32", 2: "uint8", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
+FLOAT = 1
+DTYPES = {FLOAT: "float32", 2: "uint8", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
 
 
 def _model_class() -> Any:
@@ -69,3 +70,14 @@ def subgraphs(node: Any) -> list[Any]:
 def readers(node: Any) -> list[Any]:
     """The node and all that are nested in it, since a subgraph may read any outer tensor by name."""
     return [node, *(inner for graph in subgraphs(node) for each in graph.node for inner in readers(each))]
+
+
+def drop_dead_nodes(nodes: Any, outputs: set[str]) -> set[str]:
+    """Deletes the nodes that `outputs` do not depend on. Returns the tensors that they do depend on."""
+    needed = set(outputs)
+    for index in reversed(range(len(nodes))):  # ONNX lists a node after those that it reads.
+        if needed.isdisjoint(nodes[index].output):
+            del nodes[index]
+        else:
+            needed.update(name for reader in readers(nodes[index]) for name in reader.input if name)
+    return needed

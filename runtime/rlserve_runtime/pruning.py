@@ -14,6 +14,8 @@ from rlserve_runtime import onnx_proto, schema
 
 SHORTCUTS_KEY = "rlserve.shortcuts"
 
+_FLOAT_OPS = frozenset({"Add", "Sub", "Mul", "Div", "Log", "Sqrt", "Cos", "Clip", "Slice", "Reshape"})
+
 
 @dataclass(frozen=True)
 class Shortcut:
@@ -33,25 +35,61 @@ def encode_shortcuts(shortcuts: Collection[Shortcut]) -> str:
     return json.dumps(schema.plain(_Shortcuts(tuple(shortcuts))), separators=(",", ":"))
 
 
-def prune(data: bytes, fixed: Mapping[str, float], outputs: Collection[str]) -> bytes:
+def prune(data: bytes, fixed: Mapping[str, float], outputs: Collection[str]) -> Any:
     """A model that computes only `outputs`, for calls in which the inputs in `fixed` have those values."""
     model = onnx_proto.Model.FromString(data)
-    graph = model.graph
     stand_ins = _stand_ins(model, fixed)
-    needed = set(outputs)
-    for index in reversed(range(len(graph.node))):  # ONNX lists a node after those that it reads.
-        node = graph.node[index]
-        if needed.isdisjoint(node.output):
-            del graph.node[index]
-            continue
+    for node in model.graph.node:
         for reader in onnx_proto.readers(node):
             reader.input[:] = [stand_ins.get(name, name) for name in reader.input]
-            needed.update(filter(None, reader.input))
+    model.ClearField("metadata_props")
+    _keep(model.graph.output, outputs.__contains__)
+    _drop_unused(model.graph)
+    return model
+
+
+def split_off_noise(model: Any) -> Any | None:
+    """Moves what follows from the noise alone into a model of its own, whose outputs become inputs here.
+
+    That part, such as turning uniforms into normals, is most of a continuous sampler's nodes, and can run
+    for many steps at once. Returns None, and changes nothing, if there is too little of it.
+    """
+    graph = model.graph
+    outputs = {value.name for value in graph.output}
+    constant, noisy = {"", *(tensor.name for tensor in graph.initializer)}, {"noise"}
+    read_elsewhere: dict[str, None] = {}
+    for node in graph.node:
+        reads = [name for reader in onnx_proto.readers(node) for name in reader.input]
+        if constant.issuperset(reads):
+            constant.update(node.output)
+        elif (
+            node.op_type in _FLOAT_OPS
+            and all(name in noisy or name in constant for name in reads)
+            and outputs.isdisjoint(node.output)
+        ):
+            noisy.update(node.output)
+        else:
+            read_elsewhere |= dict.fromkeys(name for name in reads if name in noisy)
+    if "noise" in read_elsewhere or len(noisy) < 3 * len(read_elsewhere) or not read_elsewhere:
+        return None
+    early = onnx_proto.Model()
+    early.CopyFrom(model)
+    del early.graph.output[:]
+    for name in read_elsewhere:
+        for values in (early.graph.output, graph.input):
+            values.add(name=name).type.tensor_type.elem_type = onnx_proto.FLOAT
+    for index in reversed(range(len(graph.node))):
+        if not noisy.isdisjoint(graph.node[index].output):
+            del graph.node[index]
+    _drop_unused(early.graph)
+    _drop_unused(graph)
+    return early
+
+
+def _drop_unused(graph: Any) -> None:
+    needed = onnx_proto.drop_dead_nodes(graph.node, {value.name for value in graph.output})
     for values in (graph.initializer, graph.input, graph.value_info):
         _keep(values, needed.__contains__)
-    _keep(graph.output, outputs.__contains__)
-    model.ClearField("metadata_props")
-    return bytes(model.SerializeToString())
 
 
 def _stand_ins(model: Any, fixed: Mapping[str, float]) -> dict[str, str]:

@@ -102,13 +102,19 @@ def decode(reference: Mapping[str, Any], types: Mapping[str, TensorType]) -> lis
     return steps
 
 
+def run_once(program: Program, inputs: dict[str, Array], outputs: dict[str, Array]) -> None:
+    """Fills `outputs` through the same bound path that acting uses."""
+    noise = program.noise_inputs(inputs["noise"]) if "noise" in inputs else {}
+    program.bind(inputs | noise | outputs)()
+
+
 def first_mismatch(program: Program, steps: Sequence[Step], fixed: Mapping[str, float]) -> str | None:
     """Replays the steps whose inputs agree with `fixed`, and describes the first output that differs."""
     for number, step in enumerate(steps):
         if not step.has(fixed):
             continue
         actual = {name: np.zeros_like(step.outputs[name].value) for name in program.outputs}
-        program.bind(step.inputs | actual)()
+        run_once(program, step.inputs, actual)
         for name, value in actual.items():
             expected = step.outputs[name]
             with np.errstate(invalid="ignore"):

@@ -1,14 +1,14 @@
 """One step of a policy over buffers that are made and bound once. Agents and groups both act through it."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from rlserve_runtime import inputs
-from rlserve_runtime.arrays import Array, all_finite
-from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.buffers import Buffers
+from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor, Fixed
 from rlserve_runtime.inputs import Ids
 from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE
@@ -16,86 +16,98 @@ from rlserve_runtime.options import Knobs, Options
 from rlserve_runtime.structure import pack, unpack
 
 _PRUNABLE = frozenset({("temperature", 0.0), ("temperature", 1.0), ("epsilon", 0.0)})
+_FLOAT32 = np.dtype(np.float32)
 
 
 def padded(rows: int) -> int:
-    """Rounds a batch up by at most 1/16. Each size that runs costs a binding and a memory plan, so few may."""
-    step = 1 << max(0, rows.bit_length() - 5)
+    """Rounds a batch up by at most 1/32. Each size that runs costs a binding and a memory plan, so few may."""
+    step = 1 << max(0, rows.bit_length() - 6)
     return -(-rows // step) * step
 
 
 class Stepper:
-    """Buffers for up to `capacity` rows or, with None, for one agent that has no row axis.
+    """Acts for up to `capacity` rows or, with None, for one agent that has no row axis.
 
     State has two sides. A step reads one and writes the other, and they swap only once the results are
     seen to be good, so a failed step changes nothing.
     """
 
     def __init__(self, executor: Executor, options: Options, capacity: int | None) -> None:
-        manifest = executor.manifest
-        self._executor, self._manifest, self._options = executor, manifest, options
+        self._executor, self._manifest, self._extras = executor, executor.manifest, options.extras
         self._lone = capacity is None
         self.capacity = 1 if capacity is None else padded(capacity)
-        self._buffers = {
-            name: np.zeros((self.capacity, *kind.shape), kind.dtype)
-            for name, kind in executor.types.items()
-            if name in options.extras or name not in manifest.extras
-        }
-        for entry in manifest.observations:
-            if entry.start:  # Padding rows run too, and must hold values that the graph can look up.
-                self._buffers[OBSERVATION + entry.tensor][...] = np.reshape(entry.start, entry.shape)
-        self._discrete = [action for action in manifest.actions if action.sizes]
-        self._needs_mask = any(action.masked for action in self._discrete)
+        self._buffers = Buffers(executor, options.extras, self.capacity)
+        arrays, entries = self._buffers.arrays, self._manifest.state
+        self._states = [
+            [arrays[prefix + entry.tensor] for entry in entries] for prefix in (STATE, NEXT_STATE)
+        ]
         self._side = 0
+        self._noise_buffers: dict[str, Array] = {}
+        self._discrete = [action for action in self._manifest.actions if action.sizes]
         self._runs: dict[tuple[Fixed, int], list[Callable[[], None]]] = {}
-
-        usual = [(MASK + action.tensor, 1.0) for action in self._discrete if not action.masked]
-        self._usual: Fixed = (*usual, *_prunable(options.knobs))
-        self._knobs_are_fixed = len(_prunable(options.knobs)) == len(options.knobs)
-        executor.program(self._usual, options.extras)  # So that the first decision is as quick as the rest.
         self._resize(self.capacity)
+
+        # The usual call has no mask and the options' knobs. If that leaves nothing to fill in, it is a fast path.
+        unmasked = [(MASK + action.tensor, 1.0) for action in self._discrete if not action.masked]
+        self._usual: Fixed = (*unmasked, *_prunable(options.knobs))
+        all_fixed = len(self._usual) == len(self._discrete) + len(options.knobs)
+        self._usual_knobs = options.knobs if all_fixed else None
+        executor.program(self._usual, options.extras)  # So that the first decision is as quick as the rest.
 
     @property
     def state(self) -> list[Array]:
         """The state that the next step reads: one `[capacity, ...]` array for each manifest entry."""
-        prefix = (STATE, NEXT_STATE)[self._side]
-        return [self._buffers[prefix + entry.tensor] for entry in self._manifest.state]
+        return self._states[self._side]
 
     def step(
-        self, obs: Any, mask: Any, knobs: Knobs, noise: Array | None, ids: Ids
+        self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: Array, index: int
     ) -> tuple[Any, Any, dict[str, Array]]:
-        """Acts on the first `len(ids)` rows, and returns the action, its log-probability and the extras."""
+        """Acts on the first `len(ids)` rows, and returns the action, its log-probability and the extras.
+
+        Args:
+            noise, index: A block `[steps, rows, K]`, and the step in it that this is.
+        """
         if len(ids) != self._rows:
             self._resize(len(ids))
         layout = self._executor.observation_layout
         for position, value in ((0, obs),) if layout == 0 else unpack(layout, obs, "obs"):
-            entry, buffer = self._observations[position]
-            inputs.write_observation(entry, value, buffer, ids)
-        if mask is None and knobs is self._options.knobs and self._knobs_are_fixed and not self._needs_mask:
-            fixed = self._usual
-        else:
-            fixed = self._write_rule(mask, knobs, ids)
-        if noise is not None:
-            self._noise[...] = noise
-        if ids:
-            if fixed is not self._fixed:
-                self._select(fixed)
-            try:
-                self._run[self._side]()
-            except Exception as error:  # The engines' own errors share no base class but this one.
-                raise InputError(f"The policy's graph failed on these observations: {error}", ids) from error
-
-        log_prob = float(self._log_prob) if self._lone else self._log_prob.copy()
-        finite = math.isfinite(log_prob) if isinstance(log_prob, float) else all_finite(log_prob)
-        for result in self._results[self._side]:
-            finite = finite and all_finite(result)
-        if not finite:
-            raise self._non_finite(ids)
-        actions = [buffer.astype(dtype) if buffer.ndim else dtype(buffer) for buffer, dtype in self._actions]
-        extras = (
-            {name: self._views[name].copy() for name in self._options.extras} if self._options.extras else {}
+            entry, buffer, shape = self._observations[position]
+            if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.shape == shape:
+                buffer[...] = value  # NaN is looked for below, in one pass with the results.
+            else:
+                inputs.write_observation(entry, value, buffer, ids)
+        fixed = (
+            self._usual if mask is None and knobs is self._usual_knobs else self._write_rule(mask, knobs, ids)
         )
-        self._side ^= 1
+        if fixed is not self._fixed:
+            self._select(fixed)
+        if noise is not self._block:
+            self._take_block(noise)
+        for buffer, steps in self._noise:
+            buffer[...] = steps[index]
+
+        side = self._side
+        try:
+            self._run[side]()
+        except Exception as error:  # The engines' own errors share no base class but this one.
+            self._check_observations(ids)
+            raise InputError(f"The policy's graph failed on these observations: {error}", ids) from error
+        if not self._screens[side]():
+            self._check_observations(ids)
+            self._check_results(ids)
+
+        actions = []
+        for buffer, dtype in self._actions:
+            actions.append(
+                buffer.copy()
+                if dtype is None
+                else buffer.astype(dtype)
+                if buffer.ndim
+                else dtype(buffer.item())
+            )
+        log_prob = self._log_prob.item() if self._lone else self._log_prob.copy()
+        extras = {name: self._views[name].copy() for name in self._extras} if self._extras else {}
+        self._side = side ^ 1
         layout = self._executor.action_layout
         return actions[0] if layout == 0 else pack(layout, actions), log_prob, extras
 
@@ -114,33 +126,50 @@ class Stepper:
 
     def _resize(self, rows: int) -> None:
         """Cuts the views through which this many rows are written and read."""
-        manifest = self._manifest
+        manifest, buffers = self._manifest, self._buffers
         index: Any = (0, ...) if self._lone else slice(rows)
-        views = self._views = {name: buffer[index] for name, buffer in self._buffers.items()}
+        views = self._views = {name: array[index] for name, array in buffers.arrays.items()}
         self._rows = rows
         self._fixed: Fixed | None = None
-        self._observations = [(entry, views[OBSERVATION + entry.tensor]) for entry in manifest.observations]
-        self._actions = [(views[ACTION + a.tensor], np.dtype(a.dtype).type) for a in manifest.actions]
+        self._observations = []
+        for entry in manifest.observations:
+            view = views[OBSERVATION + entry.tensor]
+            self._observations.append((entry, view, view.shape if view.dtype is _FLOAT32 else None))
+        self._actions = []
+        for action in manifest.actions:
+            view = views[ACTION + action.tensor]
+            self._actions.append(
+                (view, None if view.dtype == action.dtype and view.ndim else np.dtype(action.dtype).type)
+            )
         self._log_prob = views["log_prob"]
-        if manifest.noise:
-            self._noise = self._buffers["noise"][:rows]
-        results = [views[ACTION + a.tensor] for a in manifest.actions if not a.sizes]
-        results += [views[name] for name in self._options.extras]
-        self._results = [
-            results + [views[written + entry.tensor] for entry in manifest.state]
-            for written in (NEXT_STATE, STATE)
-        ]
+        self._screens = [buffers.screen(side, rows) for side in (0, 1)]
 
     def _select(self, fixed: Fixed) -> None:
+        self._program = self._executor.program(fixed, self._extras)
         key = (fixed, padded(self._rows))
         if key not in self._runs:
             self._runs[key] = self._bind(*key)
-        self._run, self._fixed = self._runs[key], self._usual if fixed == self._usual else fixed
+        self._run, self._fixed = self._runs[key], fixed
+        self._block: Array | None = None
+
+    def _take_block(self, block: Array) -> None:
+        steps, rows, columns = block.shape
+        made = self._program.noise_inputs(block.reshape(steps * rows, columns)) if block.size else {}
+        self._noise = [
+            (self._noise_buffers[name][:rows], values.reshape(steps, rows, *values.shape[1:]))
+            for name, values in made.items()
+        ]
+        self._block = block
 
     def _bind(self, fixed: Fixed, rows: int) -> list[Callable[[], None]]:
         """A call for each side of the state."""
-        program = self._executor.program(fixed, self._options.extras)
-        arrays = {name: buffer[:rows] for name, buffer in self._buffers.items()}
+        if not rows:
+            return [lambda: None] * 2
+        program = self._program
+        for name, row in program.noise_inputs(np.full((1, self._manifest.noise), 0.5, np.float32)).items():
+            if name not in self._noise_buffers:
+                self._noise_buffers[name] = row.repeat(self.capacity, axis=0)
+        arrays = {name: array[:rows] for name, array in (self._buffers.arrays | self._noise_buffers).items()}
         # An engine that cannot prune a fixed input still has to be fed it.
         arrays |= {name: np.full_like(arrays[name], value) for name, value in fixed if name in program.inputs}
         if not self._manifest.state:
@@ -151,20 +180,28 @@ class Stepper:
             swapped[this], swapped[other] = arrays[other], arrays[this]
         return [program.bind(arrays), program.bind(swapped)]
 
-    def _non_finite(self, ids: Ids) -> Error:
-        results = [self._log_prob, *self._results[self._side]]
-        good = np.all([np.isfinite(result).reshape(len(ids), -1).all(axis=1) for result in results], axis=0)
-        rows = np.flatnonzero(~good)
-        reach = {
-            entry.name: np.abs(buffer.reshape(len(ids), -1)[rows[0]]).max()
-            for entry, buffer in self._observations
-        }
-        largest = max(reach, key=lambda name: reach[name])
-        return InputError(
-            f"The policy computed NaN or infinity in {inputs.name_rows(rows, ids)}, where observation "
-            f"{largest!r} reaches {reach[largest]:.3g}. Check the observations' units and the temperature.",
-            [ids[row] for row in rows],
-        )
+    def _check_observations(self, ids: Ids) -> None:
+        for entry, buffer, _ in self._observations:
+            inputs.write_observation(entry, buffer, buffer, ids)
+
+    def _check_results(self, ids: Ids) -> None:
+        """Raises if an acting row is not finite. Spare rows are cleared, as they may have raised the alarm."""
+        bad = np.zeros(len(ids), np.bool_)
+        for name in self._buffers.checked[self._side]:
+            array = self._buffers.arrays[name]
+            array[len(ids) :] = 0
+            bad |= ~np.isfinite(array[: len(ids)]).all(axis=tuple(range(1, array.ndim)))
+        if bad.any():
+            rows = np.flatnonzero(bad)
+            reach = {
+                e.name: np.abs(view.reshape(len(ids), -1)[rows[0]]).max() for e, view, _ in self._observations
+            }
+            largest = max(reach, key=lambda name: reach[name])
+            raise InputError(
+                f"The policy computed NaN or infinity in {inputs.name_rows(rows, ids)}, where observation "
+                f"{largest!r} reaches {reach[largest]:.3g}. Check the observations' units and the temperature.",
+                [ids[row] for row in rows],
+            )
 
 
 def _prunable(knobs: Knobs) -> list[tuple[str, float]]:

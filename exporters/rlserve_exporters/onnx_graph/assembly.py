@@ -13,7 +13,7 @@ from rlserve_exporters.onnx_graph.sampler import add_sampler
 from rlserve_runtime import checksum
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.manifest import Manifest, TensorType
-from rlserve_runtime.onnx_proto import readers
+from rlserve_runtime.onnx_proto import drop_dead_nodes, readers
 from rlserve_runtime.policy_file import MANIFEST_KEY, PRODUCER
 from rlserve_runtime.pruning import SHORTCUTS_KEY, encode_shortcuts
 from rlserve_runtime.versions import version_values
@@ -42,12 +42,12 @@ def policy_model(
     tensors = {**network, **add_sampler(graph, blueprint.heads, network)}
     types = manifest.outputs | blueprint.all_extras | dict(more_outputs or {})
     _publish(graph, {name: tensors[name] for name in types})
-    nodes, needed = _live_nodes(graph, set(types))
+    needed = drop_dead_nodes(graph.nodes, set(types))
     # The versions stand apart from the network, so that no optimiser can merge them with its constants.
     versions = version_values(manifest.trainer_version)
     model = helper.make_model(
         helper.make_graph(
-            nodes,
+            graph.nodes,
             "policy",
             [*(_batched(name, kind) for name, kind in manifest.inputs.items()), *more_inputs],
             [_batched(name, kind) for name, kind in types.items()]
@@ -92,15 +92,6 @@ def _publish(graph: GraphBuilder, outputs: Mapping[str, str]) -> None:
     graph.shortcuts = [
         dataclasses.replace(each, use=names.get(each.use, each.use)) for each in graph.shortcuts
     ]
-
-
-def _live_nodes(graph: GraphBuilder, needed: set[str]) -> tuple[list[onnx.NodeProto], set[str]]:
-    live = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.output):
-            live.append(node)
-            needed.update(name for reader in readers(node) for name in reader.input if name)
-    return live[::-1], needed
 
 
 def _batched(name: str, kind: TensorType) -> onnx.ValueInfoProto:

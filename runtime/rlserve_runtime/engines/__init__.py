@@ -13,6 +13,9 @@ class Program(Protocol):
     inputs: Sequence[str]
     outputs: Sequence[str]
 
+    def noise_inputs(self, noise: Array) -> dict[str, Array]:
+        """The inputs that carry noise `[N, K]`: it alone, or rows of what the graph would first make of it."""
+
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         """Ties a C-contiguous array to each input and output, and ignores the other arrays.
 

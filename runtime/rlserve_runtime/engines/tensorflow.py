@@ -35,6 +35,9 @@ class _Signature:
     inputs: Sequence[str]
     outputs: Sequence[str]
 
+    def noise_inputs(self, noise: Array) -> dict[str, Array]:
+        return {"noise": noise} if "noise" in self.inputs else {}
+
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         signature = self.model.signatures["serving_default"]
 
