@@ -71,9 +71,7 @@ def main():
     parser.add_argument("--folder", type=Path, default=Path("build/benchmarks"))
     parser.add_argument("--reuse", action="store_true", help="time the files that an earlier run exported")
     arguments = parser.parse_args()
-    print(
-        "| network | batch | rlserve, µs | by hand, µs | speed-up | target |\n|---|---:|---:|---:|---:|---:|"
-    )
+    print("| network | batch | rlserve, µs | by hand, µs | speed-up | target |\n|---|---:|---:|---:|---:|---:|")
     for case in CASES:
         if not arguments.reuse:
             build(case, arguments.folder)

@@ -13,6 +13,7 @@ import numpy as np
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.checksum import BLANK
 from rlserve_runtime.manifest import (
+    MASK,
     OBSERVATION,
     PARAMS,
     PROBS,
@@ -119,6 +120,7 @@ class Blueprint:
     """Attributes:
     extras: The network's own further outputs, such as `value`.
     temperature, epsilon: The defaults, where the policy has a use for the knob.
+    reads_masks: The network takes the `mask__X` inputs too.
     typical: The mean and stddev of float observations by name, if known, to choose test inputs by.
     """
 
@@ -128,6 +130,7 @@ class Blueprint:
     extras: Mapping[str, TensorType] = field(default_factory=dict)
     temperature: float = 1.0
     epsilon: float = 0.0
+    reads_masks: bool = False
     control_period: float | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     source: Mapping[str, Any] = field(default_factory=dict)
@@ -140,8 +143,8 @@ class Blueprint:
 
     @property
     def network_inputs(self) -> dict[str, TensorType]:
-        inputs = self.manifest().inputs
-        return {name: kind for name, kind in inputs.items() if name.startswith((OBSERVATION, STATE))}
+        prefixes = (OBSERVATION, STATE, MASK) if self.reads_masks else (OBSERVATION, STATE)
+        return {name: kind for name, kind in self.manifest().inputs.items() if name.startswith(prefixes)}
 
     def manifest(self, policy_id: str = "") -> Manifest:
         """The manifest, still without its checksum and reference trajectory."""

@@ -30,7 +30,5 @@ def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
         own = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
         held = {each.name for each in path.iterdir()}
         if held and not (held <= own and (path / MANIFEST_ASSET).is_file()):
-            raise InputError(
-                f"{path} holds other files than an earlier export. Choose a new or empty folder."
-            )
+            raise InputError(f"{path} holds other files than an earlier export. Choose a new or empty folder.")
     return path

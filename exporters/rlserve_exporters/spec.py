@@ -41,9 +41,7 @@ class EntrySpec:
         given = {key: getattr(self, key) for key in ("sizes", "start", "low", "high", "units")}
         values = {key: value * size if len(value) == 1 else value for key, value in given.items() if value}
         for key in values.keys() & {"low", "high"}:
-            values[key] = tuple(
-                None if bound is None or math.isinf(bound) else bound for bound in values[key]
-            )
+            values[key] = tuple(None if bound is None or math.isinf(bound) else bound for bound in values[key])
         return values | ({"labels": self.labels} if self.labels else {})
 
 
@@ -83,7 +81,7 @@ class Spec:
     state: tuple[StateSpec, ...] = ()
     constants: dict[str, float] = field(default_factory=dict)
     extras: tuple[str, ...] = ()
-    defaults: Defaults = Defaults()
+    defaults: Defaults = field(default_factory=Defaults)
     control_period: Positive | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
 
@@ -135,9 +133,7 @@ def _annotated(role: str, entries: Sequence[Entry], specs: Sequence[EntrySpec]) 
         if name not in by_name:
             raise InputError(f"The run has no {role} named {name!r}. {suggest(name, by_name)}")
         entry = by_name[name]
-        given = {key: value for key, value in vars(spec).items() if value is not None} | spec.lists(
-            entry.size
-        )
+        given = {key: value for key, value in vars(spec).items() if value is not None} | spec.lists(entry.size)
         notes = {key: given.pop(key) for key in ("labels", "units") if key in given}
         for key, value in given.items():
             trained = getattr(entry, key, None)

@@ -52,6 +52,7 @@ def record(policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Fixed], ro
         for attempt in range(_ATTEMPTS):
             _require_finite(outputs)
             tied = _near_ties(policy, blueprint, inputs, outputs, margin=1e-3 * 0.7**attempt)
+            tied |= _ill_conditioned(policy, blueprint, inputs, outputs, rng)
             if not tied.any():
                 break
             for name, fresh in _draw_inputs(rng, blueprint, dict(fixed), rows).items():
@@ -79,9 +80,7 @@ def _draw_inputs(
     for action in manifest.actions:
         if action.sizes:
             scores = [rng.random((rows, size)) for size in action.sizes]
-            drawn[MASK + action.tensor] = np.hstack(
-                [(s > 0.4) | (s == s.max(1, keepdims=True)) for s in scores]
-            )
+            drawn[MASK + action.tensor] = np.hstack([(s > 0.4) | (s == s.max(1, keepdims=True)) for s in scores])
     # Box and Muller's transform magnifies rounding near the ends, so the noise keeps clear of them.
     drawn["noise"] = rng.uniform(0.02, 0.98, (rows, manifest.noise))
     drawn["temperature"] = np.where(np.arange(rows) % 3 == 2, 0.0, rng.uniform(0.5, 2.0, rows))
@@ -93,9 +92,7 @@ def _draw_inputs(
     }
 
 
-def _draw_observation(
-    rng: np.random.Generator, entry: Entry, typical: tuple[Array, Array] | None, rows: int
-) -> Array:
+def _draw_observation(rng: np.random.Generator, entry: Entry, typical: tuple[Array, Array] | None, rows: int) -> Array:
     flat = (rows, entry.size)
     if entry.sizes:
         values = rng.integers(0, entry.sizes, flat) + np.array(entry.start)
@@ -138,6 +135,27 @@ def _near_ties(
                 rivals = (branch >= branch.max(axis=1, keepdims=True) - slack).sum(axis=1)
                 tied |= (rivals > 1) & (inputs["temperature"] == 0)
     return tied
+
+
+def _ill_conditioned(
+    policy: SourcePolicy,
+    blueprint: Blueprint,
+    inputs: Mapping[str, Array],
+    outputs: Mapping[str, Array],
+    rng: np.random.Generator,
+) -> Array:
+    """True in the rows where the source itself moves by much of the tolerance for a last-digit change."""
+    nudged = {
+        name: x * (1 + np.float32(2**-22) * rng.standard_normal(x.shape, np.float32))
+        for name, x in inputs.items()
+        if name.startswith(OBSERVATION) and x.dtype == np.float32
+    }
+    again, rows = policy({**inputs, **nudged}), len(outputs["log_prob"])
+    moved = [
+        (np.abs(again[name] - each.value) > each.atol / 4).reshape(rows, -1).any(axis=1)
+        for name, each in _with_tolerances(blueprint, outputs).items()
+    ]
+    return np.asarray(np.any(moved, axis=0))
 
 
 def _with_tolerances(blueprint: Blueprint, outputs: Mapping[str, Array]) -> dict[str, Expected]:

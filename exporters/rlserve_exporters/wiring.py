@@ -58,9 +58,7 @@ def plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
     for each, name, key, source in zip(specs, names, tensor_keys(names), sources, strict=True):
         shape = each.shape
         if each.feedback and each.feedback not in actions:
-            raise InputError(
-                f"feedback names {each.feedback!r}, not an action. {suggest(each.feedback, actions)}"
-            )
+            raise InputError(f"feedback names {each.feedback!r}, not an action. {suggest(each.feedback, actions)}")
         if shape is None and each.feedback:
             sharing = [other for other, key in zip(specs, sources, strict=True) if key == source]
             shape = _fed_back_shape(actions[each.feedback], sharing, declared.get(source))
@@ -100,9 +98,7 @@ def plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
         elif shape is None and sources.count(source) == 1:
             shape = outputs[source] if blocks == 1 else (max(1, width // 2),)
         if shape is None:
-            raise InputError(
-                f"Action {name!r} shares the output {source!r}, so the spec must give its shape."
-            )
+            raise InputError(f"Action {name!r} shares the output {source!r}, so the spec must give its shape.")
         kind = "discrete" if each.sizes else "continuous"
         own = {"kind": kind, "masked": bool(each.masked), "distribution": each.distribution}
         action = _entry(Action, "action", each, name, key, shape, len(names) > 1, **own)
@@ -136,9 +132,7 @@ def plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
 
 def require_key(role: str, key: str, known: Mapping[str, Any]) -> str:
     if key not in known:
-        raise InputError(
-            f"The model has no {role} named {key!r}. Its {role}s are: {', '.join(map(repr, known))}."
-        )
+        raise InputError(f"The model has no {role} named {key!r}. Its {role}s are: {', '.join(map(repr, known))}.")
     return key
 
 
@@ -174,18 +168,12 @@ def _blocks(spec: ActionSpec, name: str) -> int:
     """How many blocks of columns the action's source holds: 2 for mean then stddev, or alpha then beta."""
     spreads = [key for key in ("stddev", "log_stddev") if getattr(spec, key) is not None]
     if spec.kind == "discrete" or spec.sizes:
-        misplaced = [
-            key for key in ("distribution", "clip", "scale", "offset", "low", "high") if getattr(spec, key)
-        ]
+        misplaced = [key for key in ("distribution", "clip", "scale", "offset", "low", "high") if getattr(spec, key)]
         if not spec.sizes:
-            raise InputError(
-                f"Action {name!r} is discrete, so the spec must give its sizes, such as sizes = [4]."
-            )
+            raise InputError(f"Action {name!r} is discrete, so the spec must give its sizes, such as sizes = [4].")
         if spec.kind == "continuous" or misplaced or spreads:
             key = [*misplaced, *spreads, "kind = 'continuous'"][0]
-            raise InputError(
-                f"Action {name!r} has sizes, so it is discrete and cannot have {key}. Remove one."
-            )
+            raise InputError(f"Action {name!r} has sizes, so it is discrete and cannot have {key}. Remove one.")
         return 1
     if spec.distribution is None:
         raise InputError(
@@ -193,9 +181,7 @@ def _blocks(spec: ActionSpec, name: str) -> int:
             "('deterministic', 'gaussian', 'tanh_gaussian' or 'beta') for a continuous one."
         )
     if len(spreads) > spec.distribution.endswith("gaussian"):
-        raise InputError(
-            f"Action {name!r} is {spec.distribution}, and cannot also have {spreads[-1]}. Remove it."
-        )
+        raise InputError(f"Action {name!r} is {spec.distribution}, and cannot also have {spreads[-1]}. Remove it.")
     if spec.scale and not np.all(np.float32(spec.scale)):
         raise InputError(f"Action {name!r} has a scale of 0, which has no density. Fix it with low and high.")
     return 1 if spreads or spec.distribution == "deterministic" else 2

@@ -13,9 +13,7 @@ from rlserve_runtime.versions import READABLE_FORMATS, RELEASE
 
 COULD_NOT_RUN = 2
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for module in (train, export, inspect, check, eval, bench):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 
@@ -28,9 +26,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Ship a reinforcement-learning policy as one file that acts the same everywhere.
 

@@ -57,13 +57,9 @@ def _summary(file: PolicyFile) -> Iterator[tuple[str, str]]:
 
 def _inputs(manifest: Manifest) -> Iterator[Sequence[object]]:
     types = manifest.inputs
-    meanings = {
-        STATE + entry.tensor: "recurrent state; zeros at an episode's start" for entry in manifest.state
-    }
+    meanings = {STATE + entry.tensor: "recurrent state; zeros at an episode's start" for entry in manifest.state}
     for action in manifest.actions:
-        meanings[MASK + action.tensor] = (
-            f"1 allowed, 0 forbidden; {'required' if action.masked else 'optional'}"
-        )
+        meanings[MASK + action.tensor] = f"1 allowed, 0 forbidden; {'required' if action.masked else 'optional'}"
     meanings["noise"] = "uniform in (0, 1)"
     meanings |= {name: f"default {value:g}" for name, value in manifest.knobs.items()}
     for entry in manifest.observations:
@@ -81,9 +77,7 @@ def _outputs(manifest: Manifest) -> Iterator[Sequence[object]]:
         kind = _choices(action) or f": {action.distribution}, in the environment's units"
         yield "out", name, types[name], f"action {action.name!r}{kind}"
         yield from _elements(action)
-        meanings[PARAMS + action.tensor] = _PARAMETERS.get(
-            action.distribution, "mean, then stddev, before scaling"
-        )
+        meanings[PARAMS + action.tensor] = _PARAMETERS.get(action.distribution, "mean, then stddev, before scaling")
         meanings[PROBS + action.tensor] = "probabilities under the mask and knobs"
     yield "out", "log_prob", types["log_prob"], "of the action taken"
     for entry in manifest.state:

@@ -13,13 +13,9 @@ from rlserve_runtime.errors import InputError
 def command(
     algorithm: Annotated[str, typer.Argument(help="ppo, dqn or bandit.")],
     env: Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id.")] = None,
-    steps: Annotated[
-        int | None, typer.Option(metavar="N", help="Environment steps in the whole run.")
-    ] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Environment steps in the whole run.")] = None,
     seed: Annotated[int | None, typer.Option(metavar="S", help="The default is 0.")] = None,
-    run_id: Annotated[
-        str | None, typer.Option(metavar="ID", help="The default is the algorithm's name.")
-    ] = None,
+    run_id: Annotated[str | None, typer.Option(metavar="ID", help="The default is the algorithm's name.")] = None,
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, as TOML or JSON.")] = None,
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")

@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 
 import gymnasium as gym
 
-from rlserve.environments import tasks
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import Manifest
 from rlserve_runtime.schema import brief
@@ -14,7 +13,13 @@ from rlserve_runtime.schema import brief
 Env: TypeAlias = gym.Env[Any, Any]
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # It would print to stdout, where results go.
-tasks.register()
+
+gym.register("rlserve/CartPoleNoVelocity-v0", f"{__name__}.tasks:CartPoleNoVelocity", max_episode_steps=500)
+gym.register("rlserve/Catch-v0", f"{__name__}.tasks:Catch")
+gym.register("rlserve/Courier-v0", f"{__name__}.tasks:Courier", max_episode_steps=50)
+gym.register("rlserve/Maze-v0", f"{__name__}.tasks:Maze", max_episode_steps=120)
+gym.register("rlserve/LinearBandit-v0", f"{__name__}.bandits:LinearBandit")
+gym.register("rlserve/WheelBandit-v0", f"{__name__}.bandits:WheelBandit")
 
 
 def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:

@@ -25,17 +25,13 @@ def read_masks(env: Env, info: Mapping[str, Any], actions: Sequence[Action]) -> 
         return {}
     if isinstance(given, Mapping) or (isinstance(given, tuple) and actions[0].path):
         parts = {action.name: _part(given, action) for action in discrete}
-        masks = {
-            a.name: _flat(parts[a.name], a.choices, a.name) for a in discrete if parts[a.name] is not None
-        }
+        masks = {a.name: _flat(parts[a.name], a.choices, a.name) for a in discrete if parts[a.name] is not None}
         if not masks:
             raise InputError(f"The environment's mask covers none of its discrete actions, {list(parts)}.")
         return masks
     widths = [action.choices for action in discrete]
     whole = _flat(given, sum(widths), " and ".join(action.name for action in discrete))
-    return dict(
-        zip((action.name for action in discrete), np.split(whole, np.cumsum(widths)[:-1]), strict=True)
-    )
+    return dict(zip((action.name for action in discrete), np.split(whole, np.cumsum(widths)[:-1]), strict=True))
 
 
 def _part(given: Any, action: Action) -> Any:
@@ -50,11 +46,7 @@ def _part(given: Any, action: Action) -> Any:
 
 
 def _flat(mask: Any, width: int, name: str) -> Array:
-    flat = (
-        np.concatenate([np.ravel(each) for each in mask])
-        if isinstance(mask, tuple | list)
-        else np.ravel(mask)
-    )
+    flat = np.concatenate([np.ravel(each) for each in mask]) if isinstance(mask, tuple | list) else np.ravel(mask)
     if flat.shape != (width,) or ((flat != 0) & (flat != 1)).any():
         raise InputError(
             f"The environment's mask for {name} is {flat.tolist()[:20]}, but must be {width} values: "

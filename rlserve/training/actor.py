@@ -5,7 +5,7 @@ So the network is converted once, with its weights as inputs. That also proves, 
 it can be exported.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import tensorflow as tf
 from onnx import TensorProto, helper
 
 from rlserve.training.network import Network
-from rlserve.training.weights import Variables, lookup, values_of
+from rlserve.training.weights import Variables, lookup
 from rlserve_exporters.onnx_graph.assembly import policy_model
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_exporters.tf_graph.to_onnx import convert
@@ -29,7 +29,7 @@ class Actor:
     def __init__(self, network: Network, variables: Variables, threads: int) -> None:
         blueprint = network.blueprint
         self.manifest = blueprint.manifest()
-        self._weights = {name: np.array(value) for name, value in values_of(variables).items()}
+        self._weights = {name: np.array(variable.numpy()) for name, variable in variables.items()}
         shapes = {name: value.shape for name, value in self._weights.items()}
         specs = batched_specs(blueprint.network_inputs)
         specs |= {name: tf.TensorSpec(shape, tf.float32, name) for name, shape in shapes.items()}
@@ -44,25 +44,31 @@ class Actor:
             draws,
         )
         self._engine = OnnxRuntimeEngine(model.SerializeToString(), threads)
-        self._types = self.manifest.inputs | self.manifest.outputs | blueprint.all_extras | draws
+        self._types = self.manifest.inputs | self.manifest.outputs | draws
         self._outputs = [*self.manifest.outputs, *draws]
+        self._acts: dict[object, Act] = {}
 
     def use(self, weights: Mapping[str, Array]) -> None:
         """Acts with these weights from now on."""
         for name, value in weights.items():
             self._weights[name][...] = value
 
-    def bind(self, rows: int, fixed: Mapping[str, float], extras: Sequence[str] = ()) -> Act:
+    def bind(self, rows: int, fixed: Mapping[str, float]) -> Act:
         """A step for that many rows. It takes every input that `fixed` does not hold, by graph name.
 
         Actions that are trained without masks need none, and a deterministic step needs no noise.
         """
+        key = (rows, tuple(fixed.items()))
+        if key not in self._acts:
+            self._acts[key] = self._bind(rows, fixed)
+        return self._acts[key]
+
+    def _bind(self, rows: int, fixed: Mapping[str, float]) -> Act:
         unmasked = {MASK + a.tensor: 1.0 for a in self.manifest.actions if a.sizes and not a.masked}
         fixed = unmasked | dict(fixed)
-        program = self._engine.prepare(fixed, [*self._outputs, *extras])
+        program = self._engine.prepare(fixed, self._outputs)
         arrays = {
-            name: np.full((rows, *kind.shape), fixed.get(name, 0), kind.dtype)
-            for name, kind in self._types.items()
+            name: np.full((rows, *kind.shape), fixed.get(name, 0), kind.dtype) for name, kind in self._types.items()
         }
         noise = program.noise_inputs(np.full((rows, self.manifest.noise), 0.5, np.float32))
         run = program.bind(arrays | noise | self._weights)

@@ -4,9 +4,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlserve.training import ppo
+from rlserve.training import bandits, dqn, ppo
 from rlserve.training.collector import Collector
-from rlserve.training.config import Config, PPOConfig
+from rlserve.training.config import AnyConfig, BanditConfig, DQNConfig, PPOConfig
 from rlserve.training.encoder import check_sequences
 from rlserve.training.network import Network
 from rlserve.training.spaces import Spaces
@@ -24,13 +24,23 @@ class Learner(Protocol):
         """Collects some steps, learns from them, and returns statistics by tag."""
 
 
-def build_network(config: Config, spaces: Spaces) -> Network:
+def build_network(config: AnyConfig, spaces: Spaces) -> Network:
     """Raises `InputError` if the algorithm cannot train on these spaces."""
     check_sequences(config, spaces.observations)
-    assert isinstance(config, PPOConfig)
-    return ppo.network(config, spaces)
+    match config:
+        case PPOConfig():
+            return ppo.network(config, spaces)
+        case DQNConfig():
+            return dqn.network(config, spaces)
+        case BanditConfig():
+            return bandits.network(config, spaces)
 
 
-def build_learner(config: Config, network: Network, variables: Variables) -> Learner:
-    assert isinstance(config, PPOConfig)
-    return ppo.PPO(config, network, variables)
+def build_learner(config: AnyConfig, network: Network, variables: Variables) -> Learner:
+    match config:
+        case PPOConfig():
+            return ppo.PPO(config, network, variables)
+        case DQNConfig():
+            return dqn.DQN(config, network, variables)
+        case BanditConfig():
+            return (bandits.LinearBandit if config.is_linear else bandits.NeuralBandit)(config, network, variables)

@@ -73,9 +73,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         with opened(prefix) as (safe_prefix, reader):
             parts = [stored_value(reader, name) for name in TRAINER_VARIABLES]
             version = UNKNOWN_TRAINER_VERSION if None in parts else ".".join(map(str, parts))
-            stored = _Release(
-                (stored_value(reader, "trainer") or b"unknown").decode(errors="replace"), version
-            )
+            stored = _Release((stored_value(reader, "trainer") or b"unknown").decode(errors="replace"), version)
             if str(stored) != str(self._current):
                 message = f"{prefix} was written by {stored}, but this is {self._current}. Trying to load it."
                 warnings.warn(message, VersionWarning, stacklevel=3)
@@ -103,9 +101,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
             else:
                 matched.add(id(live))
                 if is_variable and node.attributes:
-                    _require_variable_fit(
-                        live, reader.get_tensor(node.attributes[0].checkpoint_key), path, prefix
-                    )
+                    _require_variable_fit(live, reader.get_tensor(node.attributes[0].checkpoint_key), path, prefix)
             children = {child.local_name: nodes[child.node_id] for child in node.children} if node else {}
             for name, child in tf.train.TrackableView.children(live).items():
                 if path or name not in _BOOKKEEPING:

@@ -1,13 +1,16 @@
 """Steps a batch of environments with the current policy, for any algorithm."""
 
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rlserve.training.actor import Act, Actor
+from rlserve.environments.bandits import REGRET
+from rlserve.training.actor import Actor
+from rlserve.training.config import MOST_LESSON_EPISODES
 from rlserve.training.statistics import Statistics
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_runtime.arrays import Array, all_finite
@@ -15,6 +18,13 @@ from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.manifest import ACTION, NEXT_STATE, STATE
 
 Tensors = dict[str, Array]
+
+NEXT = "next/"
+"""In a flat batch of steps, the prefix of the inputs that followed them."""
+
+
+def next_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(NEXT): x for name, x in batch.items() if name.startswith(NEXT)}
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,7 @@ class Rollout:
 class Collector:
     """Attributes:
     step: How many environment steps the run has taken, over all its environments.
+    recent_returns: Of the latest episodes that began during the present lesson, newest last.
     """
 
     def __init__(
@@ -55,10 +66,9 @@ class Collector:
         self._envs, self._statistics, self._rng, self._before_step = envs, statistics, rng, before_step
         manifest = actor.manifest
         self._count: int = envs.num_envs
-        self._acts: dict[tuple[tuple[str, float], ...], Act] = {}
-        self._state = {
-            STATE + e.tensor: np.zeros((self._count, *e.shape), np.float32) for e in manifest.state
-        }
+        self.recent_returns: deque[float] = deque(maxlen=MOST_LESSON_EPISODES)
+        self._in_lesson = np.ones(self._count, np.bool_)
+        self._state = {STATE + e.tensor: np.zeros((self._count, *e.shape), np.float32) for e in manifest.state}
         self._returns, self._lengths = np.zeros(self._count), np.zeros(self._count, np.int64)
         with naming_step(step):
             obs, _ = envs.reset(seed=rng.integers(2**31, size=self._count).tolist())
@@ -67,20 +77,24 @@ class Collector:
     def collect(self, steps: int, *, temperature: float = 1.0, epsilon: float = 0.0) -> Rollout:
         """Takes `steps` steps in each environment."""
         manifest = self.actor.manifest
-        act = self._bound(temperature, epsilon)
         noise = self._rng.random((steps, self._count, manifest.noise), np.float32).clip(min=2.0**-24)
         knobs = {"temperature": temperature, "epsilon": epsilon}
+        act = self.actor.bind(self._count, {name: value for name, value in knobs.items() if value in (0, 1)})
         rows = []
         for t in range(steps):
             self._before_step()
             inputs = self._obs | self._state
             outputs = act({**inputs, **knobs, "noise": noise[t]})
             if not all_finite(outputs["log_prob"]):
-                raise Error(
-                    f"At step {self.step:,} the policy computed NaN or infinity. Lower learning_rate."
-                )
+                raise Error(f"At step {self.step:,} the policy computed NaN or infinity. Lower learning_rate.")
             rows.append((inputs, *self._advance(outputs)))
         return Rollout(*(_stack(column) for column in zip(*rows, strict=True)))
+
+    def start_lesson(self, parameters: Mapping[str, Any]) -> None:
+        """The episodes that are under way finish with the old parameters."""
+        self._envs.call("configure", parameters)
+        self.recent_returns.clear()
+        self._in_lesson[:] = False
 
     def _advance(self, outputs: Tensors) -> tuple[Any, ...]:
         manifest = self.actor.manifest
@@ -98,18 +112,21 @@ class Collector:
             for row in np.flatnonzero(ended):
                 for name, value in info["final_obs"][row].items():
                     following[name][row] = value
-                self._statistics.add_episode(float(self._returns[row]), int(self._lengths[row]))
+                self._finish_episode(row, info["final_info"])
             for array in (self._returns, self._lengths, *self._state.values()):
                 array[ended] = 0
         draws = {DRAW + action.tensor: outputs[DRAW + action.tensor] for action in manifest.actions}
         return following, draws, rewards.astype(np.float32), terminated, ended
 
-    def _bound(self, temperature: float, epsilon: float) -> Act:
-        knobs = (("temperature", temperature), ("epsilon", epsilon))
-        fixed = tuple((name, value) for name, value in knobs if value in (0.0, 1.0))
-        if fixed not in self._acts:
-            self._acts[fixed] = self.actor.bind(self._count, dict(fixed))
-        return self._acts[fixed]
+    def _finish_episode(self, row: int, info: Mapping[str, Array]) -> None:
+        total = float(self._returns[row])
+        self._statistics.add({"Environment/Cumulative Reward": total, "Environment/Episode Length": self._lengths[row]})
+        if REGRET in info and info[f"_{REGRET}"][row]:
+            regret = info[REGRET][row]
+            self._statistics.add({"Bandit/Regret": regret, "Bandit/Suboptimal Arms": regret > 0})
+        if self._in_lesson[row]:
+            self.recent_returns.append(total)
+        self._in_lesson[row] = True
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """A run's settings. docs/training.md explains each key."""
 
+import json
 import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import resources
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from rlserve_runtime import schema
 from rlserve_runtime.documents import read_document
@@ -15,7 +16,10 @@ from rlserve_runtime.schema import Count, Fraction, Natural, NonNegative, Positi
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Schedule = Literal["constant", "linear", "cosine"]
+Activation = Literal["tanh", "relu", "elu", "silu"]
 Cell = Literal["lstm", "gru"]
+
+MOST_LESSON_EPISODES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,21 @@ class SequenceEncoder:
     cell: Cell = "lstm"
     size: Count = 32
     outputs: Literal["final", "all"] = "final"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lesson:
+    """Sets attributes of the environment until one of its thresholds is met.
+
+    Attributes:
+        reward: A mean return over the lesson's last `episodes` episodes.
+        progress: A share of the run's steps.
+    """
+
+    parameters: dict[str, Any]
+    reward: float | None = None
+    progress: Fraction | None = None
+    episodes: Annotated[int, Range(1, MOST_LESSON_EPISODES)] = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +66,10 @@ class Config:
     eval_max_steps: Count = 10_000
     threads: Count = 1
     jit: bool = True
+    lessons: tuple[Lesson, ...] = ()
 
     hidden: tuple[Count, ...] = (64, 64)
-    activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
+    activation: Activation = "tanh"
     layer_norm: bool = False
     normalize: bool = True
     sequences: dict[str, SequenceEncoder] = field(default_factory=dict)
@@ -60,6 +80,20 @@ class Config:
     learning_rate: Positive = 1e-3
     learning_rate_schedule: Schedule = "linear"
     max_grad_norm: Positive = 0.5
+
+    def __post_init__(self) -> None:
+        if self.memory != "none" and self.algorithm != "ppo":
+            raise SchemaError(
+                f"memory={self.memory!r} cannot be used, as {self.algorithm} learns from single steps. "
+                "Train ppo, or put a window of steps in the observation and read it with `sequences`."
+            )
+        for index, lesson in enumerate(self.lessons[:-1]):
+            if lesson.reward is None and lesson.progress is None:
+                raise SchemaError(f"lessons[{index}] would never end. Give it a reward or a progress threshold.")
+        try:
+            json.dumps([self.env_args, *(lesson.parameters for lesson in self.lessons)], allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise SchemaError(f"env_args and lessons must be plain JSON data, to be checkpointed: {error}.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,8 +112,10 @@ class PPOConfig(Config):
     entropy_schedule: Schedule = "constant"
     value_weight: NonNegative = 0.5
     scale_rewards: bool = True
+    curiosity: NonNegative = 0.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.memory != "none" and self.rollout_steps % self.sequence_length:
             raise SchemaError(
                 f"rollout_steps ({self.rollout_steps}) must be a multiple of sequence_length "
@@ -87,11 +123,75 @@ class PPOConfig(Config):
             )
 
 
-CONFIGS: tuple[type[Config], ...] = (PPOConfig,)
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(Config):
+    algorithm: ClassVar[str] = "dqn"
+
+    envs: Count = 4
+    eval_freq: Natural = 5_000
+    hidden: tuple[Count, ...] = (128, 128)
+    activation: Activation = "relu"
+    layer_norm: bool = True
+    batch_size: Count = 64
+    max_grad_norm: Positive = 10.0
+
+    rollout_steps: Count = 32
+    updates: Count = 32
+    replay_size: Count = 100_000
+    warmup_steps: Natural = 1_000
+    target_sync: Count = 250
+    gamma: Fraction = 0.99
+    n_steps: Count = 3
+    double: bool = True
+    dueling: bool = True
+    distributional: bool = False
+    atoms: Annotated[int, Range(2)] = 51
+    return_min: float = -100.0
+    return_max: float = 100.0
+    exploration: Literal["epsilon_greedy", "soft_q", "parameter_noise"] = "epsilon_greedy"
+    epsilon_start: Fraction = 1.0
+    epsilon_end: Fraction = 0.05
+    exploration_fraction: Annotated[float, Range(0, 1, open_below=True)] = 0.2
+    temperature: Positive = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.return_min >= self.return_max:
+            raise SchemaError(f"return_min ({self.return_min}) must be below return_max ({self.return_max}).")
 
 
-def config_class(algorithm: object) -> type[Config]:
-    by_name = {each.algorithm: each for each in CONFIGS}
+@dataclass(frozen=True, kw_only=True)
+class BanditConfig(Config):
+    algorithm: ClassVar[str] = "bandit"
+
+    steps: Count = 32_000
+    eval_freq: Natural = 4_000
+    eval_episodes: Count = 500
+    activation: Activation = "relu"
+    batch_size: Count = 128
+    learning_rate: Positive = 3e-3
+    max_grad_norm: Positive = 10.0
+
+    agent: Literal["linucb", "thompson", "epsilon_greedy", "boltzmann"] = "linucb"
+    rollout_steps: Count = 4
+    alpha: Positive = 1.0
+    ridge: Positive = 1.0
+    epsilon: Fraction | None = None
+    temperature: Positive = 0.1
+    updates: Count = 8
+    replay_size: Count = 100_000
+    warmup_steps: Natural = 1_000
+
+    @property
+    def is_linear(self) -> bool:
+        return self.agent in ("linucb", "thompson")
+
+
+AnyConfig = PPOConfig | DQNConfig | BanditConfig
+
+
+def config_class(algorithm: object) -> type[AnyConfig]:
+    by_name: dict[str, type[AnyConfig]] = {each.algorithm: each for each in get_args(AnyConfig)}
     if not isinstance(algorithm, str) or algorithm.lower() not in by_name:
         raise InputError(f"There is no algorithm named {algorithm!r}. {schema.suggest(algorithm, by_name)}")
     return by_name[algorithm.lower()]
@@ -119,7 +219,7 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def build_config(kind: type[Config], settings: Mapping[str, Any]) -> Config:
+def build_config(kind: type[AnyConfig], settings: Mapping[str, Any]) -> AnyConfig:
     try:
         return schema.parse(kind, settings, by_hand=True)
     except SchemaError as error:

@@ -52,9 +52,7 @@ def check_sequences(config: Config, entries: Sequence[Entry]) -> None:
     by_name = {entry.name: entry for entry in entries}
     for name in config.sequences:
         if name not in by_name:
-            raise InputError(
-                f"sequences names {name!r}, which is not an observation. {suggest(name, by_name)}"
-            )
+            raise InputError(f"sequences names {name!r}, which is not an observation. {suggest(name, by_name)}")
         entry = by_name[name]
         sizes = np.reshape(entry.sizes, entry.shape) if entry.sizes else np.zeros(entry.shape)
         if not entry.shape or (sizes != sizes[0]).any():
@@ -69,9 +67,7 @@ def is_image(entry: Entry) -> bool:
 
 def one_hot(values: Tensor, sizes: Sequence[int], start: Sequence[int]) -> Tensor:
     """From float `[B, branches]` to `[B, sum(sizes)]`, by comparison: GPU providers lack a OneHot op."""
-    choices = np.concatenate(
-        [np.arange(first, first + size) for size, first in zip(sizes, start, strict=True)]
-    )
+    choices = np.concatenate([np.arange(first, first + size) for size, first in zip(sizes, start, strict=True)])
     if len(sizes) > 1:
         values = tf.gather(values, np.repeat(np.arange(len(sizes)), sizes), axis=1)
     return tf.cast(tf.equal(values, choices.astype(np.float32)), tf.float32)

@@ -1,23 +1,30 @@
 """Scores the current weights, so that a run can keep its best checkpoint."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from rlserve.training import curriculum
 from rlserve.training.actor import Actor
 from rlserve.training.config import Config
 from rlserve.training.flat_env import FlatEnv
+from rlserve_runtime.arrays import Array
 from rlserve_runtime.manifest import ACTION, NEXT_STATE, STATE
 
 
 class Evaluator:
-    """Plays deterministically in an environment of its own, from the same seeds every time."""
+    """Plays deterministically in an environment of its own, at the last lesson, from the same seeds every time."""
 
     def __init__(self, env: FlatEnv, actor: Actor, config: Config) -> None:
         self._env, self._manifest, self._max_steps = env, actor.manifest, config.eval_max_steps
+        self._actor = actor
+        env.configure(curriculum.parameters(config.lessons, len(config.lessons)))
         self._act = actor.bind(1, {"temperature": 0.0, "epsilon": 0.0})
         # Training seeds lie below 2**31, and so do those that people pass to `rlserve eval`.
         self._seeds = np.random.default_rng(config.seed).integers(2**31, 2**32, config.eval_episodes).tolist()
 
-    def mean_return(self) -> float:
+    def mean_return(self, weights: Mapping[str, Array]) -> float:
+        self._actor.use(weights)
         return float(np.mean([self._play(seed) for seed in self._seeds]))
 
     def _play(self, seed: int) -> float:

@@ -11,22 +11,33 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rlserve.environments import Env
+from rlserve.environments.bandits import REGRET
 from rlserve.environments.masks import read_masks
 from rlserve.environments.spaces import control_period, describe_actions, describe_observations
+from rlserve.training.config import BanditConfig, Config
 from rlserve.training.spaces import Spaces
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.inputs import write_observation
 from rlserve_runtime.manifest import ACTION, MASK, OBSERVATION, TensorType
+from rlserve_runtime.schema import suggest
 from rlserve_runtime.structure import layout_of, pack, unpack
 
 EnvFactory = Callable[[], Env]
 
 
-def spaces_of(env: Env) -> Spaces:
-    """Resets the environment once, to see which of its actions have masks."""
+def probe(env: Env, config: Config) -> Spaces:
+    """Tries the environment: resets it to see which actions have masks, and checks what `config` asks of it."""
     observations, actions = describe_observations(env.observation_space), describe_actions(env.action_space)
+    for name in (name for lesson in config.lessons for name in lesson.parameters):
+        if not env.has_wrapper_attr(name):
+            known = [key for key in vars(env.unwrapped) if not key.startswith("_")]
+            raise InputError(f"A lesson sets {name!r}, which the environment lacks. {suggest(name, known)}")
     masks = read_masks(env, env.reset(seed=0)[1], actions)
+    if isinstance(config, BanditConfig) and isinstance(env.action_space, gym.spaces.Discrete):
+        arm = env.action_space.start + (masks["action"].argmax() if masks else 0)
+        if not any(env.step(arm)[2:4]):
+            raise InputError("A bandit's episodes are one step long, but this environment's go on. Train ppo or dqn.")
     actions = tuple(dataclasses.replace(action, masked=action.name in masks) for action in actions)
     return Spaces(observations, actions, control_period(env))
 
@@ -37,26 +48,37 @@ class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: Env, spaces: Spaces) -> None:
         super().__init__(env)
         self._spaces = spaces
+        self._parameters: dict[str, Any] = {}
         self._masked = [action for action in spaces.actions if action.masked]
         self._observation_layout = layout_of([entry.path for entry in spaces.observations])
         self._action_layout = layout_of([action.path for action in spaces.actions])
         self._observations = [(e, OBSERVATION + e.tensor, e.tensor_type.dtype) for e in spaces.observations]
-        self._actions = [(ACTION + action.tensor, np.dtype(action.dtype)) for action in spaces.actions]
+        self._actions = [
+            (ACTION + action.tensor, action.dtype, () if action.sizes else ...) for action in spaces.actions
+        ]
         types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in spaces.observations}
         types |= {MASK + action.tensor: TensorType("float32", (action.choices,)) for action in self._masked}
         self.observation_space = _boxes(types)
         self.action_space = _boxes({ACTION + action.tensor: action.tensor_type for action in spaces.actions})
 
+    def configure(self, parameters: Mapping[str, Any]) -> None:
+        """Sets attributes of the environment when its next episode starts."""
+        self._parameters.update(parameters)
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
+        while self._parameters:
+            self.env.set_wrapper_attr(*self._parameters.popitem())
         obs, info = self.env.reset(seed=seed, options=options)
         return self._flatten(obs, info, ended=False), {}
 
     def step(self, action: Mapping[str, Array]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        leaves = [action[name].astype(dtype)[()] for name, dtype in self._actions]
+        # Indexing by () makes a Discrete action a scalar, and by ... leaves a Box an array.
+        leaves = [np.array(action[name], dtype)[index] for name, dtype, index in self._actions]
         obs, reward, terminated, truncated, info = self.env.step(pack(self._action_layout, leaves))
         if not np.isfinite(reward):
             raise InputError(f"The reward is {reward}. It must be finite.")
-        return self._flatten(obs, info, ended=terminated or truncated), reward, terminated, truncated, {}
+        flat = self._flatten(obs, info, ended=terminated or truncated)
+        return flat, reward, terminated, truncated, {REGRET: float(info[REGRET])} if REGRET in info else {}
 
     def _flatten(self, obs: Any, info: Mapping[str, Any], ended: bool) -> dict[str, Array]:
         flat = {}
@@ -89,13 +111,9 @@ def vectorize(factory: EnvFactory, spaces: Spaces, count: int, subprocess: bool)
     if not subprocess:
         return SyncVectorEnv([make] * count, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
     # A forked child would inherit TensorFlow's threads in whatever state they were.
-    return AsyncVectorEnv(
-        [make_in_worker] * count, copy=False, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP
-    )
+    return AsyncVectorEnv([make_in_worker] * count, copy=False, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def _boxes(types: Mapping[str, TensorType]) -> gym.spaces.Dict:
     # Only the shapes and dtypes matter: they size the batch's arrays.
-    return gym.spaces.Dict(
-        {name: gym.spaces.Box(0, 1, t.shape, np.dtype(t.dtype).type) for name, t in types.items()}
-    )
+    return gym.spaces.Dict({name: gym.spaces.Box(0, 1, t.shape, np.dtype(t.dtype).type) for name, t in types.items()})

@@ -42,14 +42,20 @@ def head_for(action: Action, distribution: str) -> Head:
     )
 
 
+def lone_discrete_head(algorithm: str, actions: Sequence[Action]) -> Head:
+    """For algorithms that score every possible action."""
+    if len(actions) > 1 or len(actions[0].sizes or ()) != 1:
+        found = ", ".join(f"{each.name!r} ({each.kind}, shape {list(each.shape)})" for each in actions)
+        raise InputError(f"{algorithm} needs one Discrete action, but the environment has {found}. Train ppo.")
+    return Head(actions[0])
+
+
 def parameters(w: Weights, heads: Sequence[Head], x: Tensor) -> dict[str, Tensor]:
     """Each head's parameters, by the names in `Head.parameters`."""
     outputs = {}
     for head in heads:
         if head.action.distribution == "beta":
-            outputs |= {
-                name: 1 + tf.nn.softplus(dense(w, name, x, head.width, _GAIN)) for name in head.parameters
-            }
+            outputs |= {name: 1 + tf.nn.softplus(dense(w, name, x, head.width, _GAIN)) for name in head.parameters}
             continue
         outputs[head.parameters[0]] = dense(w, head.parameters[0], x, head.width, _GAIN)
         if not head.action.sizes:

@@ -24,9 +24,7 @@ def layer_norm(w: Weights, name: str, x: Tensor) -> Tensor:
     centred = x - tf.reduce_mean(x, axis=-1, keepdims=True)
     unit = centred / tf.sqrt(tf.reduce_mean(centred * centred, axis=-1, keepdims=True) + 1e-5)
     shape = (x.shape[-1],)
-    return unit * w(f"{name}{LAYER_NORM}gain", shape, constant(1)) + w(
-        f"{name}{LAYER_NORM}bias", shape, constant(0)
-    )
+    return unit * w(f"{name}{LAYER_NORM}gain", shape, constant(1)) + w(f"{name}{LAYER_NORM}bias", shape, constant(0))
 
 
 def mlp(w: Weights, name: str, x: Tensor, config: Config) -> Tensor:
@@ -64,9 +62,7 @@ def recurrent_step(w: Weights, name: str, cell: str, x: Tensor, state: Tensor) -
     from_input += w(f"{name}_bias", (gates * size,), constant(bias))
     kernel = w(f"{name}_state_kernel", (size, gates * size), orthogonal(1))
     if cell == "gru":
-        (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = (
-            tf.split(y, 3, 1) for y in (from_input, state @ kernel)
-        )
+        (reset_x, keep_x, new_x), (reset_h, keep_h, new_h) = (tf.split(y, 3, 1) for y in (from_input, state @ kernel))
         new = tf.tanh(new_x + tf.sigmoid(reset_x + reset_h) * new_h)
         h = new + tf.sigmoid(keep_x + keep_h) * (state - new)
         return h, h
@@ -77,9 +73,7 @@ def recurrent_step(w: Weights, name: str, cell: str, x: Tensor, state: Tensor) -
     return h, tf.stack([h, c], axis=1)
 
 
-def recurrent_scan(
-    w: Weights, name: str, cell: str, xs: Tensor, state: Tensor, starts: Tensor = None
-) -> Tensor:
+def recurrent_scan(w: Weights, name: str, cell: str, xs: Tensor, state: Tensor, starts: Tensor = None) -> Tensor:
     """The cell's outputs `[B, L, H]` over `xs` `[B, L, F]`, from zeros again wherever `starts` `[B, L]` is 1.
 
     This is a graph loop, for learning: unrolled, XLA would take half a minute to compile it.
@@ -88,9 +82,7 @@ def recurrent_scan(
 
     def advance(carry: tuple[Tensor, Tensor], item: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         x, keep = item
-        return recurrent_step(
-            w, name, cell, x, carry[1] * tf.reshape(keep, [-1] + [1] * (state.shape.rank - 1))
-        )
+        return recurrent_step(w, name, cell, x, carry[1] * tf.reshape(keep, [-1] + [1] * (state.shape.rank - 1)))
 
     first = (tf.zeros_like(state[:, 0] if cell == "lstm" else state), state)
     outputs, _ = tf.scan(advance, (tf.transpose(xs, [1, 0, 2]), tf.transpose(keeps)), first)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from rlserve.training.weights import STATISTIC, Shape, Variables, Weights, constant
+from rlserve.training.weights import STATISTIC, Shape, Variables, Weights, constant, lookup
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.manifest import OBSERVATION, Entry
@@ -26,24 +26,23 @@ def normalize(w: Weights, name: str, x: Tensor) -> Tensor:
     return tf.clip_by_value((x - mean) / stddev, -CLIP, CLIP)
 
 
-def observe(variables: Variables, name: str, batch: Array) -> Array:
+def observe(variables: Variables, name: str, batch: Tensor) -> Tensor:
     """Merges `batch` into the moments of that name (Chan et al., 1979). Returns the new standard deviation."""
     stored = [variables[f"{STATISTIC}{name}_{part}"] for part in ("count", "mean", "variance")]
-    count, mean, variance = (variable.numpy().astype(np.float64) for variable in stored)
-    rows = batch.reshape(-1, *mean.shape).astype(np.float64)
-    share = len(rows) / (count + len(rows))
-    shift = rows.mean(axis=0) - mean
-    variance = (1 - share) * variance + share * rows.var(axis=0) + share * (1 - share) * shift**2
-    for variable, value in zip(stored, (count + len(rows), mean + share * shift, variance), strict=True):
-        with np.errstate(over="ignore"):
-            variable.assign(np.asarray(value, np.float32))
-    return np.asarray(np.sqrt(variance + 1e-8))
+    count, mean, variance = (tf.cast(variable, tf.float64) for variable in stored)
+    rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *mean.shape])
+    batch_mean, batch_variance = tf.nn.moments(rows, axes=[0])
+    share, shift = rows.shape[0] / (count + rows.shape[0]), batch_mean - mean
+    variance = (1 - share) * variance + share * batch_variance + share * (1 - share) * shift * shift
+    for variable, value in zip(stored, (count + rows.shape[0], mean + share * shift, variance), strict=True):
+        variable.assign(tf.cast(value, tf.float32))
+    return moments(lookup(variables), name, ())[1]
 
 
-def observe_inputs(variables: Variables, inputs: Mapping[str, Array]) -> None:
+def observe_inputs(variables: Variables, inputs: Mapping[str, Tensor]) -> None:
     """Updates the normaliser of each observation that has one."""
     for name, batch in inputs.items():
-        if f"{STATISTIC}{name}_count" in variables:
+        if name.startswith(OBSERVATION) and f"{STATISTIC}{name}_count" in variables:
             observe(variables, name, batch)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -21,10 +20,7 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-5
 def scheduled(value: float, schedule: Schedule, progress: float) -> float:
     """`value` at the start of a run, falling to 0 at its end unless the schedule is constant."""
     progress = min(progress, 1.0)
-    return (
-        value
-        * {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
-    )
+    return value * {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
 
 
 class Adam(tf.Module):  # type: ignore[misc]
@@ -72,17 +68,3 @@ class Adam(tf.Module):  # type: ignore[misc]
                 epsilon=_EPSILON,
                 grad=gradient,
             )
-
-
-def compiled(function: Callable[..., Any], jit: bool) -> Callable[..., Any]:
-    """`function` as a graph, from numpy arrays to numpy arrays. Their shapes must not change between calls."""
-    concrete = None
-
-    def call(*arguments: Any) -> Any:
-        nonlocal concrete
-        tensors = tf.nest.map_structure(tf.constant, arguments)
-        if concrete is None:  # Calling the concrete function skips tf.function's slow dispatch.
-            concrete = tf.function(function, jit_compile=jit, autograph=False).get_concrete_function(*tensors)
-        return tf.nest.map_structure(lambda tensor: tensor.numpy(), concrete(*tensors))
-
-    return call

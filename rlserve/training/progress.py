@@ -1,8 +1,8 @@
 """Shows a run on stderr: a progress bar on a terminal, and log lines anywhere else."""
 
-import math
+import statistics
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -25,9 +25,9 @@ class Display:
             self._task = self._bar.add_task(title, total=steps, completed=step, note="")
             self._bar.start()
 
-    def advance(self, step: int, mean_return: float) -> None:
+    def advance(self, step: int, returns: Sequence[float]) -> None:
         if self._bar:
-            note = "" if math.isnan(mean_return) else f"return {mean_return:.4g}"
+            note = f"return {statistics.fmean(list(returns)[-20:]):.4g}" if returns else ""
             self._bar.update(self._task, completed=step, note=note)
 
     def log(self, step: int, means: Mapping[str, float]) -> None:

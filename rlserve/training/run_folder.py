@@ -20,9 +20,7 @@ BEST = "best"
 
 def checked_run_id(run_id: str) -> str:
     if not re.fullmatch(r"[^/\\:\x00-\x1f]+", run_id) or not run_id.strip(". "):
-        raise InputError(
-            f"The run id {brief(run_id)} must be a plain folder name. Choose the place with --dir."
-        )
+        raise InputError(f"The run id {brief(run_id)} must be a plain folder name. Choose the place with --dir.")
     return run_id
 
 
@@ -52,17 +50,13 @@ def find_checkpoint(source: Path, which: object = None) -> Path:
         return prefix
     found = checkpoints(source / BEST if which == BEST else source)
     if not found and which == BEST and checkpoints(source):
-        raise InputError(
-            f"{source} has no best checkpoint. Train with eval_freq above 0, or export the last."
-        )
+        raise InputError(f"{source} has no best checkpoint. Train with eval_freq above 0, or export the last.")
     if not found:
         raise InputError(f"{source} holds no checkpoint. Pass a run's folder, such as models/ppo.")
     if which in (None, "last", BEST):
         return found[max(found)]
     if not isinstance(which, int) or which not in found:
-        raise InputError(
-            f"{source} has no checkpoint {brief(which)}. Pass 'last', 'best' or one of {list(found)}."
-        )
+        raise InputError(f"{source} has no checkpoint {brief(which)}. Pass 'last', 'best' or one of {list(found)}.")
     return found[which]
 
 
@@ -99,9 +93,7 @@ def claimed(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
-        raise Error(
-            f"Another trainer is writing {folder}. Wait for it, or choose another --run-id."
-        ) from None
+        raise Error(f"Another trainer is writing {folder}. Wait for it, or choose another --run-id.") from None
     except OSError as error:
         raise Error(f"Cannot write {folder}: {error.strerror}. Choose another place with --dir.") from error
     try:

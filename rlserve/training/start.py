@@ -10,7 +10,7 @@ from typing import Any
 
 from rlserve.training import run_folder
 from rlserve.training.config import (
-    Config,
+    AnyConfig,
     ConfigSource,
     build_config,
     config_class,
@@ -52,9 +52,7 @@ def train(
     if resume and force:
         raise InputError("--resume goes on with a run, and --force replaces it. Pass only one.")
     if env is not None and not isinstance(env, str) and not callable(env):
-        raise InputError(
-            "env must be a Gymnasium id, or a function that makes a new environment at each call."
-        )
+        raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
     run_id = run_folder.checked_run_id(kind.algorithm if run_id is None else run_id)
     folder = Path(dir, "models", run_id)
     given = merged(read_settings(config), settings, {"env": env} if isinstance(env, str) else {})
@@ -66,7 +64,7 @@ def train(
     base = schema.plain(stored.config) if stored else preset(kind.algorithm, given.get("env"))
     settled = build_config(kind, merged(base, given))
     factory = env if callable(env) else _factory(settled, given, folder if resume else None)
-    spaces = _probe(factory)
+    spaces = _probe(factory, settled)
     if stored and dataclasses.replace(stored.spaces, control_period=spaces.control_period) != spaces:
         raise IncompatibleModelError(
             f"The environment's spaces or masks are not those that {folder} was trained on. "
@@ -87,9 +85,7 @@ def train(
 def _check_folder(folder: Path, resume: bool, force: bool) -> None:
     found = run_folder.checkpoints(folder)
     if resume and not found:
-        raise InputError(
-            f"{folder} has no checkpoint to resume. Check --run-id and --dir, or leave out --resume."
-        )
+        raise InputError(f"{folder} has no checkpoint to resume. Check --run-id and --dir, or leave out --resume.")
     if found and not (resume or force):
         raise InputError(
             f"The run {folder} already exists, at step {max(found):,}. "
@@ -97,7 +93,7 @@ def _check_folder(folder: Path, resume: bool, force: bool) -> None:
         )
 
 
-def _stored_run(folder: Path, kind: type[Config]) -> Any:
+def _stored_run(folder: Path, kind: type[AnyConfig]) -> Any:
     from rlserve.training.stored_run import read_run
 
     stored = read_run(run_folder.find_checkpoint(folder))
@@ -108,7 +104,7 @@ def _stored_run(folder: Path, kind: type[Config]) -> Any:
     return stored
 
 
-def _factory(config: Config, given: Mapping[str, Any], resumed: Path | None) -> Callable[[], Any]:
+def _factory(config: AnyConfig, given: Mapping[str, Any], resumed: Path | None) -> Callable[[], Any]:
     from rlserve.environments import make_env, stored_env_id
 
     if resumed and not given.get("env"):
@@ -118,16 +114,16 @@ def _factory(config: Config, given: Mapping[str, Any], resumed: Path | None) -> 
     return functools.partial(make_env, config.env, config.env_args)
 
 
-def _probe(factory: Callable[[], Any]) -> Spaces:
+def _probe(factory: Callable[[], Any], config: AnyConfig) -> Spaces:
     import gymnasium
 
-    from rlserve.training.flat_env import spaces_of
+    from rlserve.training.flat_env import probe
 
     env = factory()
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"The env function returned a {type(env).__name__}. It must make one gymnasium.Env.")
     with env:
-        return spaces_of(env)
+        return probe(env, config)
 
 
 def _pin_threads(threads: int) -> None:

@@ -1,8 +1,7 @@
 """A run's statistics: gathered by tag, and written as means to TensorBoard and to the terminal."""
 
-import math
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,18 +10,11 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-REWARD = "Environment/Cumulative Reward"
-
 _EVENT_FILES = "events.out.tfevents.*"
 
 
 class Statistics:
-    """Attributes:
-    recent_returns: Of the latest episodes, newest last.
-    """
-
     def __init__(self, folder: Path, step: int) -> None:
-        self.recent_returns: deque[float] = deque(maxlen=1000)
         self._totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._writer = EventFileWriter(str(folder))
         self._last = (step, time.perf_counter())
@@ -35,13 +27,9 @@ class Statistics:
             total[0] += float(value)
             total[1] += 1
 
-    def add_episode(self, total_reward: float, length: int) -> None:
-        self.recent_returns.append(total_reward)
-        self.add({REWARD: total_reward, "Environment/Episode Length": length})
-
-    def mean_return(self, episodes: int) -> float:
-        latest = list(self.recent_returns)[-episodes:]
-        return sum(latest) / len(latest) if latest else math.nan
+    def set(self, tag: str, value: float) -> None:
+        """For a value whose latest reading means more than its mean."""
+        self._totals[tag] = [value, 1]
 
     def write(self, step: int) -> dict[str, float]:
         """Writes and returns each tag's mean since the last write."""

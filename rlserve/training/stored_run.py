@@ -9,7 +9,7 @@ from typing import Any
 
 from rlserve.training import algorithms
 from rlserve.training.checkpoint import Checkpoint, opened, stored_value
-from rlserve.training.config import Config, config_class
+from rlserve.training.config import AnyConfig, config_class
 from rlserve.training.network import create_variables
 from rlserve.training.normalizer import typical_observations
 from rlserve.training.spaces import Spaces
@@ -25,7 +25,7 @@ TRAINER = "rlserve"
 
 @dataclass(frozen=True)
 class StoredRun:
-    config: Config
+    config: AnyConfig
     spaces: Spaces
     step: int
 
@@ -34,11 +34,9 @@ def run_checkpoint(**objects: Any) -> Checkpoint:
     return Checkpoint(trainer=TRAINER, version=RELEASE, **objects)
 
 
-def encode_run(config: Config, spaces: Spaces) -> str:
+def encode_run(config: AnyConfig, spaces: Spaces) -> str:
     """The JSON that a checkpoint keeps in its `run` variable."""
-    return json.dumps(
-        {"algorithm": config.algorithm, "config": schema.plain(config), "spaces": schema.plain(spaces)}
-    )
+    return json.dumps({"algorithm": config.algorithm, "config": schema.plain(config), "spaces": schema.plain(spaces)})
 
 
 def read_run(prefix: Path) -> StoredRun:

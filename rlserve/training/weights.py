@@ -4,11 +4,13 @@ So one definition serves for making the variables, for learning, for a target ne
 the weights as graph inputs.
 """
 
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
 
+from rlserve.training.compiled import compiled
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_runtime.arrays import Array
 
@@ -42,8 +44,15 @@ def create(use: Callable[[Weights], object], seed: int) -> Variables:
     return variables
 
 
-def values_of(variables: Variables) -> dict[str, Array]:
-    return {name: variable.numpy() for name, variable in variables.items()}
+def reader(variables: Variables) -> Callable[[], dict[str, Array]]:
+    """A function that gives every variable's value, in one call into TensorFlow rather than one for each."""
+    joined = compiled(lambda: tf.concat([tf.reshape(v, [-1]) for v in variables.values()], axis=0), jit=False)
+    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    return lambda: {
+        name: flat.reshape(shape)
+        for (name, shape), flat in zip(shapes.items(), np.split(joined(), ends[:-1]), strict=True)
+    }
 
 
 def constant(value: float | Array) -> Init:

@@ -14,9 +14,7 @@ from rlserve_runtime.stepper import Stepper
 class Agent:
     """Made by `Policy.agent`. It belongs to one thread at a time."""
 
-    def __init__(
-        self, executor: Executor, options: Options, stepper: Stepper, seed: int, id: AgentId, t: int
-    ) -> None:
+    def __init__(self, executor: Executor, options: Options, stepper: Stepper, seed: int, id: AgentId, t: int) -> None:
         manifest = executor.manifest
         self._policy_id, self._options, self._stepper = manifest.id, options, stepper
         self._seed, self._ids, self._t = seed, (id,), t

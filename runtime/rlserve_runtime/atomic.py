@@ -21,8 +21,7 @@ def staging(destination: Path) -> Iterator[Path]:
             yield Path(folder)
     except OSError as error:
         raise Error(
-            f"Cannot write {destination}: {error.strerror or error}. "
-            "Check the folder's permissions and free space."
+            f"Cannot write {destination}: {error.strerror or error}. Check the folder's permissions and free space."
         ) from error
 
 

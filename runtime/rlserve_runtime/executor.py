@@ -64,9 +64,7 @@ def open_executor(file: PolicyFile, *, device: str, engine: str, threads: int, v
     try:
         steps = reference.decode(file.manifest.reference, agreed_types(file, opened))
     except SchemaError as error:
-        raise InvalidModelError(
-            f"{file.name} has a damaged reference trajectory: {error} Export it again."
-        ) from None
+        raise InvalidModelError(f"{file.name} has a damaged reference trajectory: {error} Export it again.") from None
     executor = Executor(file, opened, steps)
     check_versions(file, opened, steps[0])
     executor.prove((), file.manifest.extras)
@@ -78,9 +76,7 @@ def open_engine(file: PolicyFile, *, device: str = "cpu", engine: str = "auto", 
         raise InputError(f"threads is {brief(threads)}, but must be a whole number from 1 to 1024.")
     if device not in ("cpu", "auto"):
         raise DeviceError(f"Device {brief(device)} is not available: this release runs on 'cpu' only.")
-    kind, fitting = (
-        ("a SavedModel", "tensorflow") if isinstance(file.content, Path) else ("ONNX", "onnxruntime")
-    )
+    kind, fitting = ("a SavedModel", "tensorflow") if isinstance(file.content, Path) else ("ONNX", "onnxruntime")
     if engine not in ("auto", fitting):
         raise DeviceError(
             f"Engine {brief(engine)} cannot run {file.name}, which is {kind}. {suggest(engine, ['auto', fitting])}"

@@ -22,9 +22,7 @@ from rlserve_runtime.stepper import Stepper
 class Group:
     """Made by `Policy.group`. It belongs to one thread at a time."""
 
-    def __init__(
-        self, executor: Executor, options: Options, seed: int, ids: Iterable[AgentId], t: int
-    ) -> None:
+    def __init__(self, executor: Executor, options: Options, seed: int, ids: Iterable[AgentId], t: int) -> None:
         self._executor, self._options, self._seed = executor, options, seed
         self._columns = executor.manifest.noise
         # Row i of the keys, the counters and the stepper's state belongs to agent `_ids[i]`.

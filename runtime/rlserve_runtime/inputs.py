@@ -52,16 +52,12 @@ def masks_by_action(actions: Sequence[Action], mask: Any) -> list[Any]:
     if mask is None or isinstance(mask, Mapping):
         for name in mask or ():
             if name not in names:
-                raise InputError(
-                    f"The mask names {brief(name)}, not a discrete action. {suggest(name, names)}"
-                )
+                raise InputError(f"The mask names {brief(name)}, not a discrete action. {suggest(name, names)}")
         masks = [mask.get(name) if mask else None for name in names]
     elif len(actions) == 1:
         masks = [mask]
     elif actions:
-        raise InputError(
-            f"The policy has several discrete actions. Pass the mask as a dict with keys {names}."
-        )
+        raise InputError(f"The policy has several discrete actions. Pass the mask as a dict with keys {names}.")
     else:
         raise InputError("A mask was given, but the policy has no discrete action. Leave it out.")
     for action, given in zip(actions, masks, strict=True):
@@ -154,9 +150,7 @@ def _shaped(what: str, value: Any, shape: tuple[int, ...], row_shape: tuple[int,
     if array.shape == (0,) == shape[:1]:
         return array.reshape(shape)
     if shape == row_shape:
-        hint = " An agent takes no batch axis; use policy.group() for batches." * bool(
-            ids and array.shape[1:] == shape
-        )
+        hint = " An agent takes no batch axis; use policy.group() for batches." * bool(ids and array.shape[1:] == shape)
         raise InputError(f"{what} has shape {array.shape}, but must have shape {shape}.{hint}", ids)
     if array.ndim and array.shape[1:] == row_shape:
         raise InputError(

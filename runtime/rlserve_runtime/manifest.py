@@ -54,9 +54,7 @@ class Entry:
         for key in ("sizes", "start", "low", "high", "units"):
             values = getattr(self, key)
             if values is not None and len(values) != self.size:
-                raise SchemaError(
-                    f"{key} has {len(values)} values, but the shape {list(self.shape)} has {self.size}."
-                )
+                raise SchemaError(f"{key} has {len(values)} values, but the shape {list(self.shape)} has {self.size}.")
         if (self.sizes is None) != (self.start is None):
             raise SchemaError("sizes and start go together. Give both or neither.")
         # Labels name a discrete entry's choices, or any entry's elements.
@@ -125,7 +123,7 @@ class Manifest:
     actions: tuple[Action, ...]
     state: tuple[State, ...] = ()
     noise: Natural
-    defaults: Defaults = Defaults()
+    defaults: Defaults = field(default_factory=Defaults)
     extras: tuple[str, ...] = ()
     control_period: Positive | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -198,8 +196,7 @@ def decode_manifest(text: bytes, name: str) -> dict[str, Any]:
     requires = document.get("requires")
     if isinstance(requires, list) and (unknown := sorted(set(map(str, requires)) - versions.KNOWN_FEATURES)):
         raise IncompatibleModelError(
-            f"{name} requires {schema.brief(unknown)}, which rlserve {versions.RELEASE} does not know. "
-            "Upgrade rlserve."
+            f"{name} requires {schema.brief(unknown)}, which rlserve {versions.RELEASE} does not know. Upgrade rlserve."
         )
     return dict(document)
 

@@ -57,9 +57,7 @@ def draw(key: Array, index: Array) -> Array:
 def agent_keys(seed: int, ids: Sequence[AgentId]) -> Array:
     """One uint64 for each agent, from which all its noise follows."""
     numbers = [
-        int.from_bytes(hashlib.sha256(each.encode()).digest()[:8], "little")
-        if isinstance(each, str)
-        else each
+        int.from_bytes(hashlib.sha256(each.encode()).digest()[:8], "little") if isinstance(each, str) else each
         for each in ids
     ]
     return draw(np.array([seed], np.uint64), np.array(numbers, np.uint64))

@@ -32,9 +32,7 @@ def checked_options(
     knobs = override(executor.knobs, temperature, epsilon, None)
     if deterministic:
         if temperature or epsilon:
-            raise InputError(
-                "deterministic=True means temperature 0 and epsilon 0. Pass it or them, not both."
-            )
+            raise InputError("deterministic=True means temperature 0 and epsilon 0. Pass it or them, not both.")
         knobs = dict.fromkeys(knobs, 0.0)
     offered = executor.manifest.extras
     wanted = list(extras) if isinstance(extras, Iterable) and not isinstance(extras, str) else [extras]

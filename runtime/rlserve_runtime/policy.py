@@ -120,14 +120,10 @@ class Policy:
         return f"<rlserve.Policy {self._executor.manifest.id} on {self.engine} ({self.device})>"
 
     def _agent(self, options: Options, stepper: Stepper, seed: int | None, id: AgentId, t: int) -> Agent:
-        return Agent(
-            self._executor, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t)
-        )
+        return Agent(self._executor, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t))
 
 
-def load(
-    source: Source, *, device: str = "cpu", engine: str = "auto", threads: int = 1, verify: bool = True
-) -> Policy:
+def load(source: Source, *, device: str = "cpu", engine: str = "auto", threads: int = 1, verify: bool = True) -> Policy:
     """Opens a policy: an ONNX file or its bytes, or a SavedModel folder.
 
     Args:

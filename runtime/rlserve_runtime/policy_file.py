@@ -97,17 +97,12 @@ def _read_saved_model(folder: Path, verify: bool) -> PolicyFile:
     return _checked(str(folder), text, folder, parts(), verify)
 
 
-def _checked(
-    name: str, text: bytes, content: bytes | Path, parts: Iterable[bytes], verify: bool
-) -> PolicyFile:
+def _checked(name: str, text: bytes, content: bytes | Path, parts: Iterable[bytes], verify: bool) -> PolicyFile:
     document = decode_manifest(text, name)
     recorded = str(document.get("sha256"))
-    if verify and not (
-        re.fullmatch("[0-9a-f]{64}", recorded) and checksum.digest(parts, recorded) == recorded
-    ):
+    if verify and not (re.fullmatch("[0-9a-f]{64}", recorded) and checksum.digest(parts, recorded) == recorded):
         raise InvalidModelError(
-            f"{name} does not match its checksum: it was damaged or edited after export. "
-            "Copy or export it again."
+            f"{name} does not match its checksum: it was damaged or edited after export. Copy or export it again."
         )
     return PolicyFile(name, parse_manifest(document, name), document, content)
 
@@ -125,7 +120,9 @@ def _refuse_lfs_pointer(data: bytes, name: str) -> None:
 
 def _why_unreadable(data: bytes) -> str:
     # A policy begins with the tag of ONNX's ir_version field, and ends with its manifest's closing brace.
-    if data.endswith(b"}") and PRODUCER.encode() in data:
+    _, found, manifest = data.rpartition(MANIFEST_KEY.encode())
+    unclosed = found and manifest.count(b"{") > manifest.count(b"}")
+    if data.endswith(b"}") and PRODUCER.encode() in data and not unclosed:
         return "is damaged: its bytes no longer form a policy. Copy or export it again."
     if data.startswith(b"\x08"):
         return f"is truncated: it stops after {len(data):,} bytes, short of its end. Copy or export it again."

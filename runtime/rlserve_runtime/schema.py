@@ -6,6 +6,7 @@ Manifests, specs and configs all come through here, so their errors read alike.
 import dataclasses
 import functools
 import math
+import re
 import types
 import typing
 from collections.abc import Iterable, Mapping
@@ -80,7 +81,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 def brief(value: object) -> str:
     """A value's repr, cut to fit in a message."""
-    text = repr(value)
+    text = re.sub(r"\n\s*", " ", repr(value))
     return text if len(text) <= 60 else text[:57] + "..."
 
 

@@ -1,5 +1,6 @@
 """One step of a policy over buffers that are made and bound once. Agents and groups both act through it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from rlserve_runtime.buffers import Buffers
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor, Fixed
 from rlserve_runtime.inputs import Ids
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE
+from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Action
 from rlserve_runtime.options import Knobs, Options
 from rlserve_runtime.structure import pack, unpack
 
@@ -38,9 +39,7 @@ class Stepper:
         self.capacity = 1 if capacity is None else padded(capacity)
         self._buffers = Buffers(executor, options.extras, self.capacity)
         arrays, entries = self._buffers.arrays, self._manifest.state
-        self._states = [
-            [arrays[prefix + entry.tensor] for entry in entries] for prefix in (STATE, NEXT_STATE)
-        ]
+        self._states = [[arrays[prefix + entry.tensor] for entry in entries] for prefix in (STATE, NEXT_STATE)]
         self._side = 0
         self._noise_buffers: dict[str, Array] = {}
         self._discrete = [action for action in self._manifest.actions if action.sizes]
@@ -76,9 +75,7 @@ class Stepper:
                 buffer[...] = value  # NaN is looked for below, in one pass with the results.
             else:
                 inputs.write_observation(entry, value, buffer, ids)
-        fixed = (
-            self._usual if mask is None and knobs is self._usual_knobs else self._write_rule(mask, knobs, ids)
-        )
+        fixed = self._usual if mask is None and knobs is self._usual_knobs else self._write_rule(mask, knobs, ids)
         if fixed is not self._fixed:
             self._select(fixed)
         if noise is not self._block:
@@ -96,15 +93,7 @@ class Stepper:
             self._check_observations(ids)
             self._check_results(ids)
 
-        actions = []
-        for buffer, dtype in self._actions:
-            actions.append(
-                buffer.copy()
-                if dtype is None
-                else buffer.astype(dtype)
-                if buffer.ndim
-                else dtype(buffer.item())
-            )
+        actions = [read() for read in self._actions]
         log_prob = self._log_prob.item() if self._lone else self._log_prob.copy()
         extras = {name: self._views[name].copy() for name in self._extras} if self._extras else {}
         self._side = side ^ 1
@@ -135,12 +124,7 @@ class Stepper:
         for entry in manifest.observations:
             view = views[OBSERVATION + entry.tensor]
             self._observations.append((entry, view, view.shape if view.dtype is _FLOAT32 else None))
-        self._actions = []
-        for action in manifest.actions:
-            view = views[ACTION + action.tensor]
-            self._actions.append(
-                (view, None if view.dtype == action.dtype and view.ndim else np.dtype(action.dtype).type)
-            )
+        self._actions = [_action_reader(action, views[ACTION + action.tensor]) for action in manifest.actions]
         self._log_prob = views["log_prob"]
         self._screens = [buffers.screen(side, rows) for side in (0, 1)]
 
@@ -193,9 +177,7 @@ class Stepper:
             bad |= ~np.isfinite(array[: len(ids)]).all(axis=tuple(range(1, array.ndim)))
         if bad.any():
             rows = np.flatnonzero(bad)
-            reach = {
-                e.name: np.abs(view.reshape(len(ids), -1)[rows[0]]).max() for e, view, _ in self._observations
-            }
+            reach = {e.name: np.abs(view.reshape(len(ids), -1)[rows[0]]).max() for e, view, _ in self._observations}
             largest = max(reach, key=lambda name: reach[name])
             raise InputError(
                 f"The policy computed NaN or infinity in {inputs.name_rows(rows, ids)}, where observation "
@@ -204,7 +186,13 @@ class Stepper:
             )
 
 
+def _action_reader(action: Action, view: Array) -> Callable[[], Any]:
+    """Copies an action out in the environment's dtype. A Discrete one is a scalar, as Gymnasium's own are."""
+    dtype = np.dtype(action.dtype).type
+    if action.sizes and not view.ndim:
+        return lambda: dtype(view.item())
+    return view.copy if view.dtype == dtype else functools.partial(view.astype, dtype)
+
+
 def _prunable(knobs: Knobs) -> list[tuple[str, float]]:
-    return [
-        (name, value) for name, value in knobs.items() if type(value) is float and (name, value) in _PRUNABLE
-    ]
+    return [(name, value) for name, value in knobs.items() if type(value) is float and (name, value) in _PRUNABLE]

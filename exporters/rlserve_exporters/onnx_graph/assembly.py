@@ -89,9 +89,7 @@ def _publish(graph: GraphBuilder, outputs: Mapping[str, str]) -> None:
         node.output[:] = [names.get(name, name) for name in node.output]
         for reader in readers(node):
             reader.input[:] = [names.get(name, name) for name in reader.input]
-    graph.shortcuts = [
-        dataclasses.replace(each, use=names.get(each.use, each.use)) for each in graph.shortcuts
-    ]
+    graph.shortcuts = [dataclasses.replace(each, use=names.get(each.use, each.use)) for each in graph.shortcuts]
 
 
 def _batched(name: str, kind: TensorType) -> onnx.ValueInfoProto:

@@ -44,9 +44,7 @@ def add_sampler(graph: GraphBuilder, heads: Sequence[Head], network: Mapping[str
             sample = continuous.sample(graph, head, parameters, own_noise)
             draw, unscaled, flat = sample.draw, sample.unscaled, sample.action
             log_probs.append(sample.log_probs)
-        outputs[ACTION + action.tensor] = (
-            flat if len(action.shape) == 1 else graph.reshape(flat, *action.shape)
-        )
+        outputs[ACTION + action.tensor] = flat if len(action.shape) == 1 else graph.reshape(flat, *action.shape)
         outputs[PARAMS + action.tensor] = _stack(graph, parameters, head.width)
         outputs[DRAW + action.tensor] = draw
         outputs |= {NEXT_STATE + tensor: unscaled for tensor in head.feedback}

@@ -34,9 +34,7 @@ class Categorical:
     sizes: Sequence[int]
 
     @classmethod
-    def from_scores(
-        cls, scores: Tensor, sizes: Sequence[int], mask: Tensor = None, temperature: Tensor = None
-    ) -> Self:
+    def from_scores(cls, scores: Tensor, sizes: Sequence[int], mask: Tensor = None, temperature: Tensor = None) -> Self:
         """From scores and a mask `[B, sum(sizes)]`, and a positive temperature `[B]`."""
         allowed = to_grid(tf.ones_like(scores) if mask is None else mask, sizes) > 0.5
         scores = tf.where(allowed, to_grid(scores, sizes), _FORBIDDEN)
@@ -160,9 +158,7 @@ class Beta:
 
     def log_prob(self, draw: Tensor) -> Tensor:
         a, b, x = _double(self.alpha, self.beta, draw)
-        return (
-            _total((a - 1) * tf.math.log(x) + (b - 1) * tf.math.log1p(-x) - _log_beta(a, b)) - self.log_scale
-        )
+        return _total((a - 1) * tf.math.log(x) + (b - 1) * tf.math.log1p(-x) - _log_beta(a, b)) - self.log_scale
 
     def log_prob_of_sample(self, noise: Tensor) -> Tensor:
         return self.log_prob(self.sample(noise))
@@ -186,9 +182,7 @@ def continuous_distribution(head: Head, first: Tensor, second: Tensor) -> Gaussi
     second += tf.zeros_like(first)  # A constant stddev gains its batch axis.
     if head.action.distribution == "beta":
         return Beta(first, second, log_scale)
-    return (TanhGaussian if head.action.distribution == "tanh_gaussian" else Gaussian)(
-        first, second, log_scale
-    )
+    return (TanhGaussian if head.action.distribution == "tanh_gaussian" else Gaussian)(first, second, log_scale)
 
 
 def to_grid(flat: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -11,9 +11,7 @@ from rlserve_exporters.tf_graph.distributions import Categorical, Tensor
 from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, PARAMS, PROBS
 
 
-def sample(
-    heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The actions, `log_prob`, the heads' extras and the state that keeps an action.
 
     Args:

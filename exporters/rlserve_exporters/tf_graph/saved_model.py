@@ -6,7 +6,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from rlserve_exporters.tf_graph.distributions import Tensor
-from rlserve_exporters.tf_graph.tracing import Traced
+from rlserve_exporters.tf_graph.tracing import Traced, variables_of
 from rlserve_runtime import checksum
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.manifest import Manifest
@@ -22,7 +22,7 @@ def version_variables(trainer_version: str) -> dict[str, Tensor]:
 
 def write_saved_model(policy: Traced, manifest: Manifest, folder: Path) -> None:
     root = tf.Module()
-    root.weights = list(policy.get_concrete_function().variables)
+    root.weights = variables_of(policy)
     versions = version_variables(manifest.trainer_version)
     for name, variable in versions.items():
         setattr(root, name, variable)

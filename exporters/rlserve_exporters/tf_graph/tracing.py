@@ -66,12 +66,19 @@ def policy_id(network: Traced, blueprint: Blueprint) -> str:
         for node in _nodes(network)
     )
     constants = [tensor for tensor in function.captured_inputs if tensor.dtype != tf.resource]
-    weights = (tf.io.serialize_tensor(each).numpy() for each in (*function.variables, *constants))
+    weights = (tf.io.serialize_tensor(each).numpy() for each in (*variables_of(network), *constants))
     description = blueprint.manifest().to_json() + repr(blueprint.heads)
     digest = hashlib.sha256(description.encode())
     for part in (*sorted(ops), *weights):
         digest.update(part)
     return digest.hexdigest()[:16]
+
+
+def variables_of(network: Traced) -> list[Tensor]:
+    """In the order in which they are first used. TensorFlow's own list follows their addresses."""
+    function = network.get_concrete_function()
+    order = {id(handle): position for position, handle in enumerate(function.captured_inputs)}
+    return sorted(function.variables, key=lambda variable: order.get(id(variable.handle), len(order)))
 
 
 def _nodes(network: Traced) -> Iterator[Any]:

@@ -29,11 +29,7 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
     feeds = wiring.plan_feeds(spec, shapes)
     memory = _memory(spec, shapes)
     state = [*memory, *(feed.earlier for feed in feeds if feed.earlier)]
-    state += [
-        State(name=f.entry.name, tensor=f.entry.tensor, shape=(f.entry.size,))
-        for f in feeds
-        if f.spec.feedback
-    ]
+    state += [State(name=f.entry.name, tensor=f.entry.tensor, shape=(f.entry.size,)) for f in feeds if f.spec.feedback]
     observations = tuple(feed.entry for feed in feeds if not feed.spec.feedback)
     types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in observations}
     types |= {STATE + entry.tensor: TensorType("float32", entry.shape) for entry in state}
@@ -41,18 +37,14 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
     def run(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The model's outputs, and the next state of each history."""
         theirs, histories = _observations(feeds, inputs)
-        theirs |= {
-            each.source: inputs[STATE + entry.tensor] for each, entry in zip(spec.state, memory, strict=True)
-        }
+        theirs |= {each.source: inputs[STATE + entry.tensor] for each, entry in zip(spec.state, memory, strict=True)}
         theirs |= _constants(spec, shapes, next(iter(theirs.values())))
         return _call(model, _conform(theirs, declared), spec), histories
 
     traced = tf.function(run, autograph=False).get_concrete_function(batched_specs(types))
     outputs = _output_shapes(traced.structured_outputs[0])
     taps = wiring.plan_taps(spec, feeds, outputs)
-    extras = {
-        name: outputs[wiring.require_key("output", name, outputs)] for name in spec.extras if _is_own(name)
-    }
+    extras = {name: outputs[wiring.require_key("output", name, outputs)] for name in spec.extras if _is_own(name)}
 
     def step(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         theirs, ours = run(inputs)
@@ -60,9 +52,7 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
             ours[NEXT_STATE + entry.tensor] = _sized(theirs, each.next, entry.shape, f"state {each.name!r}")
         for tap in taps:
             ours |= dict(zip(tap.head.parameters, _parameters(tap, theirs), strict=True))
-        return ours | {
-            name: _sized(theirs, name, _extra_shape(shape), name) for name, shape in extras.items()
-        }
+        return ours | {name: _sized(theirs, name, _extra_shape(shape), name) for name, shape in extras.items()}
 
     blueprint = Blueprint(
         observations=observations,
@@ -144,9 +134,7 @@ def _observations(
 def _constants(spec: Spec, shapes: wiring.Shapes, batched: Tensor) -> dict[str, Tensor]:
     zeros = 0.0 * _flat(batched)[:, :1]  # Gives the batch size without Shape ops, which leave the GPU.
     return {
-        key: tf.reshape(
-            zeros + np.full(math.prod(shapes.get(key, ())), value, "f"), [-1, *shapes.get(key, ())]
-        )
+        key: tf.reshape(zeros + np.full(math.prod(shapes.get(key, ())), value, "f"), [-1, *shapes.get(key, ())])
         for key, value in spec.constants.items()
     }
 
@@ -200,9 +188,7 @@ def _call(model: Any, tensors: dict[str, Tensor], spec: Spec) -> dict[str, Tenso
         if isinstance(result, Mapping):
             return dict(result)
         if isinstance(result, list | tuple):
-            raise InputError(
-                "The model returns a list. Return one tensor, or a dict whose keys the spec names."
-            )
+            raise InputError("The model returns a list. Return one tensor, or a dict whose keys the spec names.")
         return {next((each.source for each in spec.actions if each.source), "action"): result}
     cause = failures[-1] if any(each.source for each in spec.observations) else failures[0]
     given = ", ".join(f"{key}: {each.dtype.name} {each.shape}" for key, each in tensors.items())
@@ -238,9 +224,7 @@ def _sized(outputs: Mapping[str, Tensor], key: str, shape: tuple[int, ...], role
     shapes = _output_shapes(outputs)
     given = shapes[wiring.require_key("output", key, shapes)]
     if math.prod(given) != math.prod(shape):
-        raise InputError(
-            f"The model's output {key!r} has shape {list(given)}, but {role} needs {list(shape)}."
-        )
+        raise InputError(f"The model's output {key!r} has shape {list(given)}, but {role} needs {list(shape)}.")
     tensor = tf.cast(outputs[key], tf.float32)
     return tensor if given == shape else tf.reshape(tensor, [-1, *shape])
 

@@ -68,9 +68,7 @@ def _session(model: Any, threads: int, *, plan_memory: bool = True) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_mem_pattern = plan_memory
     providers = ["CPUExecutionProvider"]
-    return ort.InferenceSession(
-        model.SerializeToString(), options, providers=providers, enable_fallback=False
-    )
+    return ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
 
 
 def _batched_types(values: Any) -> dict[str, TensorType]:

@@ -1,0 +1,182 @@
+"""Contextual bandits: one decision an episode, among the arms of one Discrete action.
+
+Each agent is trained by the very rule that its export applies, so a logged `log_prob` is a true propensity.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rlserve.training import layers, normalizer
+from rlserve.training.collector import Collector, Rollout
+from rlserve.training.compiled import compiled
+from rlserve.training.config import BanditConfig
+from rlserve.training.encoder import encode, is_image
+from rlserve.training.heads import lone_discrete_head
+from rlserve.training.network import Network
+from rlserve.training.optimizer import LOSS, Adam, Metrics, scheduled
+from rlserve.training.replay import Replay
+from rlserve.training.spaces import Spaces
+from rlserve.training.weights import STATISTIC, Variables, Weights, constant, lookup, reader
+from rlserve_exporters.blueprint import Blueprint
+from rlserve_exporters.onnx_graph.sampler import DRAW
+from rlserve_exporters.tf_graph.distributions import Tensor
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import MASK
+
+_THETA, _ROOT = f"{STATISTIC}theta", f"{STATISTIC}covariance_root"
+_QUANTILES = np.array([NormalDist().inv_cdf((i + 0.5) / 32) for i in range(32)], np.float32)
+_SMALLEST_CHANCE = 1e-6
+
+
+def network(config: BanditConfig, spaces: Spaces) -> Network:
+    head = lone_discrete_head("bandit", spaces.actions)
+    if config.is_linear and (config.sequences or any(map(is_image, spaces.observations))):
+        raise InputError(
+            f"agent={config.agent!r} is linear, and cannot learn to encode images or sequences. "
+            "Use agent='epsilon_greedy' or 'boltzmann'."
+        )
+    blueprint = Blueprint(
+        observations=spaces.observations,
+        heads=(head,),
+        temperature={"thompson": 1.0, "boltzmann": config.temperature}.get(config.agent, 0.0),
+        epsilon=(0.05 if config.agent == "epsilon_greedy" else 0.0) if config.epsilon is None else config.epsilon,
+        reads_masks=config.agent == "thompson",
+    )
+
+    def step(w: Weights, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if not config.is_linear:
+            mean, stddev = normalizer.moments(w, "reward", ())
+            return {head.parameters[0]: mean + stddev * _scaled_rewards(w, config, blueprint, inputs, learning=False)}
+        x = _features(w, config, blueprint, inputs)
+        size, arms = x.shape[1], head.width
+        theta = w(_THETA, (size, arms), constant(0))
+        root = w(_ROOT, (size, arms * size), constant(np.tile(np.eye(size), arms) / config.ridge**0.5))
+        spread = tf.reshape(x @ root, [-1, arms, size])
+        stddev = config.alpha * tf.sqrt(tf.reduce_sum(spread * spread, axis=2))
+        if config.agent == "linucb":
+            return {head.parameters[0]: x @ theta + stddev}
+        # What the arms have in common cannot change which is best, and would only cost float32 its digits.
+        mean = x @ (theta - tf.reduce_mean(theta, axis=1, keepdims=True))
+        chances = chance_of_being_best(mean, stddev, inputs[MASK + head.action.tensor])
+        return {head.parameters[0]: tf.math.log(chances + _SMALLEST_CHANCE)}
+
+    return Network(blueprint, step)
+
+
+def chance_of_being_best(mean: Tensor, stddev: Tensor, mask: Tensor) -> Tensor:
+    """For independent Gaussians `[B, arms]`: the chance that each one's draw beats every other allowed one.
+
+    Drawing an arm with these chances is Thompson sampling with a known propensity. Each is averaged over
+    quantiles of the arm's own draw.
+    """
+    arms = mean.shape[1]
+    draws = tf.reshape(mean, [-1, arms, 1, 1]) + tf.reshape(stddev, [-1, arms, 1, 1]) * _QUANTILES[:, None]
+    lead = (draws - tf.reshape(mean, [-1, 1, 1, arms])) / tf.reshape(stddev, [-1, 1, 1, arms])
+    lead = tf.clip_by_value(lead, -6.0, 6.0)
+    # The log of the normal CDF, by a logistic fit that is within 2e-4 and, unlike erf, smooth in the tails.
+    log_wins = -tf.nn.softplus(lead * (-1.5976 - 0.070566 * lead * lead))
+    rivals = tf.reshape(mask, [-1, 1, 1, arms]) * (1 - np.eye(arms, dtype=np.float32))[:, None, :]
+    return tf.reduce_mean(tf.exp(tf.reduce_sum(log_wins * rivals, axis=3)), axis=2)
+
+
+def _features(w: Weights, config: BanditConfig, blueprint: Blueprint, inputs: Mapping[str, Tensor]) -> Tensor:
+    """The context and a constant 1. It is not normalised, as the sums below must keep their units."""
+    x = encode(w, dataclasses.replace(config, normalize=False), blueprint.observations, inputs)
+    return tf.concat([x, x @ np.zeros((x.shape[1], 1), np.float32) + 1], axis=1)
+
+
+def _scaled_rewards(
+    w: Weights, config: BanditConfig, blueprint: Blueprint, inputs: Mapping[str, Tensor], learning: bool
+) -> Tensor:
+    x = layers.mlp(w, "reward", encode(w, config, blueprint.observations, inputs, learning=learning), config)
+    return layers.dense(w, "arms", x, blueprint.heads[0].width, gain=0.1)
+
+
+def _play(collector: Collector, config: BanditConfig, blueprint: Blueprint, epsilon: float) -> Rollout:
+    rollout = collector.collect(config.rollout_steps, temperature=blueprint.temperature, epsilon=epsilon)
+    if not rollout.ended.all():
+        raise InputError(f"At step {collector.step:,} an episode went on past one step, which no bandit's may.")
+    return rollout
+
+
+class LinearBandit:
+    """A ridge regression for each arm: LinUCB (Li et al., 2010) or Thompson sampling (Agrawal and Goyal, 2013)."""
+
+    def __init__(self, config: BanditConfig, network: Network, variables: Variables) -> None:
+        self._config, self._blueprint, self._variables = config, network.blueprint, variables
+        size, arms = variables[_THETA].shape
+        self._gram = tf.Variable(np.zeros((arms, size, size)), trainable=False)
+        self._moment = tf.Variable(np.zeros((arms, size, 1)), trainable=False)
+        self.saved: dict[str, Any] = {"gram": self._gram, "moment": self._moment}
+        self._read = reader(variables)
+        self._update = compiled(self._regress, jit=False)
+
+    def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
+        collector.actor.use(self._read())
+        rollout = _play(collector, self._config, self._blueprint, self._blueprint.epsilon)
+        steps = rollout.inputs | rollout.draws | {"rewards": rollout.rewards}
+        return dict(self._update({name: x.reshape(-1, *x.shape[2:]) for name, x in steps.items()}))
+
+    def _regress(self, steps: Mapping[str, Tensor]) -> Metrics:
+        theta, head = self._variables[_THETA], self._blueprint.heads[0]
+        size, arms = theta.shape
+        x = _features(lookup(self._variables), self._config, self._blueprint, steps)
+        pulled = tf.one_hot(steps[DRAW + head.action.tensor][:, 0], arms)
+        error = tf.reduce_mean(tf.square(tf.reduce_sum(x @ theta * pulled, axis=1) - steps["rewards"]))
+
+        x, pulled, rewards = (tf.cast(each, tf.float64) for each in (x, pulled, steps["rewards"]))
+        by_arm = tf.transpose(pulled)[:, None, :] * tf.transpose(x)  # [arms, size, steps]
+        gram = self._gram.assign_add(by_arm @ x) + self._config.ridge * np.eye(size)
+        moment = self._moment.assign_add(by_arm @ rewards[:, None])
+        # With gram = L Lᵀ, the variance of an estimate at x is |L⁻¹ x|², which no rounding can make negative.
+        lower = tf.linalg.cholesky(gram)
+        inverse = tf.linalg.triangular_solve(lower, tf.eye(size, batch_shape=[arms], dtype=tf.float64))
+        theta.assign(tf.cast(tf.transpose(tf.linalg.cholesky_solve(lower, moment)[:, :, 0]), tf.float32))
+        self._variables[_ROOT].assign(tf.cast(tf.reshape(tf.transpose(inverse, [2, 0, 1]), [size, -1]), tf.float32))
+        return {LOSS: error}
+
+
+class NeuralBandit:
+    """A network that predicts each arm's reward, explored by epsilon-greedy or Boltzmann sampling."""
+
+    def __init__(self, config: BanditConfig, network: Network, variables: Variables) -> None:
+        self._config, self._blueprint, self._variables = config, network.blueprint, variables
+        self._optimizer = Adam(variables, config.max_grad_norm)
+        self.saved: dict[str, Any] = {"optimizer": self._optimizer}
+        self._replay = Replay(config.replay_size, config.envs)
+        self._read = reader(variables)
+        self._observe = compiled(self._observe_warmup, jit=False)
+        self._update = compiled(self._update_on_batches, config.jit)
+
+    def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
+        config, before = self._config, collector.step
+        collector.actor.use(self._read())
+        epsilon = 1.0 if before < config.warmup_steps else self._blueprint.epsilon
+        rollout = _play(collector, config, self._blueprint, epsilon)
+        if before < config.warmup_steps:  # Only now, so that the network's units hold still afterwards.
+            self._observe(rollout.inputs, rollout.rewards)
+        self._replay.add(rollout)
+        learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, before / config.steps)
+        metrics = self._update(self._replay.sample(rng, (config.updates, config.batch_size)), np.float32(learning_rate))
+        return dict(metrics) | {"Policy/Learning Rate": learning_rate, "Policy/Epsilon": epsilon}
+
+    def _observe_warmup(self, inputs: Mapping[str, Tensor], rewards: Tensor) -> Tensor:
+        normalizer.observe_inputs(self._variables, inputs)
+        return normalizer.observe(self._variables, "reward", rewards)
+
+    def _update_on_batches(self, batches: Mapping[str, Tensor], learning_rate: Tensor) -> Metrics:
+        w, head = lookup(self._variables), self._blueprint.heads[0]
+
+        def objective(index: Tensor) -> Metrics:
+            batch = {name: x[index] for name, x in batches.items()}
+            mean, stddev = normalizer.moments(w, "reward", ())
+            predicted = _scaled_rewards(w, self._config, self._blueprint, batch, learning=True)
+            pulled = tf.reduce_sum(predicted * tf.one_hot(batch[DRAW + head.action.tensor][:, 0], head.width), axis=1)
+            return {LOSS: tf.reduce_mean(tf.square(pulled - (batch["rewards"] - mean) / stddev))}
+
+        return self._optimizer.minimize(objective, self._config.updates, learning_rate)

@@ -1,0 +1,60 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import rlserve
+from rlserve.cli import main
+from rlserve_runtime.optional import prepare_tensorflow
+from tests.support.cli import Result
+
+prepare_tensorflow("The test suite")
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """The path of one of `tests.support.models`, exported once."""
+    from tests.support import models
+
+    folder = tmp_path_factory.mktemp("exported")
+
+    @functools.cache
+    def export(name, format="onnx"):
+        model, spec = getattr(models, name)()
+        return rlserve.export(model, folder / f"{name}.{format}", spec, format=format)
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def loaded(exported):
+    return functools.cache(lambda name, format="onnx": rlserve.load(exported(name, format)))
+
+
+@pytest.fixture(scope="session")
+def cartpole_run(tmp_path_factory):
+    """A run that has learnt to balance. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("cartpole")
+    return rlserve.train("ppo", "CartPole-v1", dir=folder, steps=24_000, save_freq=8_000, eval_freq=8_000)
+
+
+@pytest.fixture(scope="session")
+def cartpole(cartpole_run):
+    return rlserve.export(cartpole_run, cartpole_run.parent / "cartpole.onnx", "examples/cartpole.spec.toml")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, which spares TensorFlow's start-up."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Result(stop.value.code, *capsys.readouterr())
+
+    return run
