@@ -182,7 +182,7 @@ def _blocks(spec: ActionSpec, name: str) -> int:
         )
     if len(spreads) > spec.distribution.endswith("gaussian"):
         raise InputError(f"Action {name!r} is {spec.distribution}, and cannot also have {spreads[-1]}. Remove it.")
-    if spec.scale and not np.all(np.float32(spec.scale)):
+    if spec.scale and not np.all(np.array(spec.scale, np.float32)):
         raise InputError(f"Action {name!r} has a scale of 0, which has no density. Fix it with low and high.")
     return 1 if spreads or spec.distribution == "deterministic" else 2
 

@@ -22,7 +22,7 @@ class CartPoleNoVelocity(CartPoleEnv):
         return obs * self._VISIBLE, info
 
     def step(self, action: Any) -> StepResult:
-        obs, reward, terminated, truncated, info = super().step(action)
+        obs, reward, terminated, truncated, info = super().step(action)  # type: ignore[no-untyped-call]
         return obs * self._VISIBLE, float(reward), terminated, truncated, info
 
 

@@ -109,7 +109,7 @@ class Collector:
         following, ended = self._obs | self._state, terminated | truncated
         if ended.any():
             following = {name: value.copy() for name, value in following.items()}
-            for row in np.flatnonzero(ended):
+            for row in np.flatnonzero(ended).tolist():
                 for name, value in info["final_obs"][row].items():
                     following[name][row] = value
                 self._finish_episode(row, info["final_info"])

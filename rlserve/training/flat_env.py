@@ -1,6 +1,7 @@
 """An environment in the graph's own terms: flat dicts of tensors, with the masks among the observations."""
 
 import dataclasses
+import math
 import multiprocessing
 import signal
 from collections.abc import Callable, Mapping
@@ -75,7 +76,7 @@ class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
         # Indexing by () makes a Discrete action a scalar, and by ... leaves a Box an array.
         leaves = [np.array(action[name], dtype)[index] for name, dtype, index in self._actions]
         obs, reward, terminated, truncated, info = self.env.step(pack(self._action_layout, leaves))
-        if not np.isfinite(reward):
+        if not math.isfinite(reward):
             raise InputError(f"The reward is {reward}. It must be finite.")
         flat = self._flatten(obs, info, ended=terminated or truncated)
         return flat, reward, terminated, truncated, {REGRET: float(info[REGRET])} if REGRET in info else {}

@@ -52,7 +52,7 @@ def lone_discrete_head(algorithm: str, actions: Sequence[Action]) -> Head:
 
 def parameters(w: Weights, heads: Sequence[Head], x: Tensor) -> dict[str, Tensor]:
     """Each head's parameters, by the names in `Head.parameters`."""
-    outputs = {}
+    outputs: dict[str, Tensor] = {}
     for head in heads:
         if head.action.distribution == "beta":
             outputs |= {name: 1 + tf.nn.softplus(dense(w, name, x, head.width, _GAIN)) for name in head.parameters}

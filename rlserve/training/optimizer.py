@@ -29,7 +29,8 @@ class Adam(tf.Module):  # type: ignore[misc]
     def __init__(self, variables: Variables, max_grad_norm: float) -> None:
         super().__init__()
         learnt = {name: variable for name, variable in variables.items() if variable.trainable}
-        self._learnt, self._max_grad_norm = lambda: learnt, max_grad_norm  # A closure is not saved again.
+        self._learnt: Callable[[], Variables] = lambda: learnt  # In a closure, the checkpoint skips them.
+        self._max_grad_norm = max_grad_norm
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.first = {name: tf.Variable(tf.zeros_like(v), trainable=False) for name, v in learnt.items()}
         self.second = {name: tf.Variable(tf.zeros_like(v), trainable=False) for name, v in learnt.items()}

@@ -120,7 +120,7 @@ class PPO:
             streams.append(advantages(1, rewards, np.zeros_like(ended)))
             metrics["Policy/Curiosity Reward"] = rewards.mean()
             steps |= {NEXT + name: x for name, x in rollout.next_inputs.items() if name.startswith(OBSERVATION)}
-        steps["advantages"], steps["targets"] = sum(streams), np.stack(streams, axis=-1) + values
+        steps["advantages"], steps["targets"] = np.sum(streams, axis=0), np.stack(streams, axis=-1) + values
         steps["starts"] = np.concatenate([np.zeros_like(ended[:1]), ended[:-1]]).astype(np.float32)
 
         batch = {name: x.swapaxes(0, 1).reshape(-1, self._length, *x.shape[2:]) for name, x in steps.items()}

@@ -122,7 +122,7 @@ def _probe(factory: Callable[[], Any], config: AnyConfig) -> Spaces:
     env = factory()
     if not isinstance(env, gymnasium.Env):
         raise InputError(f"The env function returned a {type(env).__name__}. It must make one gymnasium.Env.")
-    with env:
+    with contextlib.closing(env):
         return probe(env, config)
 
 

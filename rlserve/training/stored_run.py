@@ -64,7 +64,12 @@ def restore_network(prefix: Path) -> tuple[NetworkStep, Blueprint]:
     checkpoint = run_checkpoint(weights=variables)
     checkpoint.read(prefix).expect_partial()
     trainer, version = checkpoint.trained_by
-    source = {"trainer": trainer, "algorithm": run.config.algorithm, "env": run.config.env, "step": run.step}
+    source: dict[str, Any] = {
+        "trainer": trainer,
+        "algorithm": run.config.algorithm,
+        "env": run.config.env,
+        "step": run.step,
+    }
     source["env_args"] = run.config.env_args or None
     blueprint = dataclasses.replace(
         network.blueprint,

@@ -87,7 +87,7 @@ def write_mask(action: Action, value: Any, out: Array, ids: Ids) -> None:
         raise InputError(
             f"{what} allows nothing{branch} in {name_rows(rows, ids)}. "
             "Allow at least one choice, or leave finished agents out of the call.",
-            [ids[row] for row in rows],
+            [ids[row] for row in rows.tolist()],
         )
     out[...] = array
 
@@ -172,5 +172,5 @@ def _bad_elements(
     place = f"{element} in {name_rows(rows, ids)}" if ids else element
     return InputError(
         f"{what} is {array[rows[0], column]}{place}. It must be {expected}.",
-        [ids[row] for row in rows if ids],
+        [ids[row] for row in rows.tolist() if ids],
     )

@@ -6,7 +6,7 @@ An export is proved against a long one, and its manifest carries a short one for
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -61,7 +61,7 @@ def encode(steps: Sequence[Step]) -> dict[str, Any]:
 
     def store(array: Array, atol: float | None = None, rtol: float | None = None) -> _StoredTensor:
         data = base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()
-        return _StoredTensor(array.dtype.name, array.shape, data, atol, rtol)
+        return _StoredTensor(cast(DType, array.dtype.name), array.shape, data, atol, rtol)
 
     stored = tuple(
         _StoredStep(

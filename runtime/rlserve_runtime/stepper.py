@@ -182,7 +182,7 @@ class Stepper:
             raise InputError(
                 f"The policy computed NaN or infinity in {inputs.name_rows(rows, ids)}, where observation "
                 f"{largest!r} reaches {reach[largest]:.3g}. Check the observations' units and the temperature.",
-                [ids[row] for row in rows],
+                [ids[row] for row in rows.tolist()],
             )
 
 
