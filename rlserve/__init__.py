@@ -26,9 +26,11 @@ from rlserve_runtime.policy import Policy, load
 from rlserve_runtime.versions import RELEASE as _RELEASE
 
 if TYPE_CHECKING:
+    from rlserve.checking import check
     from rlserve.exporting import export
     from rlserve.training.checkpoint import Checkpoint
     from rlserve.training.start import train
+    from rlserve_runtime.compatibility.report import Finding, Report
 
 __version__ = _RELEASE
 
@@ -38,12 +40,15 @@ __all__ = [
     "Decision",
     "DeviceError",
     "Error",
+    "Finding",
     "Group",
     "IncompatibleModelError",
     "InputError",
     "InvalidModelError",
     "Policy",
+    "Report",
     "VersionWarning",
+    "check",
     "export",
     "load",
     "train",
@@ -51,6 +56,9 @@ __all__ = [
 
 # An application that only acts does not pay for importing these.
 _ON_DEMAND = {
+    "check": "rlserve.checking",
+    "Finding": "rlserve_runtime.compatibility.report",
+    "Report": "rlserve_runtime.compatibility.report",
     "export": "rlserve.exporting",
     "train": "rlserve.training.start",
     "Checkpoint": "rlserve.training.checkpoint",

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from rlserve.training.run_folder import find_checkpoint
+from rlserve_exporters.annotation import annotate
 from rlserve_exporters.destination import Format, checked_destination
-from rlserve_exporters.spec import Spec, SpecSource, annotate, read_spec
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.optional import prepare_tensorflow
+from rlserve_runtime.spec import Spec, SpecSource, read_spec
 
 
 def export(

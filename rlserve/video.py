@@ -27,7 +27,7 @@ class Recorder:
         self._frames: list[Image.Image] = []
         self._steps = 0
 
-    def capture(self, episode: int) -> None:
+    def capture(self, episode: int, *_: object) -> None:
         if episode == 0 and self._steps % self._stride == 0 and len(self._frames) < _MOST_FRAMES:
             try:
                 frame = self._env.render()

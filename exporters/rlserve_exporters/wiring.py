@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlserve_exporters.blueprint import Head
-from rlserve_exporters.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import Action, Entry, State, tensor_keys
 from rlserve_runtime.schema import SchemaError, suggest
+from rlserve_runtime.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
 
 Shapes = Mapping[str, tuple[int, ...]]
 """A model's inputs or outputs by name, without the batch axis."""
@@ -203,7 +203,7 @@ def _entry(
     path = spec.path if spec.path is not None else (name,) * nested
     dtype = spec.dtype or ("int64" if spec.sizes else "float32")
     try:
-        return cls(name=name, tensor=key, path=path, dtype=dtype, shape=shape, **lists, **own)
+        return cls(name=name, tensor=spec.tensor or key, path=path, dtype=dtype, shape=shape, **lists, **own)
     except SchemaError as error:
         raise InputError(f"In the spec's {role} {name!r}, {error}") from None
 

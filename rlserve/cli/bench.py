@@ -7,8 +7,8 @@ import typer
 from rlserve.cli.arguments import Json, PolicyPath
 from rlserve.cli.output import print_json, printable, table
 from rlserve_runtime import reference
-from rlserve_runtime.manifest import OBSERVATION, Manifest, parse_manifest
-from rlserve_runtime.policy import Policy, load
+from rlserve_runtime.manifest import OBSERVATION, Manifest
+from rlserve_runtime.policy import Policy, file_of, load
 from rlserve_runtime.structure import layout_of, pack
 
 
@@ -31,7 +31,7 @@ def command(
       rlserve bench cartpole.onnx --batch 1 --batch 256
     """
     policy = load(path, device=device, engine=engine, threads=threads)
-    manifest = parse_manifest(policy.manifest, str(path))
+    manifest = file_of(policy).manifest
     results = [_measure(policy, manifest, rows, seconds) for rows in batch or (1, 64, 4096)]
     if as_json:
         print_json({"device": policy.device, "engine": policy.engine, "threads": threads, "results": results})

@@ -9,9 +9,8 @@ import typer
 from rlserve.cli.arguments import Json, PolicyPath, find_local_modules
 from rlserve.cli.output import print_json, printable
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import parse_manifest
 from rlserve_runtime.optional import require_extra
-from rlserve_runtime.policy import load
+from rlserve_runtime.policy import file_of, load
 
 
 def command(
@@ -39,7 +38,7 @@ def command(
     from rlserve.video import Recorder
 
     policy = load(path)
-    manifest = parse_manifest(policy.manifest, str(path))
+    manifest = file_of(policy).manifest
     find_local_modules()
     env_id, opened = policy_env(manifest, str(path), env, render=video is not None)
     with opened:
@@ -47,7 +46,6 @@ def command(
         played = list(
             play(
                 policy,
-                manifest,
                 opened,
                 episodes=episodes,
                 seed=seed,

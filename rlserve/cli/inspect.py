@@ -1,8 +1,12 @@
 import json
 from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
 
 from rlserve.cli.arguments import Json, PolicyPath
 from rlserve.cli.output import file_size, print_json, printable, table
+from rlserve_runtime import schema
 from rlserve_runtime.manifest import (
     ACTION,
     MASK,
@@ -24,14 +28,26 @@ _PARAMETERS = {
 }
 
 
-def command(path: PolicyPath, as_json: Json = False) -> None:
+def command(
+    path: PolicyPath,
+    as_json: Json = False,
+    contract: Annotated[bool, typer.Option("--contract", help="Print a contract to commit, as JSON.")] = False,
+) -> None:
     """Show a policy's inputs, outputs, versions and size.
 
     \b
     Example:
       rlserve inspect cartpole.onnx
+      rlserve inspect cartpole.onnx --contract > contract.json
     """
     file = read_policy_file(path)
+    if contract:
+        from rlserve_runtime.compatibility.compare import contract_of
+
+        keys = ("formats", "control_period", "observations", "actions", "extras")
+        stated = schema.plain(contract_of(file.manifest))
+        print_json({key: stated[key] for key in keys if key in stated})
+        return
     if as_json:
         print_json(file.document)
         return

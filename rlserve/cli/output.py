@@ -7,7 +7,8 @@ from typing import Any
 
 def printable(text: str) -> str:
     """Escapes control characters, so that text from a file cannot forge a line or drive the terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return escaped.replace("##[", r"##\x5b")  # CI runners take this for a command anywhere in a line.
 
 
 def table(rows: Sequence[Sequence[object]], align: str = "") -> str:
@@ -20,7 +21,19 @@ def table(rows: Sequence[Sequence[object]], align: str = "") -> str:
 
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2, allow_nan=False))
+    print(_json(data, "").replace("##[", r"##\u005b"))
+
+
+def _json(data: Any, indent: str) -> str:
+    """Indented, but with each list of plain values on one line, which reads and diffs well."""
+    inner = indent + "  "
+    if isinstance(data, dict) and data:
+        lines, ends = [f"{json.dumps(key)}: {_json(value, inner)}" for key, value in data.items()], "{}"
+    elif isinstance(data, list | tuple) and any(isinstance(item, dict) for item in data):
+        lines, ends = [_json(item, inner) for item in data], "[]"
+    else:
+        return json.dumps(data, allow_nan=False)
+    return f"{ends[0]}\n{inner}" + f",\n{inner}".join(lines) + f"\n{indent}{ends[1]}"
 
 
 def file_size(size: int) -> str:

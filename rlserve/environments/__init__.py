@@ -1,7 +1,7 @@
 """Gymnasium environments, as training and evaluation see them. Importing this registers the built-in ones."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -24,12 +24,21 @@ gym.register("rlserve/WheelBandit-v0", f"{__name__}.bandits:WheelBandit")
 
 def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
     """Any Gymnasium id, or `module:Id` to import the module that registers it first."""
+    if not isinstance(env_id, str):
+        raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
     try:
         # Gymnasium's checker only warns. The faults that matter here are errors where they are met.
         return gym.make(env_id, disable_env_checker=True, **arguments)
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
         hint = " For your own environment, pass module:Id." * isinstance(error, gym.error.UnregisteredEnv)
         raise InputError(f"Cannot make the environment {brief(env_id)}: {error}{hint}") from error
+
+
+def from_factory(factory: Callable[[], Any]) -> Env:
+    env = factory()
+    if not isinstance(env, gym.Env):
+        raise InputError(f"The env function returned a {type(env).__name__}. It must make one gymnasium.Env.")
+    return env
 
 
 def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: bool = False) -> tuple[str, Env]:

@@ -45,8 +45,8 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         release = release_of(version)
         name = tf.Variable(trainer, trainable=False, name="trainer")
         super().__init__(trainer=name, **version_variables(release), **objects)
-        self._current = _Release(trainer, release)
-        self._restored: _Release | None = None
+        self._current = Release(trainer, release)
+        self._restored: Release | None = None
         self._saves_when_restored = 0
 
     @property
@@ -71,9 +71,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         prefix = Path(os.fspath(save_path))
         self._saves_when_restored = int(self.save_counter)  # Made now, so that it is restored with the rest.
         with opened(prefix) as (safe_prefix, reader):
-            parts = [stored_value(reader, name) for name in TRAINER_VARIABLES]
-            version = UNKNOWN_TRAINER_VERSION if None in parts else ".".join(map(str, parts))
-            stored = _Release((stored_value(reader, "trainer") or b"unknown").decode(errors="replace"), version)
+            stored = stored_release(reader)
             if str(stored) != str(self._current):
                 message = f"{prefix} was written by {stored}, but this is {self._current}. Trying to load it."
                 warnings.warn(message, VersionWarning, stacklevel=3)
@@ -114,7 +112,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
             )
 
 
-class _Release:
+class Release:
     """Not a tuple or dataclass, which the checkpoint would try to track and save."""
 
     def __init__(self, trainer: str, version: str) -> None:
@@ -137,6 +135,13 @@ def opened(prefix: Path) -> Iterator[tuple[Path, Any]]:
             f"The checkpoint {prefix} is damaged: {getattr(error, 'message', error)}. "
             "Copy it again, or delete its files to fall back on an earlier one."
         ) from error
+
+
+def stored_release(reader: Any) -> Release:
+    parts = [stored_value(reader, name) for name in TRAINER_VARIABLES]
+    trainer = stored_value(reader, "trainer")
+    name = trainer.decode(errors="replace") if isinstance(trainer, bytes) else "unknown"
+    return Release(name, UNKNOWN_TRAINER_VERSION if None in parts else ".".join(map(str, parts)))
 
 
 def stored_value(reader: Any, name: str) -> Any:

@@ -102,7 +102,7 @@ class PPOConfig(Config):
 
     distribution: Literal["gaussian", "tanh_gaussian", "beta"] = "gaussian"
     rollout_steps: Count = 128
-    sequence_length: Count = 16
+    sequence_length: Count = 32
     epochs: Count = 10
     gamma: Fraction = 0.99
     gae_lambda: Fraction = 0.95
@@ -116,7 +116,7 @@ class PPOConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.memory != "none" and self.rollout_steps % self.sequence_length:
+        if self.memory != "none" and self.rollout_steps % min(self.sequence_length, self.rollout_steps):
             raise SchemaError(
                 f"rollout_steps ({self.rollout_steps}) must be a multiple of sequence_length "
                 f"({self.sequence_length}). Change one of them."

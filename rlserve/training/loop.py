@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
-from rlserve.training import algorithms, curriculum, run_folder
+from rlserve.training import curriculum, run_folder
 from rlserve.training.actor import Actor
 from rlserve.training.checkpoint import opened, stored_value
 from rlserve.training.collector import Collector, naming_step
@@ -17,14 +16,11 @@ from rlserve.training.config import AnyConfig
 from rlserve.training.evaluator import Evaluator
 from rlserve.training.flat_env import EnvFactory, FlatEnv, vectorize
 from rlserve.training.interrupts import Stopped, deferred_interrupt
-from rlserve.training.network import create_variables
 from rlserve.training.progress import Display
+from rlserve.training.run_state import RunState
 from rlserve.training.spaces import Spaces
 from rlserve.training.statistics import Statistics, remove_summaries
-from rlserve.training.stored_run import encode_run, run_checkpoint
-from rlserve.training.weights import reader
 from rlserve_runtime import atomic, schema
-from rlserve_runtime.arrays import all_finite
 from rlserve_runtime.errors import Error
 
 
@@ -42,48 +38,9 @@ class Job:
     resume_from: Path | None
 
 
-class Run:
-    """Everything that a checkpoint keeps."""
-
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self.network = algorithms.build_network(job.config, job.spaces)
-        self.variables = create_variables(self.network, job.config.seed)
-        self.read_weights = reader(self.variables)
-        self.learner = algorithms.build_learner(job.config, self.network, self.variables)
-        self.step = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self.best_return = tf.Variable(-math.inf, dtype=tf.float64, trainable=False)
-        self.lesson = tf.Variable(0, trainable=False)
-        description = tf.Variable("", trainable=False)
-        self._checkpoint = run_checkpoint(
-            weights=self.variables,
-            run=description,
-            step=self.step,
-            best_return=self.best_return,
-            lesson=self.lesson,
-            **self.learner.saved,
-        )
-        if job.resume_from:
-            self._checkpoint.read(job.resume_from).expect_partial()
-        description.assign(encode_run(job.config, job.spaces))
-
-    def save(self, step: int, *, best: bool = False) -> None:
-        if not all(map(all_finite, self.read_weights().values())):
-            raise Error(f"At step {step:,} the weights became NaN or infinite. Lower learning_rate.")
-        self.step.assign(step)
-        folder = self._job.folder / run_folder.BEST if best else self._job.folder
-        run_folder.add_checkpoint(folder, step, self._write, 1 if best else self._job.config.keep_checkpoints)
-
-    def _write(self, prefix: Path) -> None:
-        try:
-            self._checkpoint.write(str(prefix))
-        except tf.errors.OpError as error:
-            raise OSError(error.message) from error
-
-
 def run(job: Job) -> None:
     config = job.config
-    state = Run(job)
+    state = RunState(config, job.spaces, job.resume_from)
     start = int(state.step)
     if start >= config.steps:
         return
@@ -105,9 +62,9 @@ def run(job: Job) -> None:
         collector = Collector(envs, actor, statistics, rng, start, stop_if_asked)
         try:
             while collector.step < config.steps:
-                _iterate(config, state, collector, evaluator, statistics, display, rng)
+                _iterate(job, state, collector, evaluator, statistics, display, rng)
         except Stopped:
-            state.save(collector.step)
+            state.save(job.folder, collector.step, config.keep_checkpoints)
             display.log(collector.step, statistics.write(collector.step))
             raise
         except Error as error:
@@ -116,15 +73,15 @@ def run(job: Job) -> None:
 
 
 def _iterate(
-    config: AnyConfig,
-    state: Run,
+    job: Job,
+    state: RunState,
     collector: Collector,
     evaluator: Evaluator | None,
     statistics: Statistics,
     display: Display,
     rng: np.random.Generator,
 ) -> None:
-    before = collector.step
+    config, before = job.config, collector.step
     metrics = state.learner.iterate(collector, rng)
     step = collector.step
     if bad := [tag for tag, value in metrics.items() if not math.isfinite(value)]:
@@ -151,21 +108,21 @@ def _iterate(
         statistics.add({"Evaluation/Return": score})
         if score >= float(state.best_return):
             state.best_return.assign(score)
-            state.save(step, best=True)
+            state.save(job.folder / run_folder.BEST, step, keep=1)
     if due(config.save_freq):
-        state.save(step)
+        state.save(job.folder, step, config.keep_checkpoints)
     if due(config.save_freq) or due(config.summary_freq):
         display.log(step, statistics.write(step))
     display.advance(step, collector.recent_returns)
 
 
-def _prepare_folders(job: Job, state: Run) -> None:
+def _prepare_folders(job: Job, state: RunState) -> None:
     best = job.folder / run_folder.BEST
     if job.resume_from is None:
         run_folder.remove_checkpoints(best)
         run_folder.remove_checkpoints(job.folder)
         remove_summaries(job.summaries)
-        state.save(0)
+        state.save(job.folder, 0, keep=1)
     elif found := run_folder.checkpoints(best):  # It may be newer than the checkpoint that is resumed.
         with opened(found[max(found)]) as (_, stored):
             state.best_return.assign(stored_value(stored, "best_return"))

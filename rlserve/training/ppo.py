@@ -67,7 +67,7 @@ class PPO:
         self._variables = variables | self._curiosity
         self._optimizer = Adam(self._variables, config.max_grad_norm)
         self.saved: dict[str, Any] = {"optimizer": self._optimizer, "curiosity": self._curiosity}
-        self._length = config.sequence_length if network.blueprint.state else 1
+        self._length = min(config.sequence_length, config.rollout_steps) if network.blueprint.state else 1
         self._returns_so_far = np.zeros((2, config.envs))
         self._read = reader(variables)
         self._assess = compiled(self._assess_steps, jit=False)

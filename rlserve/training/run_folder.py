@@ -37,11 +37,19 @@ def files_of(prefix: Path) -> list[Path]:
     return sorted(path for path in prefix.parent.iterdir() if re.fullmatch(pattern, path.name))
 
 
+def checkpoint_at(source: Path) -> Path | None:
+    """The prefix that a run's folder (its last checkpoint), a prefix or one of its files stands for."""
+    if source.is_dir():
+        return next(reversed(checkpoints(source).values()), None)
+    prefix = source.with_name(re.sub(r"\.(index|data-[0-9]+-of-[0-9]+)$", "", source.name) or source.name)
+    return prefix if prefix.with_name(f"{prefix.name}.index").is_file() else None
+
+
 def find_checkpoint(source: Path, which: object = None) -> Path:
-    """The prefix of the checkpoint that a run's folder, a prefix or one of its files stands for."""
+    """As `checkpoint_at`, with an error if there is none. In a run, `which` is "last", "best" or a step."""
     if not source.is_dir():
-        prefix = source.with_name(re.sub(r"\.(index|data-[0-9]+-of-[0-9]+)$", "", source.name))
-        if not prefix.with_name(f"{prefix.name}.index").is_file():
+        prefix = checkpoint_at(source)
+        if prefix is None:
             run = Path("models", source.name)
             hint = f"Did you mean {run}?" if checkpoints(run) else "Pass a run's folder, such as models/ppo."
             raise InputError(f"{source} is not a training run or a checkpoint. {hint}")

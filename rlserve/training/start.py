@@ -115,14 +115,10 @@ def _factory(config: AnyConfig, given: Mapping[str, Any], resumed: Path | None) 
 
 
 def _probe(factory: Callable[[], Any], config: AnyConfig) -> Spaces:
-    import gymnasium
-
+    from rlserve.environments import from_factory
     from rlserve.training.flat_env import probe
 
-    env = factory()
-    if not isinstance(env, gymnasium.Env):
-        raise InputError(f"The env function returned a {type(env).__name__}. It must make one gymnasium.Env.")
-    with contextlib.closing(env):
+    with contextlib.closing(from_factory(factory)) as env:
         return probe(env, config)
 
 

@@ -1,22 +1,30 @@
 """One agent: a stream of noise and a recurrent state, acting one observation at a time."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlserve_runtime import handover, snapshot
 from rlserve_runtime.decision import Decision
 from rlserve_runtime.executor import Executor
+from rlserve_runtime.handover import StateChoice
 from rlserve_runtime.noise import AgentId, Lookahead, agent_keys
-from rlserve_runtime.options import Options, override
+from rlserve_runtime.options import Options, grant, override
+from rlserve_runtime.snapshot import Header, Snapshot, new_records
 from rlserve_runtime.stepper import Stepper
+
+if TYPE_CHECKING:
+    from rlserve_runtime.compatibility.report import Report
+    from rlserve_runtime.policy import Policy
 
 
 class Agent:
-    """Made by `Policy.agent`. It belongs to one thread at a time."""
+    """Made by `Policy.agent` or `Policy.restore`. It belongs to one thread at a time."""
 
     def __init__(self, executor: Executor, options: Options, stepper: Stepper, seed: int, id: AgentId, t: int) -> None:
         manifest = executor.manifest
-        self._policy_id, self._options, self._stepper = manifest.id, options, stepper
+        self._executor, self._policy_id, self._options, self._stepper = executor, manifest.id, options, stepper
         self._seed, self._ids, self._t = seed, (id,), t
         self._ahead = Lookahead(agent_keys(seed, self._ids), np.array([t], np.int64), manifest.noise)
 
@@ -46,10 +54,9 @@ class Agent:
         Raises:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
         """
-        knobs, t, ids = self._options.knobs, self._t, self._ids
+        knobs, t, ids, ahead = self._options.knobs, self._t, self._ids, self._ahead
         if temperature is not None or epsilon is not None:
             knobs = override(knobs, temperature, epsilon, None)
-        ahead = self._ahead
         if ahead.index == ahead.steps:
             ahead.refill()
         action, log_prob, extras = self._stepper.step(obs, mask, knobs, ids, ahead.noise, ahead.index)
@@ -62,5 +69,43 @@ class Agent:
         for state in self._stepper.state:
             state[...] = 0
 
+    def snapshot(self) -> bytes:
+        """All that `Policy.restore` or `Group.add` needs to go on as this agent would."""
+        return snapshot.encode(self._snapshot())
+
+    def swap(self, new: "Policy", *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
+        """Goes on under another policy, with the same seed, id, `t` and options. A refusal changes nothing.
+
+        Args:
+            state: "reset" or "keep". A recurrent agent in mid-episode must say which.
+            waivers: A reason for each rule, by id, whose findings are accepted.
+
+        Returns:
+            The differences between the two policies, none of them breaking.
+
+        Raises:
+            IncompatibleModelError: The new policy does not fit, or `state` is needed.
+        """
+        executor, report = handover.checked_successor(self._executor, new, self._options.extras, waivers)
+        vars(self).update(vars(restore_agent(executor, self._snapshot(), state)))
+        return report
+
     def __repr__(self) -> str:
         return f"<rlserve.Agent id={self.id!r} seed={self._seed} t={self._t} policy={self._policy_id}>"
+
+    def _snapshot(self) -> Snapshot:
+        shapes, wishes = self._executor.manifest.state_shapes, self._options.wishes
+        header = Header(
+            kind="agent", policy_id=self._policy_id, seed=self._seed, wishes=wishes, state=shapes, ids=self._ids
+        )
+        records = new_records(1, self._seed, self._t, wishes)
+        return Snapshot(header, records, dict(zip(shapes, self._stepper.state, strict=True)))
+
+
+def restore_agent(executor: Executor, saved: Snapshot, choice: StateChoice) -> Agent:
+    carried = handover.carried_state(saved, executor.manifest, choice)
+    options = grant(executor, saved.header.wishes)
+    stepper = Stepper(executor, options, None)
+    for state, values in zip(stepper.state, carried, strict=True):
+        state[...] = values
+    return Agent(executor, options, stepper, saved.header.seed, saved.header.ids[0], int(saved.records["t"][0]))

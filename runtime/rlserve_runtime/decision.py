@@ -8,7 +8,7 @@ from rlserve_runtime.arrays import Array
 class Decision:
     """What one `act` decided. The arrays are the caller's: no later call overwrites them.
 
-    From a group, `action`, `log_prob`, `extras`, `id` and `t` have one row for each acting agent.
+    From a group, `action`, `log_prob`, `extras`, `seed`, `id` and `t` have one row for each acting agent.
 
     Attributes:
         action: In the environment's structure, dtype, units and bounds.
@@ -22,7 +22,7 @@ class Decision:
     __slots__ = ("action", "extras", "id", "log_prob", "policy_id", "seed", "t")
 
     def __init__(
-        self, action: Any, log_prob: Any, extras: dict[str, Array], policy_id: str, seed: int, id: Any, t: Any
+        self, action: Any, log_prob: Any, extras: dict[str, Array], policy_id: str, seed: Any, id: Any, t: Any
     ) -> None:
         self.action = action
         self.log_prob = log_prob

@@ -1,7 +1,7 @@
 """A policy file on an engine: checks that they agree, and hands out programs that are proved to."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -27,24 +27,30 @@ class Executor:
         types: Every batched input and output that the manifest describes, extras included.
     """
 
-    def __init__(self, file: PolicyFile, engine: Engine, steps: Sequence[reference.Step] | None) -> None:
-        """With `steps`, every program replays them before it is handed out."""
+    def __init__(self, file: PolicyFile, engine: Engine, verify: bool) -> None:
+        """With `verify`, every program replays the reference trajectory before it is handed out."""
         self.file, self.manifest, self.engine = file, file.manifest, engine
         self.observation_layout = layout_of([entry.path for entry in self.manifest.observations])
         self.action_layout = layout_of([entry.path for entry in self.manifest.actions])
         self.knobs = self.manifest.knobs
-        self.types = agreed_types(file, engine)
-        self._steps = steps or ()
+        self.types = _agreed_types(file, engine)
+        self._steps = _reference_steps(file, self.types) if verify else []
+        if verify:
+            _check_versions(file, engine, self._steps[0])
         self._programs: dict[tuple[Fixed, tuple[str, ...]], Program] = {}
 
     def program(self, fixed: Fixed, extras: tuple[str, ...]) -> Program:
         """The graph, pruned for this kind of call. The first request for a kind takes milliseconds."""
         program = self._programs.get((fixed, extras))
         if program is None:
-            program = self._programs[fixed, extras] = self.prove(fixed, extras)
+            program = self._programs[fixed, extras] = self._prove(fixed, extras)
         return program
 
-    def prove(self, fixed: Fixed, extras: tuple[str, ...]) -> Program:
+    def replay(self) -> None:
+        """Proves the whole graph, with every extra."""
+        self._prove((), self.manifest.extras)
+
+    def _prove(self, fixed: Fixed, extras: tuple[str, ...]) -> Program:
         with engine_errors(self.file.name):
             program = self.engine.prepare(dict(fixed), [*self.manifest.outputs, *extras])
             mismatch = reference.first_mismatch(program, self._steps, dict(fixed))
@@ -58,16 +64,9 @@ class Executor:
 
 
 def open_executor(file: PolicyFile, *, device: str, engine: str, threads: int, verify: bool) -> Executor:
-    opened = open_engine(file, device=device, engine=engine, threads=threads)
-    if not verify:
-        return Executor(file, opened, None)
-    try:
-        steps = reference.decode(file.manifest.reference, agreed_types(file, opened))
-    except SchemaError as error:
-        raise InvalidModelError(f"{file.name} has a damaged reference trajectory: {error} Export it again.") from None
-    executor = Executor(file, opened, steps)
-    check_versions(file, opened, steps[0])
-    executor.prove((), file.manifest.extras)
+    executor = Executor(file, open_engine(file, device=device, engine=engine, threads=threads), verify)
+    if verify:
+        executor.replay()
     return executor
 
 
@@ -92,7 +91,7 @@ def open_engine(file: PolicyFile, *, device: str = "cpu", engine: str = "auto", 
         return OnnxRuntimeEngine(file.content, int(threads))
 
 
-def agreed_types(file: PolicyFile, engine: Engine) -> dict[str, TensorType]:
+def _agreed_types(file: PolicyFile, engine: Engine) -> dict[str, TensorType]:
     """The manifest's tensors, once the graph is seen to declare the same."""
     manifest = file.manifest
     inputs, outputs = manifest.inputs, manifest.outputs
@@ -108,7 +107,14 @@ def agreed_types(file: PolicyFile, engine: Engine) -> dict[str, TensorType]:
     return inputs | outputs | {name: engine.outputs[name] for name in manifest.extras}
 
 
-def check_versions(file: PolicyFile, engine: Engine, step: reference.Step) -> None:
+def _reference_steps(file: PolicyFile, types: dict[str, TensorType]) -> list[reference.Step]:
+    try:
+        return reference.decode(file.manifest.reference, types)
+    except SchemaError as error:
+        raise InvalidModelError(f"{file.name} has a damaged reference trajectory: {error} Export it again.") from None
+
+
+def _check_versions(file: PolicyFile, engine: Engine, step: reference.Step) -> None:
     """The four version outputs must say what the manifest says."""
     described = version_values(file.manifest.trainer_version, file.manifest.model_format_version)
     declared = {name: np.zeros((), np.int32) for name in described}

@@ -2,41 +2,44 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlserve_runtime import noise
+from rlserve_runtime import handover, noise, snapshot
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.decision import Decision
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor
+from rlserve_runtime.handover import StateChoice
 from rlserve_runtime.inputs import checked_resets
 from rlserve_runtime.noise import AgentId, Lookahead
-from rlserve_runtime.options import Knobs, Options, override
+from rlserve_runtime.options import Knobs, Options, grant, knobs_by_row, override
 from rlserve_runtime.schema import brief
+from rlserve_runtime.snapshot import RECORD, Header, Snapshot, new_records
 from rlserve_runtime.stepper import Stepper
+
+if TYPE_CHECKING:
+    from rlserve_runtime.compatibility.report import Report
+    from rlserve_runtime.policy import Policy
 
 
 class Group:
-    """Made by `Policy.group`. It belongs to one thread at a time."""
+    """Made by `Policy.group` or `Policy.restore`. It belongs to one thread at a time."""
 
-    def __init__(self, executor: Executor, options: Options, seed: int, ids: Iterable[AgentId], t: int) -> None:
+    def __init__(self, executor: Executor, options: Options, seed: int) -> None:
         self._executor, self._options, self._seed = executor, options, seed
         self._columns = executor.manifest.noise
-        # Row i of the keys, the counters and the stepper's state belongs to agent `_ids[i]`.
-        self._ids: tuple[AgentId, ...] = ()
-        self._rows: dict[AgentId, int] = {}
-        self._keys: Array = np.empty(0, np.uint64)
-        self._t: Array = np.empty(0, np.int64)
         self._stepper = Stepper(executor, options, 0)
         self._scratch: Stepper | None = None  # For subsets, whose state is gathered and scattered.
-        self._ahead: Lookahead | None = None  # While all step together, it counts in place of `_t`.
-        self._append(ids, t)
+        self._ahead: Lookahead | None = None  # While all step together, it counts in place of the records' `t`.
+        self._rows: dict[AgentId, int] = {}
+        self._set_members((), np.empty(0, RECORD), np.empty(0, np.uint64), options.knobs)
 
     @property
     def seed(self) -> int:
+        """The seed of its agents, but for those that joined from a snapshot."""
         return self._seed
 
     @property
@@ -73,8 +76,13 @@ class Group:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
                 Its `ids` are the agents at fault.
         """
-        acting, rows = (self._ids, None) if ids is None else self._find(ids)
-        knobs = self._options.knobs
+        if ids is None:
+            acting, rows, knobs, seeds = self._ids, None, self._knobs, self._seeds
+        else:
+            acting, rows = self._find(ids)
+            knobs, seeds = self._knobs, self._seeds[rows]
+            if knobs is not self._options.knobs:
+                knobs = {name: np.asarray(values)[rows] for name, values in knobs.items()}
         if temperature is not None or epsilon is not None:
             knobs = override(knobs, temperature, epsilon, acting)
         resets = None if reset is None else checked_resets(reset, acting)
@@ -82,7 +90,7 @@ class Group:
             t, (action, log_prob, extras) = self._step_all(obs, mask, knobs, resets)
         else:
             t, (action, log_prob, extras) = self._step_some(obs, mask, knobs, resets, acting, rows)
-        return Decision(action, log_prob, extras, self._executor.manifest.id, self._seed, acting, t)
+        return Decision(action, log_prob, extras, self._executor.manifest.id, seeds, acting, t)
 
     def reset(self, ids: Iterable[AgentId] | None = None) -> None:
         """Starts a new episode for every agent, or for `ids` alone."""
@@ -90,20 +98,41 @@ class Group:
         for state in self._stepper.state:
             state[rows] = 0
 
-    def add(self, ids: Iterable[AgentId]) -> None:
-        """Adds agents after the others, each at the start of an episode and at decision 0."""
-        self._append(ids, 0)
+    def add(self, ids: Iterable[AgentId] | bytes, *, t: int = 0, state: StateChoice = None) -> None:
+        """Adds agents after the others.
+
+        Args:
+            ids: New agents, each at the start of an episode and at decision `t`. Or a snapshot of an agent or
+                a group, whose members go on with their own seed, `t`, knobs and state.
+            state: For a snapshot that another policy made, as in `Policy.restore`.
+        """
+        if isinstance(ids, bytes | bytearray | memoryview):
+            self._take_in(snapshot.decode(ids), state)
+        else:
+            new = tuple(map(noise.checked_id, _listed(ids)))
+            records = new_records(len(new), self._seed, noise.checked_counter("t", t), self._options.wishes)
+            self._append(new, records, [0.0] * len(self._stepper.state))
 
     def remove(self, ids: Iterable[AgentId]) -> None:
         """Forgets agents. The others keep their order, state and noise."""
         kept = np.ones(len(self._ids), np.bool_)
         kept[self._find(ids)[1]] = False
-        self._ids = tuple(itertools.compress(self._ids, kept.tolist()))
-        self._rows = dict(zip(self._ids, itertools.count(), strict=False))
         self._settle()
-        self._keys, self._t = self._keys[kept], self._t[kept]
+        left, records = tuple(itertools.compress(self._ids, kept.tolist())), self._records[kept]
+        self._set_members(left, records, self._keys[kept], knobs_by_row(self._executor, self._options, records, left))
+        self._rows = dict(zip(left, itertools.count(), strict=False))
         for state in self._stepper.state:
-            state[: len(self._ids)] = state[: len(kept)][kept]
+            state[: len(left)] = state[: len(kept)][kept]
+
+    def snapshot(self, ids: Iterable[AgentId] | None = None) -> bytes:
+        """All that `Policy.restore` or another group's `add` needs for every agent, or `ids` alone, to go on."""
+        return snapshot.encode(self._snapshot(ids))
+
+    def swap(self, new: "Policy", *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
+        """Moves every agent to another policy, as `Agent.swap` does for one. A refusal changes nothing."""
+        executor, report = handover.checked_successor(self._executor, new, self._options.extras, waivers)
+        vars(self).update(vars(restore_group(executor, self._snapshot(None), state)))
+        return report
 
     def __repr__(self) -> str:
         return f"<rlserve.Group of {len(self)} seed={self._seed} policy={self._executor.manifest.id}>"
@@ -149,26 +178,42 @@ class Group:
     def _settle(self) -> None:
         """Brings `_t` up to date and drops the noise made ahead, before agents go their own ways."""
         if self._ahead is not None:
-            self._t, self._ahead = self._ahead.next_t(), None
+            self._t[...], self._ahead = self._ahead.next_t(), None
 
-    def _append(self, ids: Iterable[AgentId], t: int) -> None:
-        new = tuple(map(noise.checked_id, _listed(ids)))
+    def _snapshot(self, ids: Iterable[AgentId] | None) -> Snapshot:
+        chosen, rows = (self._ids, slice(len(self._ids))) if ids is None else self._find(ids)
+        manifest, wishes = self._executor.manifest, self._options.wishes
+        shapes = manifest.state_shapes
+        header = Header(kind="group", policy_id=manifest.id, seed=self._seed, wishes=wishes, state=shapes, ids=chosen)
+        self._settle()
+        state = {key: values[rows] for key, values in zip(shapes, self._stepper.state, strict=True)}
+        return Snapshot(header, self._records[rows], state)
+
+    def _take_in(self, saved: Snapshot, choice: StateChoice) -> None:
+        self._append(saved.header.ids, saved.records, handover.carried_state(saved, self._executor.manifest, choice))
+
+    def _append(self, new: tuple[AgentId, ...], added: Array, states: Sequence[Array | float]) -> None:
         _refuse_repeats(new)
         if present := [each for each in new if each in self._rows]:
             raise InputError(f"The group already has the ids {brief(present)}. Remove them first.", present)
-        before, after = len(self._ids), len(self._ids) + len(new)
-        if after > self._stepper.capacity:
-            grown = Stepper(self._executor, self._options, max(after, before * 3 // 2))
+        self._settle()
+        before, ids, records = len(self._ids), self._ids + new, np.concatenate([self._records, added])
+        knobs = knobs_by_row(self._executor, self._options, records, ids)
+        if len(ids) > self._stepper.capacity:
+            grown = Stepper(self._executor, self._options, max(len(ids), before * 3 // 2))
             for state, moved in zip(self._stepper.state, grown.state, strict=True):
                 moved[:before] = state[:before]
             self._stepper = grown
-        for state in self._stepper.state:
-            state[before:after] = 0
-        self._settle()
-        self._keys = np.concatenate([self._keys, noise.agent_keys(self._seed, new)])
-        self._t = np.concatenate([self._t, np.full(len(new), t, np.int64)])
+        for state, values in zip(self._stepper.state, states, strict=True):
+            state[before : len(ids)] = values
+        self._set_members(ids, records, np.concatenate([self._keys, noise.agent_keys(added["seed"], new)]), knobs)
         self._rows.update(zip(new, itertools.count(before), strict=False))
-        self._ids += new
+
+    def _set_members(self, ids: tuple[AgentId, ...], records: Array, keys: Array, knobs: Knobs) -> None:
+        """Row i of each of these, and of the stepper's state, belongs to agent `ids[i]`."""
+        self._ids, self._records, self._keys, self._knobs = ids, records, keys, knobs
+        self._t, self._seeds = records["t"], records["seed"].copy()
+        self._seeds.flags.writeable = False  # Every decision of the whole group shares it.
 
     def _find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
         """The ids as plain ints and strings, and their rows."""
@@ -182,6 +227,12 @@ class Group:
             raise InputError(f"The group lacks the ids {brief(unknown)}. Add them first.", unknown) from None
         _refuse_repeats(listed)
         return listed, rows
+
+
+def restore_group(executor: Executor, saved: Snapshot, choice: StateChoice) -> Group:
+    group = Group(executor, grant(executor, saved.header.wishes), saved.header.seed)
+    group._take_in(saved, choice)
+    return group
 
 
 def _listed(ids: Any) -> tuple[Any, ...]:

@@ -145,6 +145,10 @@ class Manifest:
         return dict(schema.plain(self.defaults))
 
     @property
+    def state_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {entry.tensor: entry.shape for entry in self.state}
+
+    @property
     def inputs(self) -> dict[str, TensorType]:
         """Every input that the graph has."""
         types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in self.observations}

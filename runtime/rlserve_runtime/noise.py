@@ -54,13 +54,13 @@ def draw(key: Array, index: Array) -> Array:
     return z
 
 
-def agent_keys(seed: int, ids: Sequence[AgentId]) -> Array:
-    """One uint64 for each agent, from which all its noise follows."""
+def agent_keys(seed: int | Array, ids: Sequence[AgentId]) -> Array:
+    """One uint64 for each agent, from which all its noise follows. Each may have its own seed."""
     numbers = [
         int.from_bytes(hashlib.sha256(each.encode()).digest()[:8], "little") if isinstance(each, str) else each
         for each in ids
     ]
-    return draw(np.array([seed], np.uint64), np.array(numbers, np.uint64))
+    return draw(np.array(seed, np.uint64, ndmin=1), np.array(numbers, np.uint64))
 
 
 def uniforms(keys: Array, t: Array, columns: int) -> Array:

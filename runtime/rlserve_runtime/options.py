@@ -10,36 +10,52 @@ from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor
 from rlserve_runtime.inputs import Ids, checked_knob
-from rlserve_runtime.schema import brief, suggest
+from rlserve_runtime.schema import Fraction, NonNegative, brief, suggest
 
 Knobs = Mapping[str, float | Array]
 
 
 @dataclass(frozen=True)
+class Wishes:
+    """What the caller asked for. It outlives a policy: a knob that is None takes each policy's default."""
+
+    temperature: NonNegative | None = None
+    epsilon: Fraction | None = None
+    extras: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Options:
-    """Attributes:
-    knobs: A value for each knob that the graph takes.
-    extras: In the manifest's order.
+    """Wishes as one policy grants them.
+
+    Attributes:
+        knobs: A value for each knob that the graph takes.
+        extras: In the manifest's order.
     """
 
+    wishes: Wishes
     knobs: Knobs
     extras: tuple[str, ...]
 
 
-def checked_options(
-    executor: Executor, deterministic: bool, temperature: Any, epsilon: Any, extras: Iterable[str]
-) -> Options:
-    knobs = override(executor.knobs, temperature, epsilon, None)
-    if deterministic:
-        if temperature or epsilon:
-            raise InputError("deterministic=True means temperature 0 and epsilon 0. Pass it or them, not both.")
-        knobs = dict.fromkeys(knobs, 0.0)
+def wishes_of(deterministic: bool, temperature: Any, epsilon: Any, extras: Iterable[str]) -> Wishes:
+    knobs = [
+        None if given is None else float(checked_knob(name, given, None))
+        for name, given in (("temperature", temperature), ("epsilon", epsilon))
+    ]
+    if deterministic and any(knobs):
+        raise InputError("deterministic=True means temperature 0 and epsilon 0. Pass it or them, not both.")
+    names = tuple(extras) if isinstance(extras, Iterable) and not isinstance(extras, str) else (extras,)
+    return Wishes(0.0, 0.0, names) if deterministic else Wishes(knobs[0], knobs[1], names)
+
+
+def grant(executor: Executor, wishes: Wishes) -> Options:
     offered = executor.manifest.extras
-    wanted = list(extras) if isinstance(extras, Iterable) and not isinstance(extras, str) else [extras]
-    for name in wanted:
+    for name in wishes.extras:
         if name not in offered:
             raise InputError(f"The policy has no extra named {brief(name)}. {suggest(name, offered)}")
-    return Options(knobs, tuple(name for name in offered if name in wanted))
+    knobs = override(executor.knobs, wishes.temperature, wishes.epsilon, None)
+    return Options(wishes, knobs, tuple(name for name in offered if name in wishes.extras))
 
 
 def override(knobs: Knobs, temperature: Any, epsilon: Any, ids: Ids | None) -> Knobs:
@@ -55,3 +71,13 @@ def override(knobs: Knobs, temperature: Any, epsilon: Any, ids: Ids | None) -> K
             lacks = "discrete action" if name == "epsilon" else "distribution to sample from"
             raise InputError(f"{name} has no effect on this policy, which has no {lacks}. Leave it out.")
     return result
+
+
+def knobs_by_row(executor: Executor, options: Options, records: Array, ids: Ids) -> Knobs:
+    """A group's own knobs, unless agents that joined from snapshots brought others."""
+    wished = (
+        np.where(np.isnan(records[name]), executor.knobs.get(name, 0.0), records[name])
+        for name in ("temperature", "epsilon")
+    )
+    knobs = override(options.knobs, next(wished), next(wished), ids)
+    return options.knobs if all(np.all(knobs[name] == options.knobs[name]) for name in knobs) else knobs

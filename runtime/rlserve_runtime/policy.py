@@ -1,20 +1,26 @@
 """A loaded policy, and `load`."""
 
 import copy
+import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlserve_runtime.agent import Agent
+from rlserve_runtime.agent import Agent, restore_agent
 from rlserve_runtime.decision import Decision
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor, open_executor
-from rlserve_runtime.group import Group
+from rlserve_runtime.group import Group, restore_group
+from rlserve_runtime.handover import StateChoice
 from rlserve_runtime.noise import AgentId, checked_counter, checked_id, checked_seed
-from rlserve_runtime.options import Options, checked_options
-from rlserve_runtime.policy_file import Source, read_policy_file
+from rlserve_runtime.options import Options, grant, wishes_of
+from rlserve_runtime.policy_file import PolicyFile, Source, read_policy_file
+from rlserve_runtime.snapshot import decode
 from rlserve_runtime.stepper import Stepper
+
+if TYPE_CHECKING:
+    from rlserve_runtime.spec import SpecSource
 
 
 class Policy:
@@ -60,7 +66,7 @@ class Policy:
             deterministic: Temperature 0 and epsilon 0.
             extras: Names from the manifest's `extras`, to compute on every decision.
         """
-        options = checked_options(self._executor, deterministic, temperature, epsilon, extras)
+        options = grant(self._executor, wishes_of(deterministic, temperature, epsilon, extras))
         return self._agent(options, Stepper(self._executor, options, None), seed, id, t)
 
     def group(
@@ -78,10 +84,25 @@ class Policy:
 
         The other arguments are those of `agent`, and each member acts as that agent would alone.
         """
-        options = checked_options(self._executor, deterministic, temperature, epsilon, extras)
+        options = grant(self._executor, wishes_of(deterministic, temperature, epsilon, extras))
         if isinstance(ids, int | np.integer):
             ids = range(checked_counter("The number of agents", ids))
-        return Group(self._executor, options, checked_seed(seed), ids, checked_counter("t", t))
+        group = Group(self._executor, options, checked_seed(seed))
+        group.add(ids, t=t)
+        return group
+
+    def restore(self, snapshot: bytes, *, state: StateChoice = None) -> Any:
+        """The `Agent` or `Group` that made this snapshot, to go on as it would have.
+
+        Args:
+            state: "reset" or "keep". It is needed when another policy made the snapshot in mid-episode.
+
+        Raises:
+            InputError: The snapshot is damaged.
+            IncompatibleModelError: Its state is another policy's, and `state` does not say what to do.
+        """
+        saved = decode(snapshot)
+        return (restore_agent if saved.header.kind == "agent" else restore_group)(self._executor, saved, state)
 
     def decide(
         self,
@@ -105,7 +126,7 @@ class Policy:
                 "This policy is recurrent, and decide() would forget its state after each call. "
                 "Keep a policy.agent() or a policy.group() for the episode."
             )
-        options = checked_options(self._executor, deterministic, temperature, epsilon, extras)
+        options = grant(self._executor, wishes_of(deterministic, temperature, epsilon, extras))
         idle = self._idle.setdefault(options.extras, [])
         try:
             stepper = idle.pop()
@@ -123,19 +144,45 @@ class Policy:
         return Agent(self._executor, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t))
 
 
-def load(source: Source, *, device: str = "cpu", engine: str = "auto", threads: int = 1, verify: bool = True) -> Policy:
+def file_of(policy: Policy) -> PolicyFile:
+    """For rlserve's own commands, which want the typed manifest."""
+    return policy._executor.file
+
+
+def load(
+    source: Source,
+    *,
+    device: str = "cpu",
+    engine: str = "auto",
+    threads: int = 1,
+    expect: "SpecSource | None" = None,
+    verify: bool = True,
+) -> Policy:
     """Opens a policy: an ONNX file or its bytes, or a SavedModel folder.
 
     Args:
         device: "cpu", or "auto" to let rlserve choose.
         engine: "onnxruntime" for ONNX, "tensorflow" for a SavedModel, or "auto" for whichever fits.
         threads: How many threads one onnxruntime call may use. TensorFlow keeps its own pool.
+        expect: A contract, as a path or a dict. A policy that breaks it is refused.
         verify: Check the checksum, and replay the file's reference trajectory here.
 
     Raises:
         InvalidModelError: The file is damaged, or is not a policy.
-        IncompatibleModelError: It is in a format that this release does not read.
+        IncompatibleModelError: It is in a format that this release does not read, or it breaks `expect`.
         DeviceError: The device or engine cannot run it.
     """
     file = read_policy_file(source, verify=verify)
+    if expect is not None:
+        _require_contract(file, expect)
     return Policy(open_executor(file, device=device, engine=engine, threads=threads, verify=verify))
+
+
+def _require_contract(file: PolicyFile, expect: "SpecSource") -> None:
+    from rlserve_runtime.compatibility.compare import against_contract, read_contract, require_fit
+
+    contract = read_contract(expect)
+    report = require_fit(file.name, "the contract", against_contract(contract, file.manifest), contract.waivers)
+    for finding in report.findings:
+        if finding.level == "warning" and not finding.waived:
+            warnings.warn(f"{file.name}: {finding}", stacklevel=3)

@@ -36,6 +36,13 @@ class Range:
         return lower if self.high == math.inf else f"{lower} and at most {self.high}"
 
 
+@dataclass(frozen=True)
+class Aliases:
+    """Other words that people type for a Literal's values, as in `Annotated[DType, Aliases(...)]`."""
+
+    pairs: tuple[tuple[str, str], ...]
+
+
 Count = Annotated[int, Range(1)]
 Natural = Annotated[int, Range(0)]
 Positive = Annotated[float, Range(0, open_below=True)]
@@ -74,8 +81,9 @@ def suggest(word: object, choices: Iterable[str]) -> str:
     import difflib
 
     choices = list(choices)
-    if near := difflib.get_close_matches(str(word).lower(), choices, n=1):
-        return f"Did you mean {near[0]!r}?"
+    by_lower = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[near[0]]!r}?"
     return f"Choose from: {', '.join(map(repr, choices))}." if choices else "There is none to choose from."
 
 
@@ -92,6 +100,8 @@ def _parse(kind: Any, data: Any, place: str, by_hand: bool) -> Any:
     if kind == Bound and isinstance(data, float) and math.isinf(data):
         return data
     if origin is Annotated:
+        if isinstance(arguments[1], Aliases) and isinstance(data, str):
+            data = dict(arguments[1].pairs).get(_word(data), data)
         value = _parse(arguments[0], data, place, by_hand)
         if isinstance(arguments[1], Range) and value not in arguments[1]:
             raise _mismatch(place, data, str(arguments[1]))
@@ -99,7 +109,7 @@ def _parse(kind: Any, data: Any, place: str, by_hand: bool) -> Any:
     if origin in (typing.Union, types.UnionType):
         return _parse_union(arguments, data, place, by_hand)
     if origin is Literal:
-        word = data.strip().lower() if by_hand and isinstance(data, str) else data
+        word = _word(data) if by_hand and isinstance(data, str) else data
         if word not in arguments:
             raise SchemaError(f"{place} cannot be {brief(data)}. {suggest(data, arguments)}")
         return word
@@ -161,6 +171,10 @@ def _parse_dataclass(kind: Any, data: Mapping[str, Any], place: str, by_hand: bo
 def _hints(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+
+
+def _word(text: str) -> str:
+    return re.sub("[ -]", "_", text.strip().lower())
 
 
 def _mismatch(place: str, data: object, expected: str) -> SchemaError:

@@ -4,7 +4,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import rlserve
 from rlserve.evaluation import play
-from rlserve_runtime.manifest import parse_manifest
 
 TINY = {"steps": 64, "envs": 2, "rollout_steps": 16, "hidden": [8], "batch_size": 16, "jit": False, "eval_freq": 0}
 """A run that takes a second and learns nothing."""
@@ -16,8 +15,7 @@ def train_and_load(folder, algorithm, env, **settings):
 
 
 def mean_return(policy, env, episodes=50, deterministic=True):
-    manifest = parse_manifest(policy.manifest, "policy")
-    played = play(policy, manifest, env, episodes=episodes, seed=0, deterministic=deterministic, max_steps=1000)
+    played = play(policy, env, episodes=episodes, seed=0, deterministic=deterministic, max_steps=1000)
     return np.mean([episode.total_reward for episode in played])
 
 

@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from rlserve_exporters import wiring
+from rlserve_exporters.annotation import with_policy_keys
 from rlserve_exporters.blueprint import Blueprint
-from rlserve_exporters.spec import Spec, with_policy_keys
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_exporters.tf_graph.tracing import NetworkStep, batched_specs
 from rlserve_runtime.errors import Error, InputError, InvalidModelError
 from rlserve_runtime.manifest import NEXT_STATE, OBSERVATION, STATE, State, TensorType, tensor_keys
 from rlserve_runtime.schema import SchemaError
+from rlserve_runtime.spec import Spec
 from rlserve_runtime.versions import VERSION_VARIABLES
 
 _RESERVED = ("log_prob", "noise", "temperature", "epsilon", *VERSION_VARIABLES)

@@ -1,0 +1,67 @@
+"""Writes what a spec says into a blueprint."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from rlserve_exporters.blueprint import Blueprint
+from rlserve_runtime import schema
+from rlserve_runtime.compatibility.entries import same_number
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import Entry
+from rlserve_runtime.schema import SchemaError, suggest
+from rlserve_runtime.spec import EntrySpec, Spec
+
+
+def with_policy_keys(blueprint: Blueprint, spec: Spec) -> Blueprint:
+    """Takes the spec's keys that describe the policy as a whole."""
+    knobs = schema.plain(spec.defaults)
+    for name in knobs.keys() - blueprint.manifest().knobs.keys():
+        if knobs[name]:
+            raise InputError(f"The spec sets defaults.{name}, which this policy has no use for. Remove it.")
+    return dataclasses.replace(blueprint, **knobs, control_period=spec.control_period, metadata=spec.metadata)
+
+
+def annotate(blueprint: Blueprint, spec: Spec) -> Blueprint:
+    """Adds labels, units and the like to a trained run, which already knows its own tensors."""
+    if spec.state or spec.constants:
+        raise InputError("A training run needs no `state` or `constants` in its spec. Remove them.")
+    for name in spec.extras:
+        if name not in blueprint.all_extras:
+            raise InputError(f"The run has no extra named {name!r}. {suggest(name, blueprint.all_extras)}")
+    observations = _annotated("observation", blueprint.observations, spec.observations)
+    actions = _annotated("action", [head.action for head in blueprint.heads], spec.actions)
+    heads = tuple(dataclasses.replace(h, action=a) for h, a in zip(blueprint.heads, actions, strict=True))
+    return with_policy_keys(dataclasses.replace(blueprint, observations=observations, heads=heads), spec)
+
+
+def _annotated(role: str, entries: Sequence[Entry], specs: Sequence[EntrySpec]) -> tuple[Any, ...]:
+    by_name = {entry.name: entry for entry in entries}
+    for spec in specs:
+        name = entries[0].name if spec.name is None and len(entries) == 1 else spec.name
+        if name not in by_name:
+            raise InputError(f"The run has no {role} named {name!r}. {suggest(name, by_name)}")
+        entry = by_name[name]
+        given = {key: value for key, value in vars(spec).items() if value is not None} | spec.lists(entry.size)
+        notes = {key: given.pop(key) for key in ("labels", "units") if key in given}
+        for key, value in given.items():
+            trained = getattr(entry, key, None)
+            if not _same(value, trained):
+                raise InputError(
+                    f"The spec gives {role} {name!r} the {key} {schema.brief(schema.plain(value))}, but the run "
+                    f"has {schema.brief(schema.plain(trained))}. A spec can add labels and units to a run, "
+                    "but cannot change what was trained."
+                )
+        try:
+            by_name[name] = dataclasses.replace(entry, **notes)
+        except SchemaError as error:
+            raise InputError(f"In the spec's {role} {name!r}, {error}") from None
+    return tuple(by_name.values())
+
+
+def _same(given: Any, trained: Any) -> bool:
+    if isinstance(given, tuple) and isinstance(trained, tuple):
+        return len(given) == len(trained) and all(map(_same, given, trained))
+    if isinstance(given, float) and isinstance(trained, float):
+        return same_number(given, trained)
+    return bool(given == trained)

@@ -1,0 +1,143 @@
+"""`rlserve.check`: is this policy whole, and does it fit its caller?"""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlserve.checking.drift import DriftSettings, drift_settings, measure
+from rlserve.training.run_folder import checkpoint_at
+from rlserve_runtime.compatibility.compare import against_contract, against_policy, is_contract, read_contract
+from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
+from rlserve_runtime.compatibility.rules import Rule
+from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError
+from rlserve_runtime.executor import Executor, open_engine
+from rlserve_runtime.optional import prepare_tensorflow, require_extra
+from rlserve_runtime.policy import Policy, file_of, load
+from rlserve_runtime.policy_file import PolicyFile, Source, read_policy_file
+from rlserve_runtime.spec import Spec, SpecSource
+
+
+@dataclass
+class _Progress:
+    findings: list[Finding] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    drift: dict[str, float] = field(default_factory=dict)
+
+
+def check(
+    file: Source | Policy,
+    against: Source | SpecSource | Policy | None = None,
+    *,
+    env: Any = None,
+    drift: bool | Mapping[str, Any] = False,
+    strict: bool = False,
+    waivers: Mapping[str, str] | None = None,
+    spec: SpecSource | None = None,
+) -> Report:
+    """Checks that a policy is whole and replays here, and reports each difference that matters to a caller.
+
+    A damaged or unfit policy is a finding. An error is raised only when the check itself cannot run.
+
+    Args:
+        file: A policy's path or bytes, a loaded policy, or a training run or checkpoint.
+        against: An older policy, or a contract as a path or a dict.
+        env: A Gymnasium id, or a function that makes an environment, whose spaces it must fit.
+        drift: True, or a dict of settings (docs/check.md), to compare its behaviour with the older policy's.
+        strict: Fail on warnings too.
+        waivers: A reason for each rule, by id, whose findings are accepted.
+        spec: For a checkpoint, the spec that it will be exported with.
+    """
+    waived = checked_waivers(waivers)
+    old: Spec | PolicyFile | None = None
+    if against is not None:
+        old = read_contract(against) if is_contract(against) else _policy_file(against)  # type: ignore[arg-type]
+    waived = old.waivers | waived if isinstance(old, Spec) else waived
+    settings = drift_settings(drift)
+    if settings and not isinstance(old, PolicyFile):
+        raise InputError("--drift compares two policies. Pass the older one with --against.")
+
+    name = os.fspath(file) if isinstance(file, str | os.PathLike) else "The policy"
+    progress = _Progress()
+    source = _exported(file, spec, progress)
+    policy = None if source is None else _opened(source, progress)
+    if policy:
+        manifest = file_of(policy).manifest
+        if isinstance(old, Spec):
+            progress.findings += against_contract(old, manifest)
+        elif old:
+            progress.findings += against_policy(old.manifest, manifest)
+        if old:
+            progress.checked.append(f"against {against}" if isinstance(against, str | os.PathLike) else "against")
+        if env is not None or settings:
+            _play(policy, env, old, settings, progress)
+    findings = judged(progress.findings, waived if policy else {})
+    return Report(name, findings, strict, tuple(progress.checked), progress.drift)
+
+
+def _policy_file(source: Source | Policy) -> PolicyFile:
+    return file_of(source) if isinstance(source, Policy) else read_policy_file(source)
+
+
+def _exported(file: Source | Policy, spec: SpecSource | None, progress: _Progress) -> Source | Policy | None:
+    """A checkpoint's export, or None if it has none. Anything else is returned as it is."""
+    prefix = checkpoint_at(Path(file)) if isinstance(file, str | os.PathLike) else None
+    if prefix is None:
+        if spec is not None:
+            raise InputError("--spec is for checking a checkpoint. To compare with a contract, use --against.")
+        return file
+    prepare_tensorflow("Checking a checkpoint")
+    from rlserve.checking.checkpoints import try_checkpoint
+
+    findings, exported = try_checkpoint(prefix, spec)
+    progress.findings += findings
+    progress.checked += ["resume", "export"]
+    return exported
+
+
+def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
+    """The same steps as `load`, with the rule that each one's failure breaks."""
+    progress.checked += ["file", "replay"]
+    rule = Rule.FILE_DAMAGED
+    try:
+        file = _policy_file(source)
+        rule = Rule.GRAPH_MISMATCH
+        executor = Executor(file, open_engine(file), verify=True)
+        rule = Rule.REPLAY_FAILED
+        executor.replay()
+    except (InvalidModelError, IncompatibleModelError) as error:
+        rule = Rule.FORMAT_UNSUPPORTED if isinstance(error, IncompatibleModelError) else rule
+        progress.findings.append(found(rule, "file", detail=str(error)))
+        return None
+    return Policy(executor)
+
+
+def _play(
+    policy: Policy, env: Any, old: Spec | PolicyFile | None, settings: DriftSettings | None, progress: _Progress
+) -> None:
+    """The checks that need an environment, or recorded observations in its place."""
+    with contextlib.ExitStack() as stack:
+        opened = None
+        if env is not None or not (settings and settings.observations):
+            require_extra("gym", "Checking against an environment")
+            from rlserve.environments import from_factory, policy_env
+            from rlserve.environments.fit import against_env
+
+            # With no environment named, drift is measured on the one that the older policy was trained on.
+            origin = old if env is None and isinstance(old, PolicyFile) else file_of(policy)
+            label, opened = (
+                ("the environment", from_factory(env))
+                if callable(env)
+                else policy_env(origin.manifest, origin.name, env)
+            )
+            stack.callback(opened.close)
+            progress.findings += [
+                each for each in against_env(opened, file_of(policy).manifest) if each not in progress.findings
+            ]
+            progress.checked.append(f"against {label}")
+        if settings and isinstance(old, PolicyFile):
+            progress.drift, findings = measure(load(old.content), policy, opened, settings)
+            progress.findings += findings
+            progress.checked.append("drift")

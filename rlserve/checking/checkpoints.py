@@ -1,0 +1,46 @@
+"""Whether this trainer can resume a checkpoint, and what its export would be. Both are found by trying."""
+
+import tempfile
+import warnings
+from pathlib import Path
+
+from rlserve.exporting import export
+from rlserve.training.checkpoint import opened, stored_release
+from rlserve.training.run_state import RunState
+from rlserve.training.stored_run import TRAINER, read_run
+from rlserve_runtime.compatibility.report import Finding, found
+from rlserve_runtime.compatibility.rules import Rule
+from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError, VersionWarning
+from rlserve_runtime.spec import SpecSource
+from rlserve_runtime.versions import RELEASE, release_of
+
+
+def try_checkpoint(prefix: Path, spec: SpecSource | None) -> tuple[list[Finding], bytes | None]:
+    """The findings, and the bytes of its ONNX export if it has one."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", VersionWarning)  # It is a finding here.
+        findings, described = _try_resuming(prefix)
+        if not described:
+            return findings, None
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                return findings, export(prefix, Path(folder, "policy.onnx"), spec).read_bytes()
+        except (InvalidModelError, IncompatibleModelError) as error:
+            return [*findings, found(Rule.EXPORT_FAILED, "checkpoint", detail=str(error))], None
+
+
+def _try_resuming(prefix: Path) -> tuple[list[Finding], bool]:
+    """The findings, and whether the checkpoint is whole and describes a network, so may still export."""
+    findings, run = [], None
+    try:
+        with opened(prefix) as (_, reader):
+            written_by, current = str(stored_release(reader)), f"{TRAINER} {release_of(RELEASE)}"
+        if written_by != current:
+            findings.append(found(Rule.CHECKPOINT_VERSION_DIFFERS, "trainer_version", current, written_by))
+        run = read_run(prefix)
+        RunState(run.config, run.spaces, prefix)
+    except InvalidModelError as error:
+        return [found(Rule.CHECKPOINT_DAMAGED, "checkpoint", detail=str(error))], False
+    except (IncompatibleModelError, InputError) as error:
+        findings.append(found(Rule.CHECKPOINT_NOT_RESUMABLE, "checkpoint", detail=str(error)))
+    return findings, run is not None

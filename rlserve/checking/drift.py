@@ -1,0 +1,155 @@
+"""Compares how two policies behave. Both act deterministically, so sampling noise plays no part."""
+
+import copy
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlserve_runtime import schema
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.compatibility.report import Finding, found
+from rlserve_runtime.compatibility.rules import Rule
+from rlserve_runtime.errors import IncompatibleModelError, InputError
+from rlserve_runtime.manifest import PROBS, Action
+from rlserve_runtime.policy import Policy, file_of
+from rlserve_runtime.schema import Count, Fraction, Natural, NonNegative, SchemaError
+from rlserve_runtime.structure import layout_of, unpack
+
+if TYPE_CHECKING:
+    from rlserve.checking.recordings import Moment
+
+_MOST_MOMENTS = 5_000
+_SMALLEST_PROBABILITY = 1e-12  # Keeps KL finite where float32 has rounded a probability to 0.
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriftSettings:
+    """Two good policies can disagree on most steps. So when returns are measured, they alone judge by default.
+
+    Attributes:
+        observations: An .npz file to play, in place of the older policy's own episodes.
+        max_return_drop: As a share of the size of the older policy's mean return.
+        min_agreement, max_distance: With no environment, their defaults are 0.9 and 0.1.
+    """
+
+    observations: str | None = None
+    episodes: Count = 20
+    seed: Natural = 0
+    max_steps: Count = 10_000
+    max_return_drop: NonNegative = 0.2
+    min_agreement: Fraction | None = None
+    max_kl: NonNegative | None = None
+    max_distance: NonNegative | None = None
+
+
+def drift_settings(drift: bool | Mapping[str, Any]) -> DriftSettings | None:
+    if isinstance(drift, bool):
+        return DriftSettings() if drift else None
+    if isinstance(drift, Mapping):
+        drift = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in drift.items()}
+    try:
+        return schema.parse(DriftSettings, drift, by_hand=True)
+    except SchemaError as error:
+        raise InputError(f"In the drift settings, {error}") from None
+
+
+def measure(old: Policy, new: Policy, env: Any, settings: DriftSettings) -> tuple[dict[str, float], list[Finding]]:
+    """The measurements, and the thresholds that they cross. `env` may be None if there is a recording."""
+    from rlserve.checking.recordings import read_recording
+
+    moments = read_recording(settings.observations, file_of(old).manifest) if settings.observations else []
+    old_returns = None if env is None else _returns(old, env, settings, None if moments else moments)
+    expected = _responses(old, moments)  # A fault here is the recording's, so it is an error and no finding.
+    try:
+        results = _differences(file_of(old).manifest.actions, expected, _responses(new, moments))
+        new_returns = None if env is None else _returns(new, env, settings, None)
+    except (InputError, IncompatibleModelError) as error:
+        return {}, [found(Rule.DRIFT_NOT_MEASURED, "drift", detail=str(error))]
+
+    findings = []
+    if old_returns is not None and new_returns is not None:
+        drops = old_returns - new_returns  # Paired, as both played from the same seeds.
+        before, after = float(old_returns.mean()), float(new_returns.mean())
+        error_of_mean = float(drops.std(ddof=1) / math.sqrt(len(drops))) if len(drops) > 1 else 0.0
+        results |= {"old_return": before, "new_return": after, "return_change_error": error_of_mean}
+        if before - after > max(settings.max_return_drop * abs(before), 2 * error_of_mean):
+            detail = f"The limit is a drop of {settings.max_return_drop:.0%}, over {len(drops)} episodes."
+            findings.append(found(Rule.RETURN_DROPPED, "drift.return", round(before, 4), round(after, 4), detail))
+    for rule, key, limit, default, sign in (
+        (Rule.AGREEMENT_LOW, "agreement", settings.min_agreement, 0.9, -1),
+        (Rule.KL_HIGH, "kl", settings.max_kl, None, 1),
+        (Rule.DISTANCE_HIGH, "distance", settings.max_distance, 0.1, 1),
+    ):
+        if limit is not None and key not in results:
+            raise InputError(f"There is a threshold on {key}, but these policies have only {list(results)}. Remove it.")
+        limit = default if limit is None and env is None else limit
+        if limit is not None and key in results and sign * (results[key] - limit) > 0:
+            findings.append(found(rule, f"drift.{key}", limit, round(results[key], 4)))
+    return results, findings
+
+
+def _returns(policy: Policy, env: Any, settings: DriftSettings, record: "list[Moment] | None") -> Array:
+    from rlserve.checking.recordings import Moment
+    from rlserve.evaluation import play
+
+    lengths: defaultdict[int, int] = defaultdict(int)
+
+    def watch(episode: int, obs: Any, mask: Any) -> None:
+        if record is not None and len(record) < _MOST_MOMENTS:
+            record.append(Moment(copy.deepcopy(obs), mask, starts_episode=not lengths[episode]))
+            lengths[episode] += 1
+
+    limits = {"episodes": settings.episodes, "seed": settings.seed, "max_steps": settings.max_steps}
+    return np.array([each.total_reward for each in play(policy, env, deterministic=True, watch=watch, **limits)])
+
+
+def _responses(policy: Policy, moments: "Sequence[Moment]") -> dict[Any, Array]:
+    """`[steps, ...]`: each action by its path, and by `(PROBS, path)` its probabilities under the defaults."""
+    manifest = file_of(policy).manifest
+    layout, knobs = layout_of([action.path for action in manifest.actions]), manifest.knobs
+    sampled = [
+        action for action in manifest.actions if PROBS + action.tensor in manifest.extras and any(knobs.values())
+    ]
+    greedy = policy.agent(0, deterministic=True)
+    usual = policy.agent(0, extras=[PROBS + action.tensor for action in sampled])
+    columns: defaultdict[Any, list[Array]] = defaultdict(list)
+    for moment in moments:
+        if moment.starts_episode:
+            greedy.reset()
+            usual.reset()
+        for position, value in unpack(layout, greedy.act(moment.obs, moment.mask).action, "action"):
+            columns[manifest.actions[position].path].append(np.ravel(value))
+        extras = usual.act(moment.obs, moment.mask).extras if sampled else {}
+        for action in sampled:
+            columns[PROBS, action.path].append(extras[PROBS + action.tensor])
+    return {key: np.array(rows, np.float64) for key, rows in columns.items()}
+
+
+def _differences(actions: Sequence[Action], old: Mapping[Any, Array], new: Mapping[Any, Array]) -> dict[str, float]:
+    same, gaps, kls = [], [], []
+    for action in actions:
+        before, after = old[action.path], new.get(action.path)
+        if after is None or after.shape != before.shape:
+            raise IncompatibleModelError(f"The new policy has no action like {action.name!r}.")
+        if action.sizes:
+            same.append(before == after)
+        else:
+            low, high = (np.array(each or np.nan, np.float64) for each in (action.low, action.high))
+            spread = np.where(high > low, high - low, np.ptp(before, axis=0))  # Unbounded: the range that it used.
+            gaps.append(np.abs(after - before) / np.where(spread > 0, spread, 1))
+        p, q = old.get((PROBS, action.path)), new.get((PROBS, action.path))
+        if p is not None and q is not None and p.shape == q.shape:
+            ratio = np.maximum(p, _SMALLEST_PROBABILITY) / np.maximum(q, _SMALLEST_PROBABILITY)
+            kls.append((p * np.log(ratio)).sum(axis=1).mean())
+    results = {"steps": len(old[actions[0].path])}
+    measured = {
+        "agreement": np.hstack(same).all(axis=1).mean() if same else None,
+        "kl": max(0.0, sum(kls)) if kls else None,
+        "distance": np.hstack(gaps).mean() if gaps else None,
+    }
+    return {**results, **{key: float(value) for key, value in measured.items() if value is not None}}

@@ -1,0 +1,68 @@
+"""Observations for two policies to play: recorded from an environment, or read from an .npz file."""
+
+import os
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import MASK, OBSERVATION, Manifest
+from rlserve_runtime.schema import suggest
+from rlserve_runtime.structure import layout_of, pack
+
+
+@dataclass(frozen=True)
+class Moment:
+    obs: Any
+    mask: dict[str, Array] | None
+    starts_episode: bool
+
+
+def read_recording(path: str | os.PathLike[str], manifest: Manifest) -> list[Moment]:
+    """One agent's steps in order: an array `[steps, ...]` for each observation, `mask__X` and `reset`."""
+    arrays = _arrays(path)
+    if len(arrays) == len(manifest.observations) == 1:  # Whatever np.savez called it.
+        arrays = {manifest.observations[0].name: next(iter(arrays.values()))}
+    names = {OBSERVATION + entry.tensor: entry.name for entry in manifest.observations}
+    arrays = {names.get(key, key): array for key, array in arrays.items()}
+    masks = {MASK + action.tensor: action.name for action in manifest.actions if action.sizes}
+    known = [*names.values(), *masks, "reset"]
+    for key in arrays:
+        if key not in known:
+            raise InputError(f"{path} has the array {key!r}, which the policy has no use for. {suggest(key, known)}")
+    for name in names.values():
+        if name not in arrays:
+            raise InputError(
+                f"{path} lacks the observation {name!r}. Save it as np.savez(path, **{{{name!r}: steps}})."
+            )
+    lengths = {key: len(array) if array.ndim else 0 for key, array in arrays.items()}
+    if len(set(lengths.values())) != 1 or 0 in lengths.values() or np.ndim(arrays.get("reset", [])) != 1:
+        raise InputError(f"The arrays in {path} must each have one row for every step, but their rows are {lengths}.")
+    layout = layout_of([entry.path for entry in manifest.observations])
+    return [
+        Moment(
+            pack(layout, [arrays[name][step] for name in names.values()]),
+            {name: arrays[key][step] for key, name in masks.items() if key in arrays} or None,
+            "reset" in arrays and bool(arrays["reset"][step]),
+        )
+        for step in range(max(lengths.values()))
+    ]
+
+
+def _arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
+    try:
+        with Path(path).open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return {"": loaded} if isinstance(loaded, np.ndarray) else {k: np.asarray(v) for k, v in loaded.items()}
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is damaged, or is not an .npz of plain arrays: pickled objects are never loaded. "
+            "Write it with np.savez, one numeric array for each observation."
+        ) from None

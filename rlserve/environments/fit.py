@@ -1,0 +1,46 @@
+"""Compares a policy with an environment, by stating the environment as a contract."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlserve.environments import Env
+from rlserve.environments.masks import read_masks
+from rlserve.environments.spaces import control_period, describe_actions, describe_observations
+from rlserve_runtime.compatibility.compare import against_contract
+from rlserve_runtime.compatibility.report import Finding
+from rlserve_runtime.manifest import Action, Entry, Manifest
+from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec
+
+
+def against_env(env: Env, manifest: Manifest) -> Iterator[Finding]:
+    """Resets the environment once, to see whether it gives masks."""
+    actions = describe_actions(env.action_space)
+    masks = read_masks(env, env.reset(seed=0)[1], actions)
+    actions = tuple(dataclasses.replace(action, masked=action.name in masks) for action in actions)
+    observations = describe_observations(env.observation_space)
+    contract = Spec(
+        observations=tuple(ObservationSpec(**keys) for keys in _relied_on(observations, manifest.observations)),
+        actions=tuple(ActionSpec(**keys) for keys in _relied_on(actions, manifest.actions)),
+        control_period=control_period(env) if manifest.control_period else None,
+    )
+    return against_contract(contract, manifest)
+
+
+def _relied_on(theirs: Sequence[Entry], ours: Sequence[Entry]) -> Iterator[dict[str, Any]]:
+    """An environment finds entries by path. Names, order and dtypes that convert are nothing to it."""
+    positions = {entry.path: position for position, entry in enumerate(ours)}
+    for entry in sorted(theirs, key=lambda entry: positions.get(entry.path, len(ours))):
+        keys = vars(entry) | {"tensor": None}
+        if entry.path in positions:
+            own = ours[positions[entry.path]]
+            keys["name"] = own.name
+            if isinstance(entry, Action):
+                converts = bool(entry.sizes) or np.can_cast(own.dtype, entry.dtype)
+            else:
+                converts = entry.tensor_type.dtype == own.tensor_type.dtype
+                keys |= {key: None for key in ("low", "high") if not own.sizes and getattr(own, key) is None}
+            keys["dtype"] = None if converts else entry.dtype
+        yield keys

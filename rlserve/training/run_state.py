@@ -1,0 +1,45 @@
+"""Everything that a run's checkpoint keeps."""
+
+import math
+from pathlib import Path
+
+import tensorflow as tf
+
+from rlserve.training import algorithms, run_folder
+from rlserve.training.config import AnyConfig
+from rlserve.training.network import create_variables
+from rlserve.training.spaces import Spaces
+from rlserve.training.stored_run import encode_run, run_checkpoint
+from rlserve.training.weights import reader
+from rlserve_runtime.arrays import all_finite
+from rlserve_runtime.errors import Error
+
+
+class RunState:
+    def __init__(self, config: AnyConfig, spaces: Spaces, resume_from: Path | None) -> None:
+        self.network = algorithms.build_network(config, spaces)
+        self.variables = create_variables(self.network, config.seed)
+        self.read_weights = reader(self.variables)
+        self.learner = algorithms.build_learner(config, self.network, self.variables)
+        self.step = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.best_return = tf.Variable(-math.inf, dtype=tf.float64, trainable=False)
+        self.lesson = tf.Variable(0, trainable=False)
+        description = tf.Variable("", trainable=False)
+        counters = {"step": self.step, "best_return": self.best_return, "lesson": self.lesson}
+        self._checkpoint = run_checkpoint(weights=self.variables, run=description, **counters, **self.learner.saved)
+        if resume_from:
+            self._checkpoint.read(resume_from).expect_partial()
+            self.lesson.assign(min(int(self.lesson), max(0, len(config.lessons) - 1)))
+        description.assign(encode_run(config, spaces))
+
+    def save(self, folder: Path, step: int, keep: int) -> None:
+        if not all(map(all_finite, self.read_weights().values())):
+            raise Error(f"At step {step:,} the weights became NaN or infinite. Lower learning_rate.")
+        self.step.assign(step)
+        run_folder.add_checkpoint(folder, step, self._write, keep)
+
+    def _write(self, prefix: Path) -> None:
+        try:
+            self._checkpoint.write(str(prefix))
+        except tf.errors.OpError as error:
+            raise OSError(error.message) from error

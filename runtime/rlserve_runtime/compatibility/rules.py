@@ -1,0 +1,156 @@
+"""Every rule: a stable id, a level, what it catches and what to do. docs/rules.md is made from this."""
+
+from enum import Enum
+from typing import Literal
+
+Level = Literal["breaking", "warning", "note"]
+
+_MATCH = "Change the application to match, or ship a policy that fits it."
+_RENAME = "Use the old name in the environment or the spec, or update the application."
+_NOTHING = "Nothing."
+_RETRAIN = "Look at both policies with `rlserve eval`. If the change is meant, set another threshold."
+
+
+class Rule(Enum):
+    """An id is never reused or given another meaning."""
+
+    def __init__(self, level: Level, purpose: str, fix: str) -> None:
+        self.level, self.purpose, self.fix = level, purpose, fix
+
+    @property
+    def waivable(self) -> bool:
+        return self not in _UNWAIVABLE
+
+    # The file alone.
+    FILE_DAMAGED = "breaking", "The file is not a whole policy.", "Copy or export it again."
+    FORMAT_UNSUPPORTED = "breaking", "This runtime does not read the file's format.", "Upgrade rlserve."
+    GRAPH_MISMATCH = "breaking", "The graph is not what its manifest describes.", "Export it again."
+    REPLAY_FAILED = "breaking", "The policy does not act here as it did at export.", "Export it again."
+
+    # Checkpoints.
+    CHECKPOINT_DAMAGED = "breaking", "The checkpoint is not whole.", "Copy it again, or use an earlier one."
+    CHECKPOINT_NOT_RESUMABLE = "breaking", "This trainer cannot resume it.", "Use the release that wrote it."
+    CHECKPOINT_VERSION_DIFFERS = (
+        "warning",
+        "Another trainer release wrote the checkpoint.",
+        "Compare returns after resuming, or use the release that wrote it.",
+    )
+    EXPORT_FAILED = "breaking", "The checkpoint cannot be exported.", "Use an earlier checkpoint."
+
+    # Observations and actions.
+    OBSERVATION_ADDED = "breaking", "The policy needs an observation that the caller does not send.", _MATCH
+    OBSERVATION_REMOVED = "breaking", "The caller sends an observation that the policy refuses.", _MATCH
+    OBSERVATION_RENAMED = "breaking", "An observation has another name.", _RENAME
+    OBSERVATIONS_REORDERED = "breaking", "The observations are in another order.", _MATCH
+    ACTION_ADDED = "breaking", "The policy gives an action that the caller does not apply.", _MATCH
+    ACTION_REMOVED = "breaking", "The caller applies an action that the policy does not give.", _MATCH
+    ACTION_RENAMED = "breaking", "An action has another name.", _RENAME
+    ACTIONS_REORDERED = "breaking", "The actions are in another order.", _MATCH
+    PATH_CHANGED = "breaking", "An entry lies elsewhere in the dict or tuple.", _MATCH
+    TENSOR_RENAMED = "breaking", "An entry's graph tensor has another name.", _RENAME
+    KIND_CHANGED = "breaking", "An entry went from discrete to continuous, or back.", _MATCH
+    SHAPE_CHANGED = "breaking", "An entry has another shape.", _MATCH
+    DTYPE_CHANGED = "breaking", "An entry has another dtype.", _MATCH
+    SIZES_CHANGED = "breaking", "A discrete entry has other branch sizes.", _MATCH
+    START_CHANGED = "breaking", "A discrete entry counts from another number.", _MATCH
+    OBSERVATION_CHOICES_ADDED = "note", "A discrete observation accepts more values.", _NOTHING
+    ACTION_BOUNDS_WIDENED = (
+        "breaking",
+        "An action can go beyond the bounds that the caller expects.",
+        "Make sure that the wider range is safe, then update the contract.",
+    )
+    ACTION_BOUNDS_NARROWED = "note", "An action stays within tighter bounds.", _NOTHING
+    OBSERVATION_BOUNDS_NARROWED = (
+        "warning",
+        "The caller may send values that the policy was not trained for.",
+        "Check the observation's units and range.",
+    )
+    OBSERVATION_BOUNDS_WIDENED = (
+        "warning",
+        "The policy was trained for a wider range, which may mean other units.",
+        "Check the observation's units and range.",
+    )
+    LABELS_REORDERED = (
+        "breaking",
+        "The same elements are in another order.",
+        "Reorder them in the application, or train in the order that it uses.",
+    )
+    LABELS_CHANGED = "breaking", "Elements have other labels, so may be other quantities.", _MATCH
+    UNITS_CHANGED = "breaking", "Elements are in other units.", "Convert them, or train in the caller's units."
+    KEY_MISSING = (
+        "breaking",
+        "The policy does not state something that the caller relies on.",
+        "Export it with a spec that has this key.",
+    )
+    KEY_ADDED = "note", "The policy states something that the older one did not.", "Add it to the contract."
+    MASK_REQUIRED = "breaking", "Acting without a mask is now an error.", "Pass a mask on every call."
+    MASK_OPTIONAL = "note", "The mask may now be left out. It is still honoured.", _NOTHING
+    DISTRIBUTION_CHANGED = (
+        "warning",
+        "A continuous action has another distribution.",
+        "Check the code that reads its `params__` extra or sets a temperature.",
+    )
+
+    # The policy as a whole.
+    CONTROL_PERIOD_CHANGED = (
+        "breaking",
+        "The policy was trained for another control rate.",
+        "Run it at its own rate, or train it at the application's.",
+    )
+    EXTRA_REMOVED = "breaking", "An extra went away.", "Stop asking for it, or waive this if nothing does."
+    EXTRA_SHAPE_CHANGED = "breaking", "An extra has another shape.", "Update the code that reads it."
+    EXTRA_ADDED = "note", "There is a new extra.", _NOTHING
+    KNOB_REMOVED = "breaking", "Setting this knob is now an error.", "Stop setting it, or waive this if nothing does."
+    DEFAULT_CHANGED = (
+        "warning",
+        "The policy explores differently unless told.",
+        "Pass `temperature` and `epsilon` explicitly.",
+    )
+    STATE_ADDED = (
+        "warning",
+        "The policy became recurrent.",
+        "Keep an agent for each episode and reset it. `decide` refuses this policy.",
+    )
+    STATE_CHANGED = "warning", "Running agents' state cannot carry over.", 'Swap or restore with `state="reset"`.'
+    STATE_FITS = (
+        "note",
+        "Running agents' state has the right shape, but was made by other weights.",
+        'Swap or restore with `state="reset"` or `state="keep"`.',
+    )
+
+    # Versions.
+    FORMAT_NOT_ACCEPTED = "breaking", "The application does not read this format.", "Upgrade the application first."
+    TRAINER_NOT_ACCEPTED = "breaking", "Another trainer than the contract's made it.", "Use the contract's trainer."
+    TRAINER_VERSION_OUT_OF_RANGE = (
+        "breaking",
+        "The trainer's version is outside the contract's range.",
+        "Train with a version in the range, or widen it.",
+    )
+    TRAINER_CHANGED = "note", "Another trainer made it, so their versions do not compare.", _NOTHING
+    TRAINER_VERSION_NEWER = "note", "A newer trainer release made it.", _NOTHING
+    TRAINER_VERSION_OLDER = "warning", "An older trainer release made it.", "Check that this is the file you meant."
+
+    # Behaviour, with --drift.
+    RETURN_DROPPED = (
+        "breaking",
+        "The policy earns clearly less than the older one.",
+        "Check the order and units of its observations and actions, and how long it trained.",
+    )
+    AGREEMENT_LOW = "breaking", "The two policies choose the same discrete action too rarely.", _RETRAIN
+    KL_HIGH = "breaking", "The two policies' action probabilities are too far apart.", _RETRAIN
+    DISTANCE_HIGH = "breaking", "The two policies' continuous actions are too far apart.", _RETRAIN
+    DRIFT_NOT_MEASURED = "breaking", "The two policies cannot play the same inputs.", "Fix the other findings first."
+
+    WAIVER_UNUSED = "note", "A waiver matches no finding.", "Remove it, or it will hide the next such change."
+
+
+_UNWAIVABLE = frozenset(
+    {
+        Rule.FILE_DAMAGED,
+        Rule.FORMAT_UNSUPPORTED,
+        Rule.GRAPH_MISMATCH,
+        Rule.REPLAY_FAILED,
+        Rule.CHECKPOINT_DAMAGED,
+        Rule.EXPORT_FAILED,
+    }
+)

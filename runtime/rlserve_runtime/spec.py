@@ -1,0 +1,136 @@
+"""The file in which users describe a policy. See docs/export.md and docs/check.md.
+
+As a *contract* it says what an application relies on. As a *spec* it also tells an exporter what a graph
+alone cannot. Every key is optional, and a key that is not known is an error.
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from rlserve_runtime import schema
+from rlserve_runtime.documents import read_document
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.manifest import Defaults, DType, Int32
+from rlserve_runtime.schema import Aliases, Bound, Count, Natural, Positive, SchemaError
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_DTYPE_ALIASES = Aliases(
+    (("float", "float32"), ("double", "float64"), ("half", "float16"), ("int", "int64"), ("long", "int64"))
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntrySpec:
+    """The keys of a manifest entry, and the model's tensor. One value stands for a list of that value."""
+
+    name: str | None = None
+    tensor: str | None = None
+    source: str | None = None
+    path: tuple[str | Natural, ...] | None = None
+    dtype: Annotated[DType, _DTYPE_ALIASES] | None = None
+    shape: tuple[Count, ...] | None = None
+    sizes: tuple[Count, ...] | None = None
+    start: tuple[Int32, ...] | None = None
+    low: tuple[Bound | None, ...] | None = None
+    high: tuple[Bound | None, ...] | None = None
+    labels: tuple[str, ...] | None = None
+    units: tuple[str, ...] | None = None
+
+    def lists(self, size: int) -> dict[str, Any]:
+        """The per-element keys that were given, spelt as a manifest spells them."""
+        given = {key: getattr(self, key) for key in ("sizes", "start", "low", "high", "units")}
+        values = {key: value * size if len(value) == 1 else value for key, value in given.items() if value}
+        for key in values.keys() & {"low", "high"}:
+            values[key] = tuple(None if bound is None or math.isinf(bound) else bound for bound in values[key])
+        return values | ({"labels": self.labels} if self.labels else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObservationSpec(EntrySpec):
+    mean: tuple[float, ...] | None = None
+    stddev: tuple[Positive, ...] | None = None
+    clip: Positive | None = None
+    history: Count | None = None
+    feedback: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionSpec(EntrySpec):
+    kind: Literal["discrete", "continuous"] | None = None
+    masked: bool | None = None
+    distribution: Literal["deterministic", "gaussian", "tanh_gaussian", "beta"] | None = None
+    stddev: tuple[Positive, ...] | str | None = None
+    log_stddev: tuple[float, ...] | str | None = None
+    clip: Positive | None = None
+    scale: tuple[float, ...] | None = None
+    offset: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpec:
+    name: str
+    source: str
+    next: str
+    shape: tuple[Count, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """Attributes:
+    formats: The model formats that the application reads.
+    trainer_version: A range, such as ">=1.2,<2".
+    waivers: The reason for each rule, by id, whose findings are accepted.
+    """
+
+    observations: tuple[ObservationSpec, ...] = ()
+    actions: tuple[ActionSpec, ...] = ()
+    extras: tuple[str, ...] = ()
+    defaults: Defaults = field(default_factory=Defaults)
+    control_period: Positive | None = None
+    formats: tuple[Count, ...] | None = None
+    trainer: str | None = None
+    trainer_version: str | None = None
+    waivers: dict[str, str] = field(default_factory=dict)
+
+    state: tuple[StateSpec, ...] = ()
+    constants: dict[str, float] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for role, entries in (("observations", self.observations), ("actions", self.actions)):
+            names = [entry.name for entry in entries if entry.name is not None]
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise SchemaError(f"two {role} are named {repeated[0]!r}. Give each its own name.")
+        try:
+            json.dumps(self.metadata, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise SchemaError(f"metadata must be plain JSON data: {error}. Put dates in quotes.") from None
+
+
+def read_spec(source: SpecSource, what: str = "spec") -> Spec:
+    """From a TOML or JSON file, or from the same keys in a dict, where numpy arrays may stand for lists."""
+    if not isinstance(source, Mapping | str | os.PathLike):
+        raise InputError(f"A {what} is a path or a dict, not a {type(source).__name__}.")
+    document = _without_numpy(source) if isinstance(source, Mapping) else read_document(source, what)
+    try:
+        return schema.parse(Spec, document, by_hand=True)
+    except SchemaError as error:
+        raise InputError(f"In the {what}{'' if isinstance(source, Mapping) else f' {source}'}, {error}") from None
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_numpy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_numpy(item) for item in value]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return (array.ravel() if array.ndim else array).tolist()
+    return value
