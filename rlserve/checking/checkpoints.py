@@ -7,12 +7,11 @@ from pathlib import Path
 from rlserve.exporting import export
 from rlserve.training.checkpoint import opened, stored_release
 from rlserve.training.run_state import RunState
-from rlserve.training.stored_run import TRAINER, read_run
+from rlserve.training.stored_run import read_run, run_checkpoint
 from rlserve_runtime.compatibility.report import Finding, found
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError, VersionWarning
 from rlserve_runtime.spec import SpecSource
-from rlserve_runtime.versions import RELEASE, release_of
 
 
 def try_checkpoint(prefix: Path, spec: SpecSource | None) -> tuple[list[Finding], bytes | None]:
@@ -34,7 +33,7 @@ def _try_resuming(prefix: Path) -> tuple[list[Finding], bool]:
     findings, run = [], None
     try:
         with opened(prefix) as (_, reader):
-            written_by, current = str(stored_release(reader)), f"{TRAINER} {release_of(RELEASE)}"
+            written_by, current = str(stored_release(reader)), " ".join(run_checkpoint().trained_by)
         if written_by != current:
             findings.append(found(Rule.CHECKPOINT_VERSION_DIFFERS, "trainer_version", current, written_by))
         run = read_run(prefix)

@@ -89,13 +89,13 @@ class Maze(gym.Env[Any, Any]):
     """A winding corridor of 49 cells, with a reward of 1 at its far end and none before.
 
     Attributes:
-        distance: How many cells from the end an episode starts. A curriculum may shorten it.
+        nearest: An episode starts at random, at least this many cells from the end. A curriculum may lower it.
     """
 
     _MOVES = ((0, 1), (1, 0), (0, -1), (-1, 0))
 
-    def __init__(self, distance: int = 48) -> None:
-        self.distance = distance
+    def __init__(self, nearest: int = 48) -> None:
+        self.nearest = nearest
         cells = []
         for row in range(9):
             along = list(range(9)) if row % 4 < 2 else list(range(8, -1, -1))
@@ -106,7 +106,7 @@ class Maze(gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)
-        self._here = max(0, len(self._cells) - 1 - self.distance)
+        self._here = int(self.np_random.integers(len(self._cells) - self.nearest))
         return self._here, {}
 
     def step(self, action: Any) -> StepResult:

@@ -1,5 +1,7 @@
 """Small models with their specs. In the simplest, the observation *is* the distribution's parameters."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -74,3 +76,41 @@ def retrained():
 
 def wider():
     return recurrent(size=12)
+
+
+def arm(size=4, joints=2, seed=0):
+    """A small robot whose spec states everything that a caller can rely on."""
+    rng = np.random.default_rng(seed)
+
+    def step(inputs):
+        x = tf.concat(
+            [tf.reshape(tf.cast(x, tf.float32), [-1, x.shape[1:].num_elements()]) for x in inputs.values()], 1
+        )
+        out = tf.tanh(x @ rng_matrix(x.shape[1], size + joints + 4))
+        return {"h": out[:, :size], "torque": out[:, size:-4], "grip": out[:, -4:-1], "value": out[:, -1]}
+
+    @functools.cache
+    def rng_matrix(*shape):
+        return rng.normal(0, 0.5, shape).astype(np.float32)
+
+    spec = {
+        "observations": [
+            {
+                "name": "angles",
+                "shape": 3,
+                "labels": ["hip", "knee", "ankle"],
+                "units": "rad",
+                "low": -3.14,
+                "high": 3.14,
+            },
+            {"name": "gear", "sizes": 3},
+        ],
+        "actions": [
+            {"name": "torque", "distribution": "gaussian", "stddev": 0.5, "low": -2, "high": 2, "units": "N m"},
+            {"name": "grip", "sizes": 3, "labels": ["open", "hold", "close"]},
+        ],
+        "state": [{"name": "memory", "source": "h", "next": "h", "shape": size}],
+        "extras": ["value"],
+        "control_period": 0.02,
+    }
+    return step, spec

@@ -1,0 +1,223 @@
+"""One change at a time to a real export, with the rule that it breaks and the command's exit status."""
+
+import json
+import tomllib
+
+import pytest
+
+import rlserve
+from tests.support import models
+from tests.support.editing import edited, nudge_largest_weight
+
+
+def key(role, index, **keys):
+    def change(document):
+        document[role][index].update(keys)
+        for name in [name for name, value in keys.items() if value is None]:
+            del document[role][index][name]
+
+    return change
+
+
+def top(**keys):
+    return lambda document: document.update(keys)
+
+
+def rules(cli, *arguments):
+    result = cli("check", *arguments, "--format", "json")
+    findings = json.loads(result.out)["files"][0]["findings"]
+    return {finding["rule"] for finding in findings} - {"STATE_FITS"}, result.status
+
+
+SPEC_CHANGES = [
+    (lambda s: s["observations"].append({"name": "tilt", "shape": 1}), "OBSERVATION_ADDED", 1),
+    (lambda s: s["observations"].pop() and s["observations"][0].update(path="angles"), "OBSERVATION_REMOVED", 1),
+    (key("observations", 1, name="mode"), "OBSERVATION_RENAMED", 1),
+    (lambda s: s["observations"].reverse(), "OBSERVATIONS_REORDERED", 1),
+    (
+        lambda s: s["actions"].append({"name": "horn", "source": "value", "distribution": "deterministic"}),
+        "ACTION_ADDED",
+        1,
+    ),
+    (
+        lambda s: s["actions"].pop() and s["actions"][0].update(path="torque", source="torque"),
+        "ACTION_REMOVED KNOB_REMOVED EXTRA_REMOVED",
+        1,
+    ),
+    (key("actions", 1, name="hand", source="grip"), "ACTION_RENAMED EXTRA_REMOVED", 1),
+    (lambda s: s["actions"].reverse(), "ACTIONS_REORDERED", 1),
+    (key("observations", 1, path=["extra", "gear"]), "PATH_CHANGED", 1),
+    (key("observations", 1, tensor="g"), "TENSOR_RENAMED", 1),
+    (key("observations", 1, sizes=None, shape=[]), "KIND_CHANGED", 1),
+    (key("observations", 0, shape=[1, 3]), "SHAPE_CHANGED", 1),
+    (key("observations", 0, dtype="uint8"), "DTYPE_CHANGED", 1),
+    (key("observations", 1, sizes=2), "SIZES_CHANGED", 1),
+    (key("observations", 1, sizes=4), "OBSERVATION_CHOICES_ADDED", 0),
+    (key("actions", 1, start=1), "START_CHANGED", 1),
+    (key("actions", 0, high=[2, 2.5]), "ACTION_BOUNDS_WIDENED", 1),
+    (key("actions", 0, low=None), "ACTION_BOUNDS_WIDENED", 1),
+    (key("actions", 0, low=[-1, -3]), "ACTION_BOUNDS_WIDENED", 1),
+    (key("actions", 0, low=-1), "ACTION_BOUNDS_NARROWED", 0),
+    (key("observations", 0, high=1), "OBSERVATION_BOUNDS_NARROWED", 0),
+    (key("observations", 0, low=-180, high=180), "OBSERVATION_BOUNDS_WIDENED", 0),
+    (key("observations", 0, labels=["knee", "hip", "ankle"]), "LABELS_REORDERED", 1),
+    (key("actions", 1, labels=["close", "hold", "open"]), "LABELS_REORDERED", 1),
+    (key("observations", 0, labels=["hip", "knee", "toe"]), "LABELS_CHANGED", 1),
+    (key("observations", 0, units="deg"), "UNITS_CHANGED", 1),
+    (key("observations", 0, labels=None), "KEY_MISSING", 1),
+    (key("actions", 0, labels=["left", "right"]), "KEY_ADDED", 0),
+    (key("actions", 1, masked=True), "MASK_REQUIRED", 1),
+    (key("actions", 0, distribution="tanh_gaussian"), "DISTRIBUTION_CHANGED", 0),
+    (top(control_period=0.01), "CONTROL_PERIOD_CHANGED", 1),
+    (top(control_period=None), "KEY_MISSING", 1),
+    (top(extras=[]), "EXTRA_REMOVED", 1),
+    (top(extras=["value", "h"]), "EXTRA_ADDED", 0),
+    (top(defaults={"temperature": 0.5}), "DEFAULT_CHANGED", 0),
+    (top(state=[]), "STATE_CHANGED", 0),
+    (top(metadata={"robot": "B"}), "", 0),
+    (key("actions", 0, stddev=0.1), "", 0),
+]
+
+
+@pytest.mark.parametrize(("change", "expected", "status"), SPEC_CHANGES)
+def test_a_changed_export_against_the_old_one(cli, exported, tmp_path, change, expected, status):
+    model, spec = models.arm()
+    change(spec)
+    new = rlserve.export(model, tmp_path / "new.onnx", spec)
+    found, actual_status = rules(cli, new, "--against", exported("arm"))
+    assert (found - ({"EXTRA_ADDED"} if "ACTION_" in expected else set()), actual_status) == (
+        set(expected.split()),
+        status,
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected", "status"),
+    [
+        ({}, {"size": 6}, "STATE_CHANGED", 0),
+        ({}, {"joints": 3}, "SHAPE_CHANGED EXTRA_SHAPE_CHANGED", 1),
+        ({"state": []}, {}, "STATE_ADDED", 0),
+        ({"version": "1.2.0"}, {"version": "1.10.0"}, "TRAINER_VERSION_NEWER", 0),
+        ({"version": "1.2.0"}, {"version": "1.1.9"}, "TRAINER_VERSION_OLDER", 0),
+        ({"version": "9.0.0"}, {"trainer": "other"}, "TRAINER_CHANGED", 0),
+    ],
+)
+def test_a_changed_network_or_trainer(cli, tmp_path, old, new, expected, status):
+    def export(name, trainer="mine", version="1.0.0", state=None, **network):
+        model, spec = models.arm(**network)
+        checkpoint = rlserve.Checkpoint(trainer=trainer, version=version)
+        return rlserve.export(
+            model, tmp_path / name, spec if state is None else spec | {"state": state}, checkpoint=checkpoint
+        )
+
+    assert rules(cli, export("new", **new), "--against", export("old", **old)) == (set(expected.split()), status)
+
+
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ({"graph": nudge_largest_weight, "reseal": False}, "FILE_DAMAGED"),
+        ({"manifest": top(model_format_version=2), "reseal": False}, "FORMAT_UNSUPPORTED"),
+        ({"manifest": top(noise=1)}, "GRAPH_MISMATCH"),
+        ({"graph": nudge_largest_weight}, "REPLAY_FAILED"),
+    ],
+)
+def test_a_file_alone(cli, exported, tmp_path, edit, expected):
+    assert rules(cli, edited(exported("arm"), tmp_path / "p.onnx", **edit)) == ({expected}, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected", "status"),
+    [
+        (top(), "", 0),
+        (key("actions", 1, masked=True), "MASK_OPTIONAL", 0),
+        (key("actions", 1, sizes=[4], labels=None), "SIZES_CHANGED", 1),
+        (key("actions", 0, high=1), "ACTION_BOUNDS_WIDENED", 1),
+        (key("actions", 0, labels=["left", "right"]), "KEY_MISSING", 1),
+        (key("observations", 0, labels=None, units=None, shape=None, name=None), "", 0),
+        (key("observations", 0, shape=None, low=[-1, -1], high=None), "SHAPE_CHANGED", 1),
+        (top(formats=[2, 3]), "FORMAT_NOT_ACCEPTED", 1),
+        (top(trainer="rlserve"), "TRAINER_NOT_ACCEPTED", 1),
+        (top(trainer_version=">=0.1,<1"), "TRAINER_VERSION_OUT_OF_RANGE", 1),
+        (top(trainer_version="0.0.*"), "", 0),
+        (top(extras="entropy"), "EXTRA_REMOVED", 1),
+        (top(extras="entropy", waivers={"extra-removed": "only logged"}), "EXTRA_REMOVED", 0),
+        (top(waivers={"UNITS_CHANGED": "converted"}), "WAIVER_UNUSED", 0),
+    ],
+)
+def test_a_changed_contract_in_check_and_in_load(cli, exported, tmp_path, change, expected, status):
+    contract = json.loads(cli("inspect", exported("arm"), "--contract").out)
+    change(contract)
+    (tmp_path / "contract").write_text(json.dumps(contract))
+
+    assert rules(cli, exported("arm"), "--against", tmp_path / "contract") == (set(expected.split()), status)
+    if status:
+        with pytest.raises(rlserve.IncompatibleModelError, match=expected):
+            rlserve.load(exported("arm"), expect=contract)
+    else:
+        assert rlserve.load(exported("arm"), expect=tmp_path / "contract").manifest["control_period"] == 0.02
+
+
+def test_two_swapped_labels_are_named_with_their_positions(exported):
+    contract = {"observations": [{"name": "angles", "labels": ["ankle", "knee", "hip"]}, {"name": "gear"}]}
+    report = rlserve.check(exported("arm"), contract)
+    assert not report
+    (finding,) = report.findings
+    assert (finding.level, finding.place) == ("breaking", "observations['angles'].labels")
+    assert (finding.old, finding.new) == (["ankle", "knee", "hip"], ["hip", "knee", "ankle"])
+    assert "[0] was 'ankle', is 'hip'; [2] was 'hip', is 'ankle'" in finding.message
+
+
+def test_strict_fails_on_warnings_a_waiver_passes_and_load_warns(cli, exported):
+    arguments = ["check", exported("beta"), "--against", exported("tanh_gaussian")]
+    waivers = ["--waive", "DISTRIBUTION_CHANGED=not read", "--waive", "OBSERVATION_BOUNDS_NARROWED=fine"]
+    assert [cli(*arguments, *more).status for more in ([], ["--strict"], ["--strict", *waivers])] == [0, 1, 0]
+    with pytest.warns(UserWarning, match="DISTRIBUTION_CHANGED"):
+        rlserve.load(exported("beta"), expect={"actions": [{"distribution": "gaussian"}]})
+
+
+def test_there_is_no_alarm_between_the_two_formats_of_one_policy(exported):
+    onnx, saved = exported("recurrent"), exported("recurrent", "savedmodel")
+    assert rlserve.check(onnx, saved).findings == rlserve.check(saved, onnx.read_bytes()).findings == ()
+
+
+def test_the_spec_that_made_a_policy_is_a_contract_that_it_meets(exported):
+    assert rlserve.check(exported("arm"), models.arm()[1], strict=True).findings == ()
+
+
+CLEAN = """
+[[observations]]
+name = "obs"
+dtype = "float32"
+shape = [4]
+[[actions]]
+kind = "discrete"
+sizes = [3]
+"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_contract_as_people_save_it_reads_like_a_clean_one(cartpole, tmp_path, encoding):
+    typed = CLEAN.replace("[4]", "4").replace("float32", "Float").replace("discrete", "Discrete").replace("[3]", "3")
+    (tmp_path / "Contract.TOML").write_bytes(typed.replace("\n", "\r\n").encode(encoding))
+    findings = rlserve.check(cartpole, tmp_path / "Contract.TOML").findings
+    assert findings == rlserve.check(cartpole, tomllib.loads(CLEAN)).findings
+    assert [finding.rule for finding in findings] == ["SIZES_CHANGED"]
+
+
+@pytest.mark.parametrize(
+    ("contract", "message"),
+    [
+        ({"observations": [{"lables": ["a"]}]}, r"observations\[0\].lables.* Did you mean 'labels'"),
+        ({"control_periods": 1}, "Did you mean 'control_period'"),
+        ({}, "asks for nothing"),
+        ({"trainer_version": "new"}, "not a range"),
+        ({"extras": "value", "waivers": {"UNIT_CHANGED": "x"}}, "Did you mean 'UNITS_CHANGED'"),
+        ({"extras": "value", "waivers": {"UNITS_CHANGED": " "}}, "no reason"),
+        ({"extras": "value", "waivers": {"FILE_DAMAGED": "x"}}, "cannot be waived"),
+        ({"actions": [{"name": "a"}, {"name": "a"}]}, "two actions are named 'a'"),
+    ],
+)
+def test_a_wrong_contract_is_an_error_and_never_a_pass(exported, contract, message):
+    with pytest.raises(rlserve.InputError, match=message):
+        rlserve.check(exported("arm"), contract)
