@@ -18,11 +18,8 @@ never does.
 
 
 def page():
-    rows = (
-        f"| `{rule.name}` | {rule.level}{'' if rule.waivable else ', cannot be waived'} | {rule.purpose} | {rule.fix} |\n"
-        for rule in Rule
-    )
-    return HEAD + "".join(rows)
+    levels = {rule: rule.level + ("" if rule.waivable else ", cannot be waived") for rule in Rule}
+    return HEAD + "".join(f"| `{rule.name}` | {levels[rule]} | {rule.purpose} | {rule.fix} |\n" for rule in Rule)
 
 
 if __name__ == "__main__":

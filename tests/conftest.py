@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,8 @@ from rlserve_runtime.optional import prepare_tensorflow
 from tests.support.cli import Result
 
 prepare_tensorflow("The test suite")
+# Weights depend on the number of threads, which must not depend on which test uses TensorFlow first.
+os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )

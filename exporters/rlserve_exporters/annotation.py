@@ -19,7 +19,9 @@ def with_policy_keys(blueprint: Blueprint, spec: Spec) -> Blueprint:
     for name in knobs.keys() - blueprint.manifest().knobs.keys():
         if knobs[name]:
             raise InputError(f"The spec sets defaults.{name}, which this policy has no use for. Remove it.")
-    return dataclasses.replace(blueprint, **knobs, control_period=spec.control_period, metadata=spec.metadata)
+    return dataclasses.replace(
+        blueprint, **knobs, control_period=spec.control_period or blueprint.control_period, metadata=spec.metadata
+    )
 
 
 def annotate(blueprint: Blueprint, spec: Spec) -> Blueprint:

@@ -1,5 +1,6 @@
 """The `rlserve` command. Each subcommand has a module, and imports what is slow only when it runs."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -39,6 +40,8 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A label may have letters that the console's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:

@@ -20,11 +20,14 @@ def read_document(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"Line {line} of the {what} {path} is not UTF-8. Save the file as UTF-8.") from None
+    if not text.strip():
+        raise InputError(f"The {what} {path} is empty. Write it again, or leave it out.")
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
         document = json.loads(text, object_pairs_hook=_unique_keys) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         hint = " Replace its curly quotes with straight ones." if set(text) & set("\u201c\u201d") else ""
+        hint += " Replace its non-breaking spaces with plain ones." * ("\xa0" in text)
         language = "JSON" if is_json else "TOML"
         raise InputError(f"The {what} {path} is not valid {language}: {error}.{hint}") from None
     if not isinstance(document, dict):

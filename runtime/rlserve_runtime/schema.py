@@ -136,7 +136,7 @@ def _parse_scalar(kind: type, data: Any, place: str, by_hand: bool) -> Any:
         return int(data)
     if kind in (str, bool) and isinstance(data, kind):
         return data
-    raise _mismatch(place, data, _NAMES[kind])
+    raise _mismatch(place, data, _NAMES[kind] + ", with no quotes" * isinstance(data, str))
 
 
 def _parse_union(options: tuple[Any, ...], data: Any, place: str, by_hand: bool) -> Any:

@@ -14,6 +14,7 @@ from tests.support.editing import nudge_largest_weight
 from tests.support.graphs import assert_fit_for_a_gpu
 from tests.support.inputs import single
 from tests.support.plain_host import PlainHost
+from tests.support.training import TINY
 
 VERSIONS = ["trainer_major_version", "trainer_minor_version", "trainer_patch_version", "model_format_version"]
 
@@ -144,3 +145,9 @@ def test_a_saved_model_replaces_an_earlier_export_but_nothing_else(exported, tmp
 def test_a_spec_cannot_contradict_a_run(cartpole_run, tmp_path, spec, message):
     with pytest.raises(rlserve.InputError, match=message):
         rlserve.export(cartpole_run, tmp_path / "p.onnx", spec)
+
+
+def test_a_spec_that_only_adds_labels_keeps_the_environments_control_period(tmp_path):
+    run = rlserve.train("ppo", "Pendulum-v1", dir=tmp_path, **TINY)
+    manifest = rlserve.load(rlserve.export(run, tmp_path / "p.onnx", {"actions": [{"labels": "torque"}]})).manifest
+    assert (manifest["control_period"], manifest["actions"][0]["labels"]) == (0.05, ["torque"])

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from importlib import resources, util
 
@@ -81,6 +82,14 @@ def test_a_files_text_cannot_drive_the_terminal(cli, cartpole, tmp_path):
     path = edited(cartpole, tmp_path / "p", manifest=lambda m: m["actions"][0].update(labels=["\x1b[2J", "a\nb"]))
     assert r"0 = \x1b[2J" in cli("inspect", path).out
     assert r"1 = a\nb" in cli("inspect", path).out
+
+
+def test_a_console_that_lacks_a_labels_letters_still_gets_the_table(cartpole, tmp_path):
+    path = edited(cartpole, tmp_path / "p", manifest=lambda m: m["actions"][0].update(labels=["\u03b8", "b"]))
+    text = python(
+        "from rlserve.cli import main; main()", "inspect", path, env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert r"0 = \u03b8" in text
 
 
 def test_eval_reports_what_a_plain_loop_gets(cli, cartpole):

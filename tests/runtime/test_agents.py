@@ -112,7 +112,11 @@ def test_a_float64_action_is_within_bounds_that_float32_cannot_hold(loaded):
 
 
 def test_a_seed_replays_in_another_process_and_another_seed_differs(exported, loaded):
-    code = "import rlserve, sys; a = rlserve.load(sys.argv[1]).agent(7); print([int(a.act([0] * 10).action) for _ in range(30)])"
+    code = """
+import rlserve, sys
+agent = rlserve.load(sys.argv[1]).agent(7)
+print([int(agent.act([0] * 10).action) for _ in range(30)])
+"""
 
     def actions(seed):
         agent = loaded("ten_classes").agent(seed)
@@ -170,7 +174,8 @@ import os, sys, numpy
 threads = len(os.listdir("/proc/self/task"))
 import rlserve
 rlserve.load(sys.argv[1]).agent().act([1] * 4)
-print(sorted({"tensorflow", "onnx", "gymnasium", "typer"} & set(sys.modules)), len(os.listdir("/proc/self/task")) - threads)
+heavy = {"tensorflow", "onnx", "gymnasium", "typer"} & set(sys.modules)
+print(sorted(heavy), len(os.listdir("/proc/self/task")) - threads)
 """
     environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}
     assert python(code, exported("gaussian"), env=environment).strip() == "[] 0"

@@ -19,6 +19,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, newline, enc
     [
         ('a = 1\nname = "é"'.encode("cp1252"), "Line 2 .* not UTF-8"),
         ("name = \u201chip\u201d".encode(), "curly quotes"),
+        ("name\xa0= 1".encode(), "non-breaking spaces"),
+        (b" \n", "is empty"),
         (b'{"a": 1, "a": 2}', "'a' is given twice"),
         (b"a = [1,\nb = 2", "not valid TOML.* line 2"),
     ],

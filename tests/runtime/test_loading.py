@@ -76,7 +76,7 @@ def test_unknown_keys_are_kept_but_an_unknown_feature_is_refused(exported, tmp_p
         manifest["colour"] = manifest["actions"][0]["colour"] = "blue"
 
     assert rlserve.load(edited(exported("recurrent"), tmp_path / "a", manifest=add_keys)).manifest["colour"] == "blue"
-    with pytest.raises(rlserve.IncompatibleModelError, match="requires .*'teleport'"):
+    with pytest.raises(rlserve.IncompatibleModelError, match=r"requires .*'teleport'"):
         rlserve.load(edited(exported("recurrent"), tmp_path / "b", manifest=lambda m: m.update(requires=["teleport"])))
 
 
@@ -144,7 +144,7 @@ def test_a_saved_model_loads_from_any_folder_and_is_checksummed(exported, tmp_pa
 
 
 def test_a_missing_path_and_a_run_folder_say_what_to_do(tmp_path):
-    with pytest.raises(rlserve.InputError, match="Cannot read .*nothing.onnx"):
+    with pytest.raises(rlserve.InputError, match=r"Cannot read .*nothing\.onnx"):
         rlserve.load(tmp_path / "nothing.onnx")
     with pytest.raises(rlserve.InputError, match="rlserve export"):
         rlserve.load(tmp_path)

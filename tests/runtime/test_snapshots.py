@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import rlserve
 from tests.support.cli import python
 from tests.support.inputs import assert_same, batch, pick, single
+from tests.support.plain_host import PlainHost, uniform
 
 
 def under_way(actor, rng, steps=3):
@@ -151,9 +152,9 @@ def test_a_swap_follows_the_new_defaults_unless_the_caller_chose(loaded, tmp_pat
 
 def test_a_swap_is_refused_by_the_rules_of_check_unless_waived(loaded):
     agent = loaded("gaussian").agent(0)
-    with pytest.raises(rlserve.IncompatibleModelError, match="SHAPE_CHANGED.*KNOB_REMOVED"):
+    with pytest.raises(rlserve.IncompatibleModelError, match=r"SHAPE_CHANGED.*KNOB_REMOVED"):
         agent.swap(loaded("deterministic"))
-    with pytest.raises(rlserve.InputError, match="rlserve.load"):
+    with pytest.raises(rlserve.InputError, match=r"rlserve\.load"):
         agent.swap("next.onnx")
     agent = loaded("beta").agent(0)
     with pytest.raises(rlserve.IncompatibleModelError, match="ACTION_BOUNDS_WIDENED"):
@@ -163,8 +164,6 @@ def test_a_swap_is_refused_by_the_rules_of_check_unless_waived(loaded):
 
 
 def test_a_thousand_agents_go_through_a_hundred_swaps_and_each_acts_as_it_would_alone(exported, loaded):
-    from tests.support.plain_host import PlainHost, uniform
-
     rng, names = np.random.default_rng(0), ["recurrent", "retrained", "wider", "ten_classes"]
     hosts = {name: PlainHost(exported(name), 0, 0) for name in names[:3]}
     group, current, refused = loaded("recurrent").group(1000, 7), "recurrent", 0

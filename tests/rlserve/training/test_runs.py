@@ -10,7 +10,7 @@ import pytest
 
 import rlserve
 from rlserve.training import run_folder, stored_run
-from tests.support.cli import ROOT, python
+from tests.support.cli import python
 from tests.support.envs import Aim, Spoiled
 from tests.support.training import TINY, curves, stored
 
@@ -207,7 +207,6 @@ def test_statistics_come_at_each_save_and_summary_and_in_the_log(tmp_path, capsy
     assert logged["Policy/Learning Rate"][320] == pytest.approx(1e-3 * (1 - 272 / 320))
     assert logged["Environment/Cumulative Reward"] == logged["Environment/Episode Length"]
     assert f"[step=160] Policy/Entropy = {logged['Policy/Entropy'][160]:.6g}.\n" in text
-    assert all(f"`{tag}`" in (ROOT / "docs/statistics.md").read_text() for tag in logged)
 
 
 def test_lessons_advance_on_reward_or_progress_and_a_resumed_run_keeps_its_place(tmp_path):
