@@ -1,15 +1,16 @@
 """Plays episodes of an environment through the runtime, as an application would."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rlserve.environments import Env
+from rlserve.environments import Env, blaming_env
 from rlserve.environments.fit import against_env
 from rlserve.environments.masks import read_masks
 from rlserve_runtime.compatibility.compare import require_fit
-from rlserve_runtime.compatibility.report import Finding
 from rlserve_runtime.compatibility.rules import Rule
+from rlserve_runtime.errors import InputError
 from rlserve_runtime.policy import Policy, file_of
 
 
@@ -35,22 +36,25 @@ def play(
     Args:
         watch: Called before each decision, with the episode's number, the observation and the mask.
     """
-    manifest = file_of(policy).manifest
-    require_fit("The policy", "the environment", filter(_prevents_play, against_env(env, manifest)), {})
+    actions = file_of(policy).manifest.actions
     for number in range(episodes):
         agent = policy.agent(seed, id=number, deterministic=deterministic)
-        obs, info = env.reset(seed=seed + number)
         total, length, done = 0.0, 0, False
-        while not done and length < max_steps:
-            mask = read_masks(env, info, manifest.actions) or None
-            if watch:
-                watch(number, obs, mask)
-            decision = agent.act(obs, mask)
-            obs, reward, terminated, truncated, info = env.step(decision.action)
-            total, length, done = total + float(reward), length + 1, bool(terminated or truncated)
+        with blaming_env(f"In episode {number}"):
+            obs, info = env.reset(seed=seed + number)
+            while not done and length < max_steps:
+                mask = read_masks(env, info, actions) or None
+                if watch:
+                    watch(number, obs, mask)
+                obs, reward, terminated, truncated, info = env.step(agent.act(obs, mask).action)
+                total, length, done = total + float(reward), length + 1, bool(terminated or truncated)
+            if not math.isfinite(total):
+                raise InputError(f"Its rewards add up to {total}. They must be finite.")
         yield Episode(total, length, cut_short=not done)
 
 
-def _prevents_play(finding: Finding) -> bool:
+def require_playable(policy: Policy, env: Env) -> None:
     """Seeing how a policy fares at another rate, or within other bounds, is a fair use of an evaluation."""
-    return Rule[finding.rule] not in (Rule.CONTROL_PERIOD_CHANGED, Rule.ACTION_BOUNDS_WIDENED)
+    file, harmless = file_of(policy), (Rule.CONTROL_PERIOD_CHANGED, Rule.ACTION_BOUNDS_WIDENED, Rule.DTYPE_CHANGED)
+    findings = [each for each in against_env(env, file.manifest) if Rule[each.rule] not in harmless]
+    require_fit(file.name, "the environment", findings, {})

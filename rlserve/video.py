@@ -32,9 +32,9 @@ class Recorder:
             try:
                 frame = self._env.render()
             except (gym.error.Error, NotImplementedError) as error:
-                raise InputError(f"The environment cannot draw itself: {error} Leave out --video.") from error
+                raise InputError(f"It cannot draw itself: {error} Leave out --video.") from error
             if not isinstance(frame, np.ndarray):
-                raise InputError("The environment has no rgb_array render mode. Leave out --video.")
+                raise InputError("It has no rgb_array render mode. Leave out --video.")
             self._frames.append(Image.fromarray(frame).quantize(64, Image.Quantize.FASTOCTREE))
         self._steps += 1
 

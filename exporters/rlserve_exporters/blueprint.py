@@ -5,7 +5,7 @@ and each head's parameters, such as `scores__X` or `mean__X` and `stddev__X`.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,25 @@ class Head:
             scale = np.where(spans, (high - low) / (support[1] - support[0]), 1.0)
             offset = np.where(spans, low, support[0]) - scale * support[0]
         return scale.astype(np.float32), offset.astype(np.float32)
+
+    def with_true_bounds(self) -> "Head":
+        """Its action states the range that it can reach, so that a check sees a change of scale as one."""
+        scale, offset = self.affine
+        support = np.array(_SUPPORTS.get(self.action.distribution or "", (-np.inf, np.inf)))
+        ends = np.sort(support.clip(-(self.clip or np.inf), self.clip)[:, None] * scale + offset, axis=0)
+        given = self.bounds
+        reach = ends.clip(*given)
+        bounds = {}
+        for key, limit, end in zip(("low", "high"), given, reach, strict=True):
+            stated = getattr(self.action, key) or (None,) * self.action.size
+            tighter = ~np.isclose(end, limit, rtol=1e-6, atol=1e-6 * np.abs(scale))
+            if tighter.any():
+                bounds[key] = tuple(np.where(tighter, end, np.array(stated, object)).tolist())
+        if not bounds:
+            return self
+        # The scale is written out, since a bounded distribution would otherwise stretch to the new bounds.
+        action = replace(self.action, **bounds)  # type: ignore[arg-type]
+        return replace(self, action=action, scale=tuple(scale.tolist()), offset=tuple(offset.tolist()))
 
     @property
     def extras(self) -> dict[str, TensorType]:

@@ -24,6 +24,8 @@ def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
                 f"{path} is a folder, but an ONNX policy is one file. "
                 f"Name the file, as in {path / 'policy.onnx'}, or choose the savedmodel format."
             )
+        if path.is_file() and path.suffix.lower() != ".onnx" and not _is_replaceable(path):
+            raise InputError(f"{path} exists, and is not an earlier export. Choose another name, ending in .onnx.")
     elif path.is_file() or path.suffix.lower() == ".onnx":
         raise InputError(f"{path} names a file, but a SavedModel is a folder. Choose another name.")
     elif path.is_dir():
@@ -32,3 +34,12 @@ def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
         if held and not (held <= own and (path / MANIFEST_ASSET).is_file()):
             raise InputError(f"{path} holds other files than an earlier export. Choose a new or empty folder.")
     return path
+
+
+def _is_replaceable(path: Path) -> bool:
+    """Empty, or beginning as an ONNX file does."""
+    try:
+        with path.open("rb") as file:
+            return file.read(1) in (b"", b"\x08")
+    except OSError:
+        return False

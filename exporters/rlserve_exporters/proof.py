@@ -21,7 +21,7 @@ def prove(path: Path, source: trajectory.SourcePolicy, blueprint: Blueprint) -> 
     ways = trajectory.ways_of_calling(file.manifest)
     steps = trajectory.record(source, blueprint, ways * (_STEPS // len(ways)), _ROWS)
     for fixed in map(dict, reversed(ways)):
-        with engine_errors(file.name):
+        with engine_errors(file.name, "Check that the model takes any batch size, or export a SavedModel."):
             program = engine.prepare(fixed, [*file.manifest.outputs, *file.manifest.extras])
             mismatch = first_mismatch(program, steps, fixed)
             alone = first_mismatch(program, [trajectory.last_row(step) for step in steps], fixed)

@@ -60,6 +60,7 @@ def record(policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Fixed], ro
             outputs = policy(inputs)
         steps.append(Step(inputs, _with_tolerances(blueprint, outputs)))
         state = {STATE + entry.tensor: outputs[NEXT_STATE + entry.tensor] for entry in manifest.state}
+    _refuse_probabilities(blueprint, steps)
     return steps
 
 
@@ -175,6 +176,18 @@ def _with_tolerances(blueprint: Blueprint, outputs: Mapping[str, Array]) -> dict
         else Expected(value, float(f"{TOLERANCE * max(magnitude(value), inherited.get(name, 1.0)):.1e}"))
         for name, value in outputs.items()
     }
+
+
+def _refuse_probabilities(blueprint: Blueprint, steps: Sequence[Step]) -> None:
+    """A softmax of probabilities is a valid policy, and quite another one than was trained."""
+    for action in (head.action for head in blueprint.heads if head.action.sizes):
+        scores = np.concatenate([step.outputs[PARAMS + action.tensor].value for step in steps])
+        sums = np.add.reduceat(scores, np.cumsum((0, *(action.sizes or ())[:-1])), axis=1)
+        if scores.min() >= 0 and np.ptp(scores) > 0 and np.abs(sums - 1).max() < 1e-5:
+            raise InvalidModelError(
+                f"The scores of action {action.name!r} are probabilities, but rlserve samples from logits. "
+                "Remove the model's last softmax, or give the action probabilities = true in the spec."
+            )
 
 
 def _require_finite(outputs: Mapping[str, Array]) -> None:

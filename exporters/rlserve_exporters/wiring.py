@@ -118,6 +118,7 @@ def plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
                     f"but the action {name!r} that it feeds back has {action.size}. Correct its shape."
                 )
         head = Head(action, each.clip, each.scale, each.offset, tuple(f.entry.tensor for f in fed_back))
+        head = head if action.sizes else head.with_true_bounds()
         taps.append(Tap(each, head, source, used[source], blocks * head.width))
         used[source] += blocks * head.width
     for source, count in used.items():
@@ -175,6 +176,8 @@ def _blocks(spec: ActionSpec, name: str) -> int:
             key = [*misplaced, *spreads, "kind = 'continuous'"][0]
             raise InputError(f"Action {name!r} has sizes, so it is discrete and cannot have {key}. Remove one.")
         return 1
+    if spec.probabilities:
+        raise InputError(f"Action {name!r} has probabilities, so the spec must give its sizes, such as sizes = [4].")
     if spec.distribution is None:
         raise InputError(
             f"The spec must say what action {name!r} is: sizes for a discrete one, or a distribution "

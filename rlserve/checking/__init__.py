@@ -1,6 +1,7 @@
 """`rlserve.check`: is this policy whole, and does it fit its caller?"""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -70,7 +71,8 @@ def check(
         elif old:
             progress.findings += against_policy(old.manifest, manifest)
         if old:
-            progress.checked.append(f"against {against}" if isinstance(against, str | os.PathLike) else "against")
+            unnamed = "the contract" if isinstance(old, Spec) else "the older policy"
+            progress.checked.append(f"against {against if isinstance(against, str | os.PathLike) else unnamed}")
         if env is not None or settings:
             _play(policy, env, old, settings, progress)
     findings = judged(progress.findings, waived if policy else {})
@@ -78,7 +80,10 @@ def check(
 
 
 def _policy_file(source: Source | Policy) -> PolicyFile:
-    return file_of(source) if isinstance(source, Policy) else read_policy_file(source)
+    if not isinstance(source, Policy):
+        return read_policy_file(source)
+    loaded = file_of(source)  # It may have been loaded without its checksum.
+    return dataclasses.replace(read_policy_file(loaded.content), name=loaded.name)
 
 
 def _exported(file: Source | Policy, spec: SpecSource | None, progress: _Progress) -> Source | Policy | None:
@@ -107,11 +112,13 @@ def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
         executor = Executor(file, open_engine(file), verify=True)
         rule = Rule.REPLAY_FAILED
         executor.replay()
+        policy = Policy(executor)
+        policy.agent(), policy.agent(deterministic=True)  # Each replays the pruned graph that it would run.
     except (InvalidModelError, IncompatibleModelError) as error:
         rule = Rule.FORMAT_UNSUPPORTED if isinstance(error, IncompatibleModelError) else rule
         progress.findings.append(found(rule, "file", detail=str(error)))
         return None
-    return Policy(executor)
+    return policy
 
 
 def _play(

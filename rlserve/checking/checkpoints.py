@@ -34,9 +34,9 @@ def _try_resuming(prefix: Path) -> tuple[list[Finding], bool]:
     try:
         with opened(prefix) as (_, reader):
             written_by, current = str(stored_release(reader)), " ".join(run_checkpoint().trained_by)
+        run = read_run(prefix)
         if written_by != current:
             findings.append(found(Rule.CHECKPOINT_VERSION_DIFFERS, "trainer_version", current, written_by))
-        run = read_run(prefix)
         RunState(run.config, run.spaces, prefix)
     except InvalidModelError as error:
         return [found(Rule.CHECKPOINT_DAMAGED, "checkpoint", detail=str(error))], False

@@ -62,24 +62,34 @@ def measure(old: Policy, new: Policy, env: Any, settings: DriftSettings) -> tupl
     """The measurements, and the thresholds that they cross. `env` may be None if there is a recording."""
     from rlserve.checking.recordings import read_recording
 
-    moments = read_recording(settings.observations, file_of(old).manifest) if settings.observations else []
-    old_returns = None if env is None else _returns(old, env, settings, None if moments else moments)
-    expected = _responses(old, moments)  # A fault here is the recording's, so it is an error and no finding.
+    moments, expected = [], None
+    if settings.observations:  # If the older policy cannot play it, the recording is at fault: that is an error.
+        moments = read_recording(settings.observations, file_of(old).manifest)
+        expected = _responses(old, moments, settings.observations)
+    playing = old
     try:
-        results = _differences(file_of(old).manifest.actions, expected, _responses(new, moments))
-        new_returns = None if env is None else _returns(new, env, settings, None)
+        old_episodes = _episodes(old, env, settings, None if moments else moments)
+        expected = expected or _responses(old, moments, "its own episodes")
+        playing = new
+        actual = _responses(new, moments, settings.observations or "the older policy's episodes")
+        results, worst = _differences(file_of(old).manifest.actions, expected, actual)
+        new_episodes = _episodes(new, env, settings, None)
     except (InputError, IncompatibleModelError) as error:
-        return {}, [found(Rule.DRIFT_NOT_MEASURED, "drift", detail=str(error))]
+        detail = f"With the {'older' if playing is old else 'new'} policy: {error}"
+        return {}, [found(Rule.DRIFT_NOT_MEASURED, "drift", detail=detail)]
 
     findings = []
-    if old_returns is not None and new_returns is not None:
-        drops = old_returns - new_returns  # Paired, as both played from the same seeds.
-        before, after = float(old_returns.mean()), float(new_returns.mean())
+    if env is not None:
+        returns = np.array([[each.total_reward for each in played] for played in (old_episodes, new_episodes)])
+        before, after = returns.mean(axis=1).tolist()
+        drops = returns[0] - returns[1]  # Paired, as both played from the same seeds.
         error_of_mean = float(drops.std(ddof=1) / math.sqrt(len(drops))) if len(drops) > 1 else 0.0
         results |= {"old_return": before, "new_return": after, "return_change_error": error_of_mean}
         if before - after > max(settings.max_return_drop * abs(before), 2 * error_of_mean):
             detail = f"The limit is a drop of {settings.max_return_drop:.0%}, over {len(drops)} episodes."
             findings.append(found(Rule.RETURN_DROPPED, "drift.return", round(before, 4), round(after, 4), detail))
+        if cut := sum(each.cut_short for each in (*old_episodes, *new_episodes)):
+            findings.append(found(Rule.EPISODES_CUT_OFF, "drift.max_steps", detail=f"{cut} of {returns.size} were."))
     for rule, key, limit, default, sign in (
         (Rule.AGREEMENT_LOW, "agreement", settings.min_agreement, 0.9, -1),
         (Rule.KL_HIGH, "kl", settings.max_kl, None, 1),
@@ -89,26 +99,29 @@ def measure(old: Policy, new: Policy, env: Any, settings: DriftSettings) -> tupl
             raise InputError(f"There is a threshold on {key}, but these policies have only {list(results)}. Remove it.")
         limit = default if limit is None and env is None else limit
         if limit is not None and key in results and sign * (results[key] - limit) > 0:
-            findings.append(found(rule, f"drift.{key}", limit, round(results[key], 4)))
+            detail = f"The furthest is {worst}." if key == "distance" else ""
+            findings.append(found(rule, f"drift.{key}", limit, round(results[key], 4), detail))
     return results, findings
 
 
-def _returns(policy: Policy, env: Any, settings: DriftSettings, record: "list[Moment] | None") -> Array:
+def _episodes(policy: Policy, env: Any, settings: DriftSettings, record: "list[Moment] | None") -> list[Any]:
+    if env is None:
+        return []
     from rlserve.checking.recordings import Moment
     from rlserve.evaluation import play
 
-    lengths: defaultdict[int, int] = defaultdict(int)
+    started = set()
 
     def watch(episode: int, obs: Any, mask: Any) -> None:
         if record is not None and len(record) < _MOST_MOMENTS:
-            record.append(Moment(copy.deepcopy(obs), mask, starts_episode=not lengths[episode]))
-            lengths[episode] += 1
+            record.append(Moment(copy.deepcopy(obs), mask, starts_episode=episode not in started))
+            started.add(episode)
 
     limits = {"episodes": settings.episodes, "seed": settings.seed, "max_steps": settings.max_steps}
-    return np.array([each.total_reward for each in play(policy, env, deterministic=True, watch=watch, **limits)])
+    return list(play(policy, env, deterministic=True, watch=watch, **limits))
 
 
-def _responses(policy: Policy, moments: "Sequence[Moment]") -> dict[Any, Array]:
+def _responses(policy: Policy, moments: "Sequence[Moment]", origin: str) -> dict[Any, Array]:
     """`[steps, ...]`: each action by its path, and by `(PROBS, path)` its probabilities under the defaults."""
     manifest = file_of(policy).manifest
     layout, knobs = layout_of([action.path for action in manifest.actions]), manifest.knobs
@@ -118,38 +131,48 @@ def _responses(policy: Policy, moments: "Sequence[Moment]") -> dict[Any, Array]:
     greedy = policy.agent(0, deterministic=True)
     usual = policy.agent(0, extras=[PROBS + action.tensor for action in sampled])
     columns: defaultdict[Any, list[Array]] = defaultdict(list)
-    for moment in moments:
+    for step, moment in enumerate(moments):
         if moment.starts_episode:
             greedy.reset()
             usual.reset()
-        for position, value in unpack(layout, greedy.act(moment.obs, moment.mask).action, "action"):
+        try:
+            chosen = greedy.act(moment.obs, moment.mask).action
+            extras = usual.act(moment.obs, moment.mask).extras if sampled else {}
+        except InputError as error:
+            raise InputError(f"At step {step} of {origin}: {error}") from error
+        for position, value in unpack(layout, chosen, "action"):
             columns[manifest.actions[position].path].append(np.ravel(value))
-        extras = usual.act(moment.obs, moment.mask).extras if sampled else {}
         for action in sampled:
             columns[PROBS, action.path].append(extras[PROBS + action.tensor])
     return {key: np.array(rows, np.float64) for key, rows in columns.items()}
 
 
-def _differences(actions: Sequence[Action], old: Mapping[Any, Array], new: Mapping[Any, Array]) -> dict[str, float]:
-    same, gaps, kls = [], [], []
+def _differences(
+    actions: Sequence[Action], old: Mapping[Any, Array], new: Mapping[Any, Array]
+) -> tuple[dict[str, float], str]:
+    """The measures that apply, and the continuous element that differs most. A mean would hide one bad joint."""
+    same, kls = [], []
+    gaps: dict[str, float] = {}
     for action in actions:
         before, after = old[action.path], new.get(action.path)
         if after is None or after.shape != before.shape:
-            raise IncompatibleModelError(f"The new policy has no action like {action.name!r}.")
+            raise IncompatibleModelError(f"It has no action like {action.name!r}.")
         if action.sizes:
             same.append(before == after)
         else:
             low, high = (np.array(each or np.nan, np.float64) for each in (action.low, action.high))
             spread = np.where(high > low, high - low, np.ptp(before, axis=0))  # Unbounded: the range that it used.
-            gaps.append(np.abs(after - before) / np.where(spread > 0, spread, 1))
+            each_gap = np.abs(after - before).mean(axis=0) / np.where(spread > 0, spread, 1)
+            gaps |= {f"{action.name}[{index}]": gap for index, gap in enumerate(each_gap.tolist())}
         p, q = old.get((PROBS, action.path)), new.get((PROBS, action.path))
         if p is not None and q is not None and p.shape == q.shape:
             ratio = np.maximum(p, _SMALLEST_PROBABILITY) / np.maximum(q, _SMALLEST_PROBABILITY)
             kls.append((p * np.log(ratio)).sum(axis=1).mean())
-    results = {"steps": len(old[actions[0].path])}
-    measured = {
-        "agreement": np.hstack(same).all(axis=1).mean() if same else None,
-        "kl": max(0.0, sum(kls)) if kls else None,
-        "distance": np.hstack(gaps).mean() if gaps else None,
-    }
-    return {**results, **{key: float(value) for key, value in measured.items() if value is not None}}
+    results: dict[str, float] = {"steps": len(old[actions[0].path])}
+    if same:
+        results["agreement"] = float(np.hstack(same).all(axis=1).mean())
+    if kls:
+        results["kl"] = max(0.0, float(sum(kls)))
+    if gaps:
+        results["distance"] = max(gaps.values())
+    return results, max(gaps, key=gaps.__getitem__, default="")

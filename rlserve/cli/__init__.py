@@ -2,6 +2,7 @@
 
 import io
 import sys
+import traceback
 import warnings
 from typing import Annotated
 
@@ -46,8 +47,11 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         try:
             app(arguments, prog_name="rlserve")
-        except Error as error:
-            print(f"error: {printable(str(error))}", file=sys.stderr)
+        except (Error, OSError, MemoryError) as error:
+            print(f"error: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
+            sys.exit(COULD_NOT_RUN)
+        except Exception:  # A fault of rlserve's own. Python would exit with 1, which means a failed check.
+            traceback.print_exc()
             sys.exit(COULD_NOT_RUN)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from rlserve.cli.arguments import find_local_modules
-from rlserve_runtime.errors import InputError
+from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.schema import suggest
 
 FOUND_A_FAULT = 1
@@ -34,7 +34,7 @@ def command(
     max_return_drop: Annotated[float | None, _drift_option("as a share of the older return (0.2).")] = None,
     min_agreement: Annotated[float | None, _drift_option("the share of equal discrete actions.")] = None,
     max_kl: Annotated[float | None, _drift_option("mean KL of discrete actions, in nats.")] = None,
-    max_distance: Annotated[float | None, _drift_option("mean gap of continuous actions, over their range.")] = None,
+    max_distance: Annotated[float | None, _drift_option("a continuous element's mean gap, over its range.")] = None,
 ) -> None:
     """Check that each policy is whole, replays here, and fits its caller.
 
@@ -69,9 +69,15 @@ def command(
     waivers = {rule: reason for rule, _, reason in (each.partition("=") for each in waive or ())}
     if env:
         find_local_modules()
-    results = [
-        check(path, against, env=env, drift=drift and settings, strict=strict, waivers=waivers, spec=spec)
-        for path in paths
-    ]
+    results = []
+    try:
+        for path in paths:
+            results.append(
+                check(path, against, env=env, drift=drift and settings, strict=strict, waivers=waivers, spec=spec)
+            )
+    except Error:  # A file that cannot be checked does not hide the faults of those before it.
+        if not all(results):
+            printers[format.lower()](results)
+        raise
     printers[format.lower()](results)
     raise typer.Exit(0 if all(results) else FOUND_A_FAULT)

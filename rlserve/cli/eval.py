@@ -1,4 +1,3 @@
-import math
 import statistics
 import warnings
 from pathlib import Path
@@ -8,7 +7,6 @@ import typer
 
 from rlserve.cli.arguments import Json, PolicyPath, find_local_modules
 from rlserve.cli.output import print_json, printable
-from rlserve_runtime.errors import InputError
 from rlserve_runtime.optional import require_extra
 from rlserve_runtime.policy import file_of, load
 
@@ -34,7 +32,7 @@ def command(
     """
     require_extra("gym", "rlserve eval")
     from rlserve.environments import policy_env
-    from rlserve.evaluation import play
+    from rlserve.evaluation import play, require_playable
     from rlserve.video import Recorder
 
     policy = load(path)
@@ -42,6 +40,7 @@ def command(
     find_local_modules()
     env_id, opened = policy_env(manifest, str(path), env, render=video is not None)
     with opened:
+        require_playable(policy, opened)
         recorder = Recorder(opened, video) if video else None
         played = list(
             play(
@@ -60,8 +59,6 @@ def command(
         warnings.warn(f"{cut} episodes were cut off at {max_steps:,} steps. Raise --max-steps.", stacklevel=1)
 
     returns = [episode.total_reward for episode in played]
-    if not all(map(math.isfinite, returns)):
-        raise InputError(f"{env_id} gave a reward that is NaN or infinite. Fix the environment.")
     result = {
         "env": env_id,
         "episodes": episodes,

@@ -44,7 +44,7 @@ def command(
     if contract:
         from rlserve_runtime.compatibility.compare import contract_of
 
-        keys = ("formats", "control_period", "observations", "actions", "extras")
+        keys = ("formats", "control_period", "observations", "actions", "extras", "defaults")
         stated = schema.plain(contract_of(file.manifest))
         print_json({key: stated[key] for key in keys if key in stated})
         return

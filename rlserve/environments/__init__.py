@@ -1,16 +1,24 @@
 """Gymnasium environments, as training and evaluation see them. Importing this registers the built-in ones."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
 
-from rlserve_runtime.errors import InputError
+from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.manifest import Manifest
 from rlserve_runtime.schema import brief
 
 Env: TypeAlias = gym.Env[Any, Any]
+
+_INTERFACE = (
+    "reset(*, seed, options) must return (obs, info), and step(action) must return "
+    "(obs, reward, terminated, truncated, info), with one number as the reward."
+)
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # It would print to stdout, where results go.
 
@@ -24,7 +32,7 @@ gym.register("rlserve/WheelBandit-v0", f"{__name__}.bandits:WheelBandit")
 
 def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
     """Any Gymnasium id, or `module:Id` to import the module that registers it first."""
-    if not isinstance(env_id, str):
+    if not isinstance(env_id, str) or not env_id:
         raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
     try:
         # Gymnasium's checker only warns. The faults that matter here are errors where they are met.
@@ -32,6 +40,22 @@ def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
         hint = " For your own environment, pass module:Id." * isinstance(error, gym.error.UnregisteredEnv)
         raise InputError(f"Cannot make the environment {brief(env_id)}: {error}{hint}") from error
+
+
+@contextlib.contextmanager
+def blaming_env(when: str) -> Iterator[None]:
+    """Turns whatever an environment raises, or gives that cannot be used, into one error that says where."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{when} the environment went wrong. {error}") from error
+    except Error:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
+        advice = _INTERFACE if ours else f"See {frame.filename}, line {frame.lineno}."
+        raise InputError(f"{when} the environment went wrong. {type(error).__name__}: {error}. {advice}") from error
 
 
 def from_factory(factory: Callable[[], Any]) -> Env:
@@ -44,7 +68,7 @@ def from_factory(factory: Callable[[], Any]) -> Env:
 def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: bool = False) -> tuple[str, Env]:
     """The environment of that id, or else the one that the policy was trained on, and its id."""
     trained_on, arguments = manifest.source.get("env"), manifest.source.get("env_args")
-    env_id = env_id or stored_env_id(trained_on, name)
+    env_id = stored_env_id(trained_on, name) if env_id is None else env_id
     arguments = dict(arguments) if env_id == trained_on and isinstance(arguments, dict) else {}
     return env_id, make_env(env_id, arguments | ({"render_mode": "rgb_array"} if render else {}))
 

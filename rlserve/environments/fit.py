@@ -1,14 +1,13 @@
 """Compares a policy with an environment, by stating the environment as a contract."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlserve.environments import Env
-from rlserve.environments.masks import read_masks
-from rlserve.environments.spaces import control_period, describe_actions, describe_observations
+from rlserve.environments.masks import masked_actions
+from rlserve.environments.spaces import control_period, describe_observations
 from rlserve_runtime.compatibility.compare import against_contract
 from rlserve_runtime.compatibility.report import Finding
 from rlserve_runtime.manifest import Action, Entry, Manifest
@@ -17,9 +16,7 @@ from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec
 
 def against_env(env: Env, manifest: Manifest) -> Iterator[Finding]:
     """Resets the environment once, to see whether it gives masks."""
-    actions = describe_actions(env.action_space)
-    masks = read_masks(env, env.reset(seed=0)[1], actions)
-    actions = tuple(dataclasses.replace(action, masked=action.name in masks) for action in actions)
+    actions = masked_actions(env)
     observations = describe_observations(env.observation_space)
     contract = Spec(
         observations=tuple(ObservationSpec(**keys) for keys in _relied_on(observations, manifest.observations)),

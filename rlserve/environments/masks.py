@@ -1,14 +1,25 @@
 """Finds an environment's action masks, in the forms that environments give them."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rlserve.environments import Env
+from rlserve.environments import Env, blaming_env
+from rlserve.environments.spaces import describe_actions
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import Action
+
+
+def masked_actions(env: Env) -> tuple[Action, ...]:
+    """The environment's actions, marked by whether a reset gives them masks."""
+    actions = describe_actions(env.action_space)
+    with blaming_env("At its first reset"):
+        _, info = env.reset(seed=0)
+        masks = read_masks(env, info, actions)
+    return tuple(dataclasses.replace(action, masked=action.name in masks) for action in actions)
 
 
 def read_masks(env: Env, info: Mapping[str, Any], actions: Sequence[Action]) -> dict[str, Array]:

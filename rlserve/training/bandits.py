@@ -29,7 +29,9 @@ from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import MASK
 
 _THETA, _ROOT = f"{STATISTIC}theta", f"{STATISTIC}covariance_root"
-_QUANTILES = np.array([NormalDist().inv_cdf((i + 0.5) / 32) for i in range(32)], np.float32)
+# 64 cells of a standard normal. They are those of a wider one, so that they reach beyond 4 standard deviations.
+_POINTS = np.array([NormalDist(0, 1.8).inv_cdf((i + 0.5) / 64) for i in range(64)], np.float32)
+_MASSES = np.diff([0, *(NormalDist().cdf(NormalDist(0, 1.8).inv_cdf(i / 64)) for i in range(1, 64)), 1]).astype("f")
 _SMALLEST_CHANCE = 1e-6
 
 
@@ -71,17 +73,17 @@ def network(config: BanditConfig, spaces: Spaces) -> Network:
 def chance_of_being_best(mean: Tensor, stddev: Tensor, mask: Tensor) -> Tensor:
     """For independent Gaussians `[B, arms]`: the chance that each one's draw beats every other allowed one.
 
-    Drawing an arm with these chances is Thompson sampling with a known propensity. Each is averaged over
-    quantiles of the arm's own draw.
+    Drawing an arm with these chances is Thompson sampling with a known propensity. Each is an integral over
+    the arm's own draw.
     """
     arms = mean.shape[1]
-    draws = tf.reshape(mean, [-1, arms, 1, 1]) + tf.reshape(stddev, [-1, arms, 1, 1]) * _QUANTILES[:, None]
+    draws = tf.reshape(mean, [-1, arms, 1, 1]) + tf.reshape(stddev, [-1, arms, 1, 1]) * _POINTS[:, None]
     lead = (draws - tf.reshape(mean, [-1, 1, 1, arms])) / tf.reshape(stddev, [-1, 1, 1, arms])
     lead = tf.clip_by_value(lead, -6.0, 6.0)
     # The log of the normal CDF, by a logistic fit that is within 2e-4 and, unlike erf, smooth in the tails.
     log_wins = -tf.nn.softplus(lead * (-1.5976 - 0.070566 * lead * lead))
     rivals = tf.reshape(mask, [-1, 1, 1, arms]) * (1 - np.eye(arms, dtype=np.float32))[:, None, :]
-    return tf.reduce_mean(tf.exp(tf.reduce_sum(log_wins * rivals, axis=3)), axis=2)
+    return tf.reduce_sum(tf.exp(tf.reduce_sum(log_wins * rivals, axis=3)) * _MASSES, axis=2)
 
 
 def _features(w: Weights, config: BanditConfig, blueprint: Blueprint, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -165,9 +167,9 @@ class NeuralBandit:
         metrics = self._update(self._replay.sample(rng, (config.updates, config.batch_size)), np.float32(learning_rate))
         return dict(metrics) | {"Policy/Learning Rate": learning_rate, "Policy/Epsilon": epsilon}
 
-    def _observe_warmup(self, inputs: Mapping[str, Tensor], rewards: Tensor) -> Tensor:
+    def _observe_warmup(self, inputs: Mapping[str, Tensor], rewards: Tensor) -> None:
         normalizer.observe_inputs(self._variables, inputs)
-        return normalizer.observe(self._variables, "reward", rewards)
+        normalizer.observe(self._variables, "reward", rewards)
 
     def _update_on_batches(self, batches: Mapping[str, Tensor], learning_rate: Tensor) -> Metrics:
         w, head = lookup(self._variables), self._blueprint.heads[0]

@@ -3,18 +3,17 @@
 import contextlib
 import os
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
+from rlserve.training.checkpoint_fit import require_fit
 from rlserve.training.run_folder import files_of
 from rlserve_exporters.tf_graph.saved_model import version_variables
 from rlserve_runtime.engines.tensorflow import readable
-from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError, VersionWarning
+from rlserve_runtime.errors import InputError, InvalidModelError, VersionWarning
 from rlserve_runtime.versions import (
     TRAINER_VARIABLES,
     UNKNOWN_TRAINER_VERSION,
@@ -75,7 +74,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
             if str(stored) != str(self._current):
                 message = f"{prefix} was written by {stored}, but this is {self._current}. Trying to load it."
                 warnings.warn(message, VersionWarning, stacklevel=3)
-            self._require_fit(reader, prefix)
+            require_fit(self, reader, prefix, skip=_BOOKKEEPING)
             status = super().read(str(safe_prefix), options)
         # Restoring overwrote these, and the next save must name the release that makes it.
         self.trainer.assign(self._current.trainer)
@@ -83,33 +82,6 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
             getattr(self, name).assign(value)
         self._restored, self._saves_when_restored = stored, int(self.save_counter)
         return status
-
-    def _require_fit(self, reader: Any, prefix: Path) -> None:
-        """Walks the live objects beside the stored ones, since TensorFlow skips what it cannot match."""
-        nodes = TrackableObjectGraph.FromString(reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")).nodes
-        matched, unmatched = set(), {}
-        queue: deque[tuple[str, Any, Any]] = deque([("", self, nodes[0])])
-        while queue:
-            path, live, node = queue.popleft()
-            if id(live) in matched or (node is None and id(live) in unmatched):
-                continue
-            is_variable = hasattr(live, "assign") and hasattr(live, "shape")
-            if node is None:
-                unmatched[id(live)] = path if is_variable else ""
-            else:
-                matched.add(id(live))
-                if is_variable and node.attributes:
-                    _require_variable_fit(live, reader.get_tensor(node.attributes[0].checkpoint_key), path, prefix)
-            children = {child.local_name: nodes[child.node_id] for child in node.children} if node else {}
-            for name, child in tf.train.TrackableView.children(live).items():
-                if path or name not in _BOOKKEEPING:
-                    queue.append((f"{path}/{name}".lstrip("/"), child, children.get(name)))
-        if missing := [path for key, path in unmatched.items() if path and key not in matched]:
-            raise IncompatibleModelError(
-                f"{prefix} has no value for the variable {missing[0]}"
-                + (f", nor for {len(missing) - 1} more" if missing[1:] else "")
-                + ". Build the model as it was when saved, under the same names."
-            )
 
 
 class Release:
@@ -147,13 +119,3 @@ def stored_release(reader: Any) -> Release:
 def stored_value(reader: Any, name: str) -> Any:
     """A variable at the checkpoint's root, or None."""
     return reader.get_tensor(name + _VALUE) if reader.has_tensor(name + _VALUE) else None
-
-
-def _require_variable_fit(variable: Any, value: Any, path: str, prefix: Path) -> None:
-    stored = tf.convert_to_tensor(value)
-    dtype, shape = tf.as_dtype(variable.dtype), tf.TensorShape(variable.shape)
-    if stored.dtype != dtype or not shape.is_compatible_with(stored.shape):
-        raise IncompatibleModelError(
-            f"The variable {path} is {dtype.name} {shape}, but {prefix} holds {stored.dtype.name} "
-            f"{stored.shape}. Use the network settings that it was trained with."
-        )

@@ -1,20 +1,21 @@
 """Steps a batch of environments with the current policy, for any algorithm."""
 
-import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from rlserve.environments import blaming_env
 from rlserve.environments.bandits import REGRET
 from rlserve.training.actor import Actor
 from rlserve.training.config import MOST_LESSON_EPISODES
 from rlserve.training.statistics import Statistics
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_runtime.arrays import Array, all_finite
-from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.errors import Error
 from rlserve_runtime.manifest import ACTION, NEXT_STATE, STATE
 
 Tensors = dict[str, Array]
@@ -129,12 +130,8 @@ class Collector:
         self._in_lesson[row] = True
 
 
-@contextlib.contextmanager
-def naming_step(step: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"At step {step:,} the environment went wrong. {error}") from error
+def naming_step(step: int) -> AbstractContextManager[None]:
+    return blaming_env(f"At step {step:,}")
 
 
 def _stack(column: tuple[Any, ...]) -> Any:

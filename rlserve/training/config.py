@@ -9,7 +9,7 @@ from importlib import resources
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from rlserve_runtime import schema
-from rlserve_runtime.documents import read_document
+from rlserve_runtime.documents import read_document, without_numpy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.noise import LIMIT
 from rlserve_runtime.schema import Count, Fraction, Natural, NonNegative, Positive, Range, SchemaError
@@ -190,6 +190,13 @@ class BanditConfig(Config):
 AnyConfig = PPOConfig | DQNConfig | BanditConfig
 
 
+# The keys that give the weights their meaning, beyond their shapes. A resumed run cannot change them.
+NETWORK_KEYS = (
+    *("hidden", "activation", "layer_norm", "normalize", "sequences", "memory", "distribution"),
+    *("dueling", "distributional", "return_min", "return_max", "agent"),
+)
+
+
 def config_class(algorithm: object) -> type[AnyConfig]:
     by_name: dict[str, type[AnyConfig]] = {each.algorithm: each for each in get_args(AnyConfig)}
     if not isinstance(algorithm, str) or algorithm.lower() not in by_name:
@@ -221,6 +228,6 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_config(kind: type[AnyConfig], settings: Mapping[str, Any]) -> AnyConfig:
     try:
-        return schema.parse(kind, settings, by_hand=True)
+        return schema.parse(kind, without_numpy(settings), by_hand=True)
     except SchemaError as error:
         raise InputError(f"In the {kind.algorithm} config, {error}") from None

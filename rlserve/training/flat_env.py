@@ -1,6 +1,5 @@
 """An environment in the graph's own terms: flat dicts of tensors, with the masks among the observations."""
 
-import dataclasses
 import math
 import multiprocessing
 import signal
@@ -11,16 +10,17 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from rlserve.environments import Env
+from rlserve.environments import Env, blaming_env
 from rlserve.environments.bandits import REGRET
-from rlserve.environments.masks import read_masks
-from rlserve.environments.spaces import control_period, describe_actions, describe_observations
+from rlserve.environments.masks import masked_actions, read_masks
+from rlserve.environments.spaces import control_period, describe_observations
 from rlserve.training.config import BanditConfig, Config
 from rlserve.training.spaces import Spaces
+from rlserve_exporters.blueprint import Head
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.inputs import write_observation
-from rlserve_runtime.manifest import ACTION, MASK, OBSERVATION, TensorType
+from rlserve_runtime.manifest import ACTION, MASK, OBSERVATION, Action, TensorType
 from rlserve_runtime.schema import suggest
 from rlserve_runtime.structure import layout_of, pack, unpack
 
@@ -28,19 +28,42 @@ EnvFactory = Callable[[], Env]
 
 
 def probe(env: Env, config: Config) -> Spaces:
-    """Tries the environment: resets it to see which actions have masks, and checks what `config` asks of it."""
-    observations, actions = describe_observations(env.observation_space), describe_actions(env.action_space)
+    """Tries the environment for one step, so that a fault shows before anything is written."""
+    observations = describe_observations(env.observation_space)
     for name in (name for lesson in config.lessons for name in lesson.parameters):
         if not env.has_wrapper_attr(name):
             known = [key for key in vars(env.unwrapped) if not key.startswith("_")]
             raise InputError(f"A lesson sets {name!r}, which the environment lacks. {suggest(name, known)}")
-    masks = read_masks(env, env.reset(seed=0)[1], actions)
-    if isinstance(config, BanditConfig) and isinstance(env.action_space, gym.spaces.Discrete):
-        arm = env.action_space.start + (masks["action"].argmax() if masks else 0)
-        if not any(env.step(arm)[2:4]):
-            raise InputError("A bandit's episodes are one step long, but this environment's go on. Train ppo or dqn.")
-    actions = tuple(dataclasses.replace(action, masked=action.name in masks) for action in actions)
-    return Spaces(observations, actions, control_period(env))
+    spaces = Spaces(observations, masked_actions(env), control_period(env))
+    flat = FlatEnv(env, spaces)
+    with blaming_env("On a trial step"):
+        inputs, _ = flat.reset(seed=0)
+        ended = any(flat.step({ACTION + a.tensor: _mild_action(a, inputs) for a in spaces.actions})[2:4])
+    if isinstance(config, BanditConfig) and not ended:
+        raise InputError("A bandit's episodes are one step long, but this environment's go on. Train ppo or dqn.")
+    return spaces
+
+
+def _mild_action(action: Action, inputs: Mapping[str, Array]) -> Array:
+    """Each branch's first allowed choice, or the value nearest to zero."""
+    if not action.sizes:
+        return np.reshape(np.clip(0, *Head(action).bounds), action.shape)
+    branches = np.split(inputs.get(MASK + action.tensor, np.ones(action.choices)), np.cumsum(action.sizes)[:-1])
+    return np.reshape([branch.argmax() for branch in branches] + np.array(action.start), action.shape)
+
+
+def distinct(factory: EnvFactory) -> EnvFactory:
+    """Refuses a function that returns one environment again, which would then play several episodes at once."""
+    made: list[Env] = []
+
+    def make() -> Env:
+        env = factory()
+        if any(env.unwrapped is other for other in made):
+            raise InputError("The env function returned the same environment twice. Make a new one at each call.")
+        made.append(env.unwrapped)
+        return env
+
+    return make
 
 
 class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
@@ -69,7 +92,7 @@ class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Any]:
         while self._parameters:
             self.env.set_wrapper_attr(*self._parameters.popitem())
-        obs, info = self.env.reset(seed=seed, options=options)
+        obs, info = self.env.reset(seed=seed)
         return self._flatten(obs, info, ended=False), {}
 
     def step(self, action: Mapping[str, Array]) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
@@ -87,7 +110,9 @@ class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
             entry, name, dtype = self._observations[position]
             flat[name] = np.empty(entry.shape, dtype)
             write_observation(entry, value, flat[name], ())
-        masks = read_masks(self.env, info, self._spaces.actions) if self._masked else {}
+        masks = read_masks(self.env, info, self._spaces.actions) if self._masked or "action_mask" in info else {}
+        if len(masks) > len(self._masked):
+            raise InputError("It gave a mask that its first reset did not. Give every mask from the start.")
         for action in self._masked:
             mask = masks.get(action.name, np.zeros(action.choices, np.bool_))
             if not np.logical_or.reduceat(mask, np.cumsum((0, *(action.sizes or ())[:-1]))).all():

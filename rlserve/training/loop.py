@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from rlserve.training.checkpoint import opened, stored_value
 from rlserve.training.collector import Collector, naming_step
 from rlserve.training.config import AnyConfig
 from rlserve.training.evaluator import Evaluator
-from rlserve.training.flat_env import EnvFactory, FlatEnv, vectorize
+from rlserve.training.flat_env import EnvFactory, FlatEnv, distinct, vectorize
 from rlserve.training.interrupts import Stopped, deferred_interrupt
 from rlserve.training.progress import Display
 from rlserve.training.run_state import RunState
@@ -27,7 +28,8 @@ from rlserve_runtime.errors import Error
 @dataclass(frozen=True)
 class Job:
     """Attributes:
-    resume_from: The checkpoint to go on from. With None, the folders start afresh.
+    resume_from: The checkpoint to go on from. With None, the run starts afresh.
+    replace: Remove the checkpoints and summaries that are there.
     """
 
     config: AnyConfig
@@ -36,6 +38,7 @@ class Job:
     folder: Path
     summaries: Path
     resume_from: Path | None
+    replace: bool
 
 
 def run(job: Job) -> None:
@@ -47,12 +50,18 @@ def run(job: Job) -> None:
     actor = Actor(state.network, state.variables, config.threads)
     rng = np.random.default_rng([config.seed, start])
     with contextlib.ExitStack() as stack:
-        envs = vectorize(job.factory, job.spaces, config.envs, config.subprocess)
+        factory = distinct(job.factory)
+        envs = vectorize(job.factory if config.subprocess else factory, job.spaces, config.envs, config.subprocess)
         stack.callback(envs.close)
         envs.call("configure", curriculum.parameters(config.lessons, int(state.lesson)))
         evaluator = None
         if config.eval_freq:
-            evaluator = Evaluator(stack.enter_context(FlatEnv(job.factory(), job.spaces)), actor, config)
+            evaluator = Evaluator(stack.enter_context(FlatEnv(factory(), job.spaces)), actor, config)
+            if job.resume_from and (best := run_folder.checkpoint_at(job.folder / run_folder.BEST)):
+                with opened(best) as (_, stored):
+                    weights = {name: stored_value(stored, f"weights/{name}") for name in state.variables}
+                with naming_step(start):
+                    state.best_return = evaluator.mean_return(weights)
 
         # All that could be refused has been tried. Only now may an earlier run be replaced.
         stop_if_asked = stack.enter_context(deferred_interrupt())
@@ -106,8 +115,8 @@ def _iterate(
         with naming_step(step):
             score = evaluator.mean_return(state.read_weights())
         statistics.add({"Evaluation/Return": score})
-        if score >= float(state.best_return):
-            state.best_return.assign(score)
+        if score >= state.best_return:
+            state.best_return = score
             state.save(job.folder / run_folder.BEST, step, keep=1)
     if due(config.save_freq):
         state.save(job.folder, step, config.keep_checkpoints)
@@ -117,13 +126,15 @@ def _iterate(
 
 
 def _prepare_folders(job: Job, state: RunState) -> None:
-    best = job.folder / run_folder.BEST
-    if job.resume_from is None:
-        run_folder.remove_checkpoints(best)
+    try:
+        job.summaries.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=job.summaries).close()
+    except OSError as error:
+        raise Error(f"Cannot write {job.summaries}: {error.strerror}. Choose another place with --dir.") from error
+    if job.replace:
+        run_folder.remove_checkpoints(job.folder / run_folder.BEST)
         run_folder.remove_checkpoints(job.folder)
         remove_summaries(job.summaries)
+    if job.resume_from is None:
         state.save(job.folder, 0, keep=1)
-    elif found := run_folder.checkpoints(best):  # It may be newer than the checkpoint that is resumed.
-        with opened(found[max(found)]) as (_, stored):
-            state.best_return.assign(stored_value(stored, "best_return"))
     atomic.write_bytes(job.folder / "config.json", json.dumps(schema.plain(job.config), indent=2).encode() + b"\n")

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from rlserve.training.weights import STATISTIC, Shape, Variables, Weights, constant, lookup
+from rlserve.training.weights import STATISTIC, Shape, Variables, Weights, constant
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.manifest import OBSERVATION, Entry
 
-CLIP = 10.0
-"""Normalised observations and scaled rewards stay within this many standard deviations."""
+_CLIP = 10.0  # In standard deviations.
 
 
 def moments(w: Weights, name: str, shape: Shape) -> tuple[Tensor, Tensor]:
@@ -23,11 +22,17 @@ def moments(w: Weights, name: str, shape: Shape) -> tuple[Tensor, Tensor]:
 
 def normalize(w: Weights, name: str, x: Tensor) -> Tensor:
     mean, stddev = moments(w, name, tuple(x.shape[1:]))
-    return tf.clip_by_value((x - mean) / stddev, -CLIP, CLIP)
+    return tf.clip_by_value((x - mean) / stddev, -_CLIP, _CLIP)
 
 
-def observe(variables: Variables, name: str, batch: Tensor) -> Tensor:
-    """Merges `batch` into the moments of that name (Chan et al., 1979). Returns the new standard deviation."""
+def magnitude(w: Weights, name: str) -> Tensor:
+    """The root mean square of a number. Its spread alone would blow up one that is large but steady."""
+    mean, stddev = moments(w, name, ())
+    return tf.sqrt(mean * mean + stddev * stddev)
+
+
+def observe(variables: Variables, name: str, batch: Tensor) -> None:
+    """Merges `batch` into the moments of that name (Chan et al., 1979)."""
     stored = [variables[f"{STATISTIC}{name}_{part}"] for part in ("count", "mean", "variance")]
     count, mean, variance = (tf.cast(variable, tf.float64) for variable in stored)
     rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *mean.shape])
@@ -36,7 +41,6 @@ def observe(variables: Variables, name: str, batch: Tensor) -> Tensor:
     variance = (1 - share) * variance + share * batch_variance + share * (1 - share) * shift * shift
     for variable, value in zip(stored, (count + rows.shape[0], mean + share * shift, variance), strict=True):
         variable.assign(tf.cast(value, tf.float32))
-    return moments(lookup(variables), name, ())[1]
 
 
 def observe_inputs(variables: Variables, inputs: Mapping[str, Tensor]) -> None:

@@ -42,7 +42,7 @@ def network(config: PPOConfig, spaces: Spaces) -> Network:
             x = tf.concat([x, h], axis=1)
         parameters, values = _actor_and_critic(w, config, blueprint, x)
         # The critic learns in scaled rewards. The policy file reports the environment's own.
-        scale = normalizer.moments(w, "return", ())[1]
+        scale = normalizer.magnitude(w, "return")
         return outputs | parameters | {"value": tf.reshape(values[:, :1], [-1]) * scale}
 
     return Network(blueprint, step)
@@ -72,8 +72,7 @@ class PPO:
         self._read = reader(variables)
         self._assess = compiled(self._assess_steps, jit=False)
         self._scales = {
-            name: compiled(functools.partial(normalizer.observe, self._variables, name), jit=False)
-            for name in ("return", "curiosity_return")
+            name: compiled(functools.partial(self._rescale, name), jit=False) for name in ("return", "curiosity_return")
         }
         self._update = compiled(self._update_epochs, config.jit)
 
@@ -109,7 +108,7 @@ class PPO:
             scale = self._scales["return"](
                 returns.running_returns(rewards, ended, config.gamma, self._returns_so_far[0])
             )
-            rewards = np.clip(rewards / scale, -normalizer.CLIP, normalizer.CLIP)
+            rewards = rewards / scale
         streams = [advantages(0, rewards, rollout.terminated)]
         metrics = {"Policy/Extrinsic Value Estimate": values[..., 0].mean() * scale}
         if config.curiosity:
@@ -127,6 +126,10 @@ class PPO:
         if self._blueprint.state:  # A sequence goes on from the state that its first step had when acting.
             batch[STATE + MEMORY] = batch[STATE + MEMORY][:, :1]
         return batch, metrics
+
+    def _rescale(self, name: str, sums: Tensor) -> Tensor:
+        normalizer.observe(self._variables, name, sums)
+        return normalizer.magnitude(lookup(self._variables), name)
 
     def _assess_steps(self, steps: Mapping[str, Tensor], following: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The acting policy's parameters, log-probabilities and values, for steps `[N, ...]` in any order."""

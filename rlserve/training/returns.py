@@ -32,7 +32,7 @@ def advantages(
 
 
 def running_returns(rewards: Array, ended: Array, gamma: float, so_far: Array) -> Array:
-    """The discounted sum of each episode's rewards up to each step. Their spread is the reward scale.
+    """The discounted sum of each episode's rewards up to each step. Their size is the reward scale.
 
     Args:
         so_far: `[envs]`, the sums that the last rollout ended on. It is updated for the next.

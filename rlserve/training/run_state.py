@@ -6,13 +6,14 @@ from pathlib import Path
 import tensorflow as tf
 
 from rlserve.training import algorithms, run_folder
-from rlserve.training.config import AnyConfig
+from rlserve.training.config import NETWORK_KEYS, AnyConfig
 from rlserve.training.network import create_variables
 from rlserve.training.spaces import Spaces
-from rlserve.training.stored_run import encode_run, run_checkpoint
+from rlserve.training.stored_run import encode_run, read_run, run_checkpoint
 from rlserve.training.weights import reader
+from rlserve_runtime import schema
 from rlserve_runtime.arrays import all_finite
-from rlserve_runtime.errors import Error
+from rlserve_runtime.errors import Error, IncompatibleModelError
 
 
 class RunState:
@@ -22,13 +23,14 @@ class RunState:
         self.read_weights = reader(self.variables)
         self.learner = algorithms.build_learner(config, self.network, self.variables)
         self.step = tf.Variable(0, dtype=tf.int64, trainable=False)
-        self.best_return = tf.Variable(-math.inf, dtype=tf.float64, trainable=False)
+        self.best_return = -math.inf  # Not stored: a resumed run measures it again, as its evaluation may differ.
         self.lesson = tf.Variable(0, trainable=False)
         description = tf.Variable("", trainable=False)
-        counters = {"step": self.step, "best_return": self.best_return, "lesson": self.lesson}
+        counters = {"step": self.step, "lesson": self.lesson}
         self._checkpoint = run_checkpoint(weights=self.variables, run=description, **counters, **self.learner.saved)
         if resume_from:
             self._checkpoint.read(resume_from).expect_partial()
+            _require_same_network(read_run(resume_from).config, config)
             self.lesson.assign(min(int(self.lesson), max(0, len(config.lessons) - 1)))
         description.assign(encode_run(config, spaces))
 
@@ -43,3 +45,13 @@ class RunState:
             self._checkpoint.write(str(prefix))
         except tf.errors.OpError as error:
             raise OSError(error.message) from error
+
+
+def _require_same_network(trained: AnyConfig, config: AnyConfig) -> None:
+    before, after = schema.plain(trained), schema.plain(config)
+    for key in NETWORK_KEYS:
+        if before.get(key) != after.get(key):
+            raise IncompatibleModelError(
+                f"The run was trained with {key} = {before[key]!r}, and its weights mean nothing with {after[key]!r}. "
+                "Resume without that setting, or start another --run-id."
+            )

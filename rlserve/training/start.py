@@ -63,6 +63,8 @@ def train(
     stored = _stored_run(folder, kind) if resume else None
     base = schema.plain(stored.config) if stored else preset(kind.algorithm, given.get("env"))
     settled = build_config(kind, merged(base, given))
+    if callable(env) and given.get("env_args"):
+        raise InputError("env_args are for a Gymnasium id. With an env function, pass them inside it.")
     factory = env if callable(env) else _factory(settled, given, folder if resume else None)
     spaces = _probe(factory, settled)
     if stored and dataclasses.replace(stored.spaces, control_period=spaces.control_period) != spaces:
@@ -78,12 +80,12 @@ def train(
     with run_folder.claimed(folder):
         _check_folder(folder, resume, force)  # Again, now that no other trainer can change the answer.
         resume_from = run_folder.find_checkpoint(folder) if resume else None
-        loop.run(loop.Job(settled, spaces, factory, folder, Path(dir, "summaries", run_id), resume_from))
+        loop.run(loop.Job(settled, spaces, factory, folder, Path(dir, "summaries", run_id), resume_from, force))
     return folder
 
 
 def _check_folder(folder: Path, resume: bool, force: bool) -> None:
-    found = run_folder.checkpoints(folder)
+    found = run_folder.checkpoints(folder) or (not resume and run_folder.checkpoints(folder / run_folder.BEST))
     if resume and not found:
         raise InputError(f"{folder} has no checkpoint to resume. Check --run-id and --dir, or leave out --resume.")
     if found and not (resume or force):

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlserve_runtime import handover, snapshot
 from rlserve_runtime.decision import Decision
+from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor
 from rlserve_runtime.handover import StateChoice
 from rlserve_runtime.noise import AgentId, Lookahead, agent_keys
@@ -89,6 +90,15 @@ class Agent:
         executor, report = handover.checked_successor(self._executor, new, self._options.extras, waivers)
         vars(self).update(vars(restore_agent(executor, self._snapshot(), state)))
         return report
+
+    def __copy__(self, memo: object = None) -> "Agent":
+        """A copy goes on by itself, with the same noise. A shallow one would share this one's buffers."""
+        return restore_agent(self._executor, self._snapshot(), None)
+
+    __deepcopy__ = __copy__
+
+    def __reduce__(self) -> Any:
+        raise InputError("An agent cannot be pickled. Store snapshot(), and give it to policy.restore().")
 
     def __repr__(self) -> str:
         return f"<rlserve.Agent id={self.id!r} seed={self._seed} t={self._t} policy={self._policy_id}>"

@@ -4,8 +4,11 @@ import codecs
 import json
 import os
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rlserve_runtime.errors import InputError
 
@@ -33,6 +36,18 @@ def read_document(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InputError(f"The {what} {path} must hold keys and values, not a {type(document).__name__}.")
     return document
+
+
+def without_numpy(value: Any) -> Any:
+    """A document written in Python, with flat lists for arrays and plain numbers for numpy's."""
+    if isinstance(value, Mapping):
+        return {key: without_numpy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_numpy(item) for item in value]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return (array.ravel() if array.ndim else array).tolist()
+    return value
 
 
 def _decode(data: bytes) -> str:

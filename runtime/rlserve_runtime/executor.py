@@ -133,10 +133,10 @@ def _disagreement(file: PolicyFile, name: str, described: object, declared: obje
 
 
 @contextlib.contextmanager
-def engine_errors(name: str) -> Iterator[None]:
+def engine_errors(name: str, advice: str = "Export it again.") -> Iterator[None]:
     try:
         yield
     except Error:
         raise
     except Exception as error:  # The engines' own errors share no base class but this one.
-        raise InvalidModelError(f"{name} has a graph that cannot run: {error}. Export it again.") from error
+        raise InvalidModelError(f"{name} has a graph that cannot run: {error}. {advice}") from error

@@ -77,7 +77,7 @@ class Group:
                 Its `ids` are the agents at fault.
         """
         if ids is None:
-            acting, rows, knobs, seeds = self._ids, None, self._knobs, self._seeds
+            acting, rows, knobs, seeds = self._ids, None, self._knobs, self._seeds.copy()
         else:
             acting, rows = self._find(ids)
             knobs, seeds = self._knobs, self._seeds[rows]
@@ -106,7 +106,10 @@ class Group:
                 a group, whose members go on with their own seed, `t`, knobs and state.
             state: For a snapshot that another policy made, as in `Policy.restore`.
         """
-        if isinstance(ids, bytes | bytearray | memoryview):
+        is_snapshot = isinstance(ids, bytes | bytearray | memoryview)
+        if t if is_snapshot else state is not None:
+            raise InputError("t is for new agents, and state is for a snapshot. Pass only the one that applies.")
+        if is_snapshot:
             self._take_in(snapshot.decode(ids), state)
         else:
             new = tuple(map(noise.checked_id, _listed(ids)))
@@ -133,6 +136,15 @@ class Group:
         executor, report = handover.checked_successor(self._executor, new, self._options.extras, waivers)
         vars(self).update(vars(restore_group(executor, self._snapshot(None), state)))
         return report
+
+    def __copy__(self, memo: object = None) -> "Group":
+        """A copy goes on by itself, with the same noise. A shallow one would share this one's buffers."""
+        return restore_group(self._executor, self._snapshot(None), None)
+
+    __deepcopy__ = __copy__
+
+    def __reduce__(self) -> Any:
+        raise InputError("A group cannot be pickled. Store snapshot(), and give it to policy.restore().")
 
     def __repr__(self) -> str:
         return f"<rlserve.Group of {len(self)} seed={self._seed} policy={self._executor.manifest.id}>"
@@ -213,7 +225,6 @@ class Group:
         """Row i of each of these, and of the stepper's state, belongs to agent `ids[i]`."""
         self._ids, self._records, self._keys, self._knobs = ids, records, keys, knobs
         self._t, self._seeds = records["t"], records["seed"].copy()
-        self._seeds.flags.writeable = False  # Every decision of the whole group shares it.
 
     def _find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
         """The ids as plain ints and strings, and their rows."""

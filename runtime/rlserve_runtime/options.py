@@ -39,6 +39,8 @@ class Options:
 
 
 def wishes_of(deterministic: bool, temperature: Any, epsilon: Any, extras: Iterable[str]) -> Wishes:
+    if deterministic not in (True, False):
+        raise InputError(f"deterministic is {brief(deterministic)}, but must be True or False.")
     knobs = [
         None if given is None else float(checked_knob(name, given, None))
         for name, given in (("temperature", temperature), ("epsilon", epsilon))

@@ -11,10 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-import numpy as np
-
 from rlserve_runtime import schema
-from rlserve_runtime.documents import read_document
+from rlserve_runtime.documents import read_document, without_numpy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import Defaults, DType, Int32
 from rlserve_runtime.schema import Aliases, Bound, Count, Natural, Positive, SchemaError
@@ -43,6 +41,10 @@ class EntrySpec:
     labels: tuple[str, ...] | None = None
     units: tuple[str, ...] | None = None
 
+    def __post_init__(self) -> None:
+        if math.inf in (self.low or ()) or -math.inf in (self.high or ()):
+            raise SchemaError("low is inf or high is -inf, which leaves no value. Swap their signs.")
+
     def lists(self, size: int) -> dict[str, Any]:
         """The per-element keys that were given, spelt as a manifest spells them."""
         given = {key: getattr(self, key) for key in ("sizes", "start", "low", "high", "units")}
@@ -65,6 +67,7 @@ class ObservationSpec(EntrySpec):
 class ActionSpec(EntrySpec):
     kind: Literal["discrete", "continuous"] | None = None
     masked: bool | None = None
+    probabilities: bool | None = None
     distribution: Literal["deterministic", "gaussian", "tanh_gaussian", "beta"] | None = None
     stddev: tuple[Positive, ...] | str | None = None
     log_stddev: tuple[float, ...] | str | None = None
@@ -84,6 +87,7 @@ class StateSpec:
 @dataclass(frozen=True, kw_only=True)
 class Spec:
     """Attributes:
+    recurrent: False if the application keeps no state between decisions.
     formats: The model formats that the application reads.
     trainer_version: A range, such as ">=1.2,<2".
     waivers: The reason for each rule, by id, whose findings are accepted.
@@ -94,6 +98,7 @@ class Spec:
     extras: tuple[str, ...] = ()
     defaults: Defaults = field(default_factory=Defaults)
     control_period: Positive | None = None
+    recurrent: bool | None = None
     formats: tuple[Count, ...] | None = None
     trainer: str | None = None
     trainer_version: str | None = None
@@ -118,19 +123,8 @@ def read_spec(source: SpecSource, what: str = "spec") -> Spec:
     """From a TOML or JSON file, or from the same keys in a dict, where numpy arrays may stand for lists."""
     if not isinstance(source, Mapping | str | os.PathLike):
         raise InputError(f"A {what} is a path or a dict, not a {type(source).__name__}.")
-    document = _without_numpy(source) if isinstance(source, Mapping) else read_document(source, what)
+    document = without_numpy(source) if isinstance(source, Mapping) else read_document(source, what)
     try:
         return schema.parse(Spec, document, by_hand=True)
     except SchemaError as error:
         raise InputError(f"In the {what}{'' if isinstance(source, Mapping) else f' {source}'}, {error}") from None
-
-
-def _without_numpy(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _without_numpy(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_without_numpy(item) for item in value]
-    if hasattr(value, "__array__"):
-        array = np.asarray(value)
-        return (array.ravel() if array.ndim else array).tolist()
-    return value

@@ -128,6 +128,8 @@ def test_a_saved_model_replaces_an_earlier_export_but_nothing_else(exported, tmp
         rlserve.export(model, earlier, spec, format="savedmodel")
     with pytest.raises(rlserve.InputError, match="is a folder"):
         rlserve.export(model, earlier, spec)
+    with pytest.raises(rlserve.InputError, match="not an earlier export"):
+        rlserve.export(model, earlier / "notes.txt", spec)
     with pytest.raises(rlserve.Error, match="Cannot write"):
         rlserve.export(model, earlier / "notes.txt" / "p.onnx", spec)
 

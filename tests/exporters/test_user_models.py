@@ -119,7 +119,7 @@ def test_a_spec_moves_the_robots_bookkeeping_into_the_file(tmp_path, format):
         decision = agent.act(proprio)
         np.testing.assert_allclose(decision.action, np.minimum(last * 0.5 + [0.1, 0.2], 0.6), atol=1e-5)
     np.testing.assert_allclose(decision.extras["params__joints"][1], np.exp([-1, -2]), rtol=1e-6)
-    assert policy.manifest["actions"][0]["low"] == [None, None]
+    assert policy.manifest["actions"][0]["low"] == pytest.approx([-0.4, -0.3])
 
 
 def test_entries_that_share_an_output_take_its_columns_in_order(tmp_path):
@@ -145,6 +145,7 @@ def counting():
     ("model", "message"),
     [
         (lambda: lambda x: x + tf.random.normal(tf.shape(x)), "draws random numbers"),
+        (lambda: lambda x: tf.squeeze(x * 2), "has no fixed shape"),
         (counting, "changes its own variables"),
         (lambda: lambda x: x - tf.reduce_mean(x, axis=0), "rows influence one another"),
         (lambda: lambda x: tf.math.digamma(x * x + 1), "standard ONNX lacks: Digamma"),
@@ -181,3 +182,41 @@ def test_a_model_that_cannot_be_shipped_faithfully_is_refused(tmp_path, model, m
 def test_a_wrong_spec_names_the_key_and_the_fix(tmp_path, change, message):
     with pytest.raises(rlserve.InputError, match=message):
         rlserve.export(lambda x: {"logits": x * 2}, tmp_path / "p.onnx", DISCRETE | change)
+
+
+def test_a_model_that_ends_in_a_softmax_is_refused_until_the_spec_says_so(tmp_path):
+    with pytest.raises(rlserve.InvalidModelError, match="probabilities = true"):
+        load(tmp_path, tf.nn.softmax, DISCRETE)
+    policy = load(tmp_path, tf.nn.softmax, DISCRETE | {"actions": [{"sizes": 3, "probabilities": True}]})
+    probs = policy.agent(extras="probs__action").act(np.log([1, 6, 3])).extras["probs__action"]
+    np.testing.assert_allclose(probs, [0.1, 0.6, 0.3], atol=1e-6)
+
+
+def test_the_id_follows_edges_attributes_and_outputs_but_not_the_trace(tmp_path):
+    def policy_id(slope=0.1, order=1, source="a"):
+        @tf.function(autograph=False)
+        def model(x):
+            return {"a": tf.subtract(*[x, tf.nn.leaky_relu(x, slope)][::order]), "b": x * x}
+
+        return load(tmp_path, model, DISCRETE | {"actions": [{"sizes": 3, "source": source}]}).manifest["id"]
+
+    assert len({policy_id(), policy_id(), policy_id(slope=0.3), policy_id(order=-1), policy_id(source="b")}) == 4
+
+
+@pytest.mark.parametrize(
+    ("keys", "low", "high"),
+    [
+        (
+            {"distribution": "deterministic", "clip": 1, "scale": [0.5, -2, 1], "high": 1.5},
+            [-0.5, -2, -1],
+            [0.5, 1.5, 1],
+        ),
+        ({"distribution": "tanh_gaussian", "stddev": 1, "offset": 1}, [0] * 3, [2] * 3),
+        ({"distribution": "tanh_gaussian", "stddev": 1, "low": -0.1, "high": 0.3}, [-0.1] * 3, [0.3] * 3),
+    ],
+)
+def test_the_manifest_has_the_range_that_an_action_can_reach(tmp_path, keys, low, high):
+    policy = load(tmp_path, lambda x: x, DISCRETE | {"actions": [keys]})
+    assert (policy.manifest["actions"][0]["low"], policy.manifest["actions"][0]["high"]) == (low, high)
+    reached = policy.group(2, deterministic=True).act([[-99] * 3, [99] * 3]).action
+    np.testing.assert_allclose(np.sort(reached, axis=0), [low, high], atol=1e-6)

@@ -144,6 +144,7 @@ def test_any_layout_of_the_same_numbers_gives_the_same_decision(loaded, convert)
         ("ten_classes", {"t": 0.5}, "t is 0.5"),
         ("ten_classes", {"extras": ["probs_action"]}, "Did you mean 'probs__action'"),
         ("ten_classes", {"deterministic": True, "temperature": 1}, "not both"),
+        ("ten_classes", {"deterministic": "false"}, "must be True or False"),
         ("gaussian", {"epsilon": 0.1}, "no discrete action"),
         ("deterministic", {"temperature": 1}, "no distribution"),
     ],

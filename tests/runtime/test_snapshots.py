@@ -1,3 +1,4 @@
+import copy
 import hashlib
 import struct
 
@@ -211,3 +212,12 @@ def test_a_thousand_agents_go_through_a_hundred_swaps_and_each_acts_as_it_would_
         if choice == "reset":
             state = np.zeros((1000, 12 if name == "wider" else 8), np.float32)
     assert 20 < refused < 80
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_goes_on_by_itself(loaded, duplicate):
+    for original in (loaded("recurrent").agent(0), loaded("recurrent").group(2, 0)):
+        before = under_way(original, np.random.default_rng(0)).snapshot()
+        other = under_way(duplicate(original), np.random.default_rng(1))
+        assert original.snapshot() == before
+        assert under_way(original, np.random.default_rng(1)).snapshot() == other.snapshot()

@@ -1,7 +1,7 @@
 """Traces a network's step into a graph, checks that it is a pure function, and names it."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -60,16 +60,15 @@ def require_pure(network: Traced) -> None:
 def policy_id(network: Traced, blueprint: Blueprint) -> str:
     """A digest of the ops, weights and description, which is the same for both file formats."""
     function = network.get_concrete_function()
-    # Only what a node computes counts. Names carry counters that differ from one trace to the next.
-    ops = (
-        node.op.encode() + (node.attr["value"].SerializeToString() if node.op == "Const" else b"")
-        for node in _nodes(network)
-    )
+    graph = function.graph.as_graph_def()
+    library = {each.signature.name: each for each in graph.library.function}
+    outputs = [*sorted(function.structured_outputs), *(tensor.name for tensor in function.outputs)]
+    structure = _structure(graph.node, [], outputs, library)
     constants = [tensor for tensor in function.captured_inputs if tensor.dtype != tf.resource]
     weights = (tf.io.serialize_tensor(each).numpy() for each in (*variables_of(network), *constants))
     description = blueprint.manifest().to_json() + repr(blueprint.heads)
     digest = hashlib.sha256(description.encode())
-    for part in (*sorted(ops), *weights):
+    for part in (structure, *weights):
         digest.update(part)
     return digest.hexdigest()[:16]
 
@@ -79,6 +78,30 @@ def variables_of(network: Traced) -> list[Tensor]:
     function = network.get_concrete_function()
     order = {id(handle): position for position, handle in enumerate(function.captured_inputs)}
     return sorted(function.variables, key=lambda variable: order.get(id(variable.handle), len(order)))
+
+
+def _structure(nodes: Sequence[Any], arguments: list[str], outputs: list[str], library: Mapping[str, Any]) -> bytes:
+    """A digest of ops, attributes and edges. Names carry counters that vary, so positions stand for them."""
+    positions = {name: str(i) for i, name in enumerate([*arguments, *(node.name for node in nodes)])}
+
+    def edge(reference: str) -> bytes:
+        name, _, port = reference.partition(":")
+        return f"{positions.get(name, name)}:{port},".encode()
+
+    def body(name: str) -> bytes:
+        function = library[name]
+        results = [function.ret[each.name] for each in function.signature.output_arg]
+        return _structure(function.node_def, [each.name for each in function.signature.input_arg], results, library)
+
+    digest = hashlib.sha256(b"".join(map(edge, outputs)))
+    for node in nodes:
+        digest.update(b"".join([node.op.encode(), *(edge(each) for each in node.input if not each.startswith("^"))]))
+        for key, value in sorted(node.attr.items()):
+            if functions := [each.name for each in (value.func, *value.list.func) if each.name]:
+                digest.update(b"".join(map(body, functions)))
+            elif not key.startswith("_") and key != "config_proto":  # Those say how to run it, not what it is.
+                digest.update(key.encode() + value.SerializeToString(deterministic=True))
+    return digest.digest()
 
 
 def _nodes(network: Traced) -> Iterator[Any]:

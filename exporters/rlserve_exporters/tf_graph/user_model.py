@@ -25,6 +25,8 @@ _RESERVED = ("log_prob", "noise", "temperature", "epsilon", *VERSION_VARIABLES)
 
 def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
     """The model's step with rlserve's tensor names, and its blueprint."""
+    if isinstance(model, keras.Layer) and not model.built:
+        raise InputError("The model has not been built, so it has no weights. Build it, and then load or train them.")
     declared = _declared_inputs(model, spec)
     shapes = {key: tuple(each.shape[1:]) for key, each in declared.items() if None not in each.shape[1:]}
     feeds = wiring.plan_feeds(spec, shapes)
@@ -44,6 +46,13 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
 
     traced = tf.function(run, autograph=False).get_concrete_function(batched_specs(types))
     outputs = _output_shapes(traced.structured_outputs[0])
+    wanted = {*spec.extras, *(each.next for each in spec.state), *(each.source or each.name for each in spec.actions)}
+    for key in traced.structured_outputs[0].keys() - outputs.keys():
+        if key in wanted or not outputs:
+            raise InvalidModelError(
+                f"The model's output {key!r} has no fixed shape beyond its batch axis. "
+                "Give tf.squeeze an axis, or state the shape with tf.ensure_shape."
+            )
     taps = wiring.plan_taps(spec, feeds, outputs)
     extras = {name: outputs[wiring.require_key("output", name, outputs)] for name in spec.extras if _is_own(name)}
 
@@ -207,6 +216,8 @@ def _output_shapes(outputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 def _parameters(tap: wiring.Tap, outputs: Mapping[str, Tensor]) -> list[Tensor]:
     width, whole = tap.head.width, _flat(outputs[tap.source])
     columns = whole if tap.count == whole.shape[1] else whole[:, tap.start : tap.start + tap.count]
+    if tap.spec.probabilities:
+        return [tf.math.log(tf.maximum(columns, 1e-30))]
     if tap.count == 2 * width:
         return [columns[:, :width], columns[:, width:]]
     spread = tap.spec.stddev or tap.spec.log_stddev

@@ -31,6 +31,8 @@ def is_contract(source: object) -> bool:
 
 def read_contract(source: SpecSource) -> Spec:
     """A spec serves too: the keys that only an exporter can use are passed over."""
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx":
+        raise InputError(f"{source} is a policy, not a contract. Make one with `rlserve inspect --contract`.")
     spec = read_spec(source, "contract")
     contract = dataclasses.replace(
         spec,
@@ -72,6 +74,8 @@ def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
             yield found(Rule.KNOB_REMOVED, f"defaults.{knob}", default)
         elif not same_number(default, new.knobs[knob]):
             yield found(Rule.DEFAULT_CHANGED, f"defaults.{knob}", default, new.knobs[knob])
+    if contract.recurrent is False and new.state:
+        yield found(Rule.STATE_NOT_ACCEPTED, "state", None, new.state_shapes)
     if contract.formats is not None and new.model_format_version not in contract.formats:
         yield found(Rule.FORMAT_NOT_ACCEPTED, "model_format_version", contract.formats, new.model_format_version)
     if contract.trainer not in (None, new.source.get("trainer")):
@@ -149,6 +153,6 @@ def _version_range(contract: Spec) -> Any:
 
     text = contract.trainer_version.strip()
     try:
-        return SpecifierSet(f"=={text}" if text[:1].isdigit() else text)
+        return SpecifierSet(text if text.startswith(tuple("<>=!~")) else f"=={text}")
     except InvalidSpecifier:
         raise InputError(f"The contract's trainer_version, {text!r}, is not a range such as '>=1.2,<2'.") from None

@@ -29,7 +29,7 @@ class Rule(Enum):
 
     # Checkpoints.
     CHECKPOINT_DAMAGED = "breaking", "The checkpoint is not whole.", "Copy it again, or use an earlier one."
-    CHECKPOINT_NOT_RESUMABLE = "breaking", "This trainer cannot resume it.", "Use the release that wrote it."
+    CHECKPOINT_NOT_RESUMABLE = "breaking", "This trainer cannot resume it.", "Use the trainer that wrote it."
     CHECKPOINT_VERSION_DIFFERS = (
         "warning",
         "Another trainer release wrote the checkpoint.",
@@ -100,7 +100,7 @@ class Rule(Enum):
     EXTRA_REMOVED = "breaking", "An extra went away.", "Stop asking for it, or waive this if nothing does."
     EXTRA_SHAPE_CHANGED = "breaking", "An extra has another shape.", "Update the code that reads it."
     EXTRA_ADDED = "note", "There is a new extra.", _NOTHING
-    KNOB_REMOVED = "breaking", "Setting this knob is now an error.", "Stop setting it, or waive this if nothing does."
+    KNOB_REMOVED = "breaking", "Setting this knob above 0 is now an error.", "Waive this if no call does."
     DEFAULT_CHANGED = (
         "warning",
         "The policy explores differently unless told.",
@@ -110,6 +110,11 @@ class Rule(Enum):
         "warning",
         "The policy became recurrent.",
         "Keep an agent for each episode and reset it. `decide` refuses this policy.",
+    )
+    STATE_NOT_ACCEPTED = (
+        "breaking",
+        "The policy is recurrent, but the application keeps no state.",
+        "Keep an agent for each episode, or train without memory.",
     )
     STATE_CHANGED = "warning", "Running agents' state cannot carry over.", 'Swap or restore with `state="reset"`.'
     STATE_FITS = (
@@ -139,7 +144,8 @@ class Rule(Enum):
     AGREEMENT_LOW = "breaking", "The two policies choose the same discrete action too rarely.", _RETRAIN
     KL_HIGH = "breaking", "The two policies' action probabilities are too far apart.", _RETRAIN
     DISTANCE_HIGH = "breaking", "The two policies' continuous actions are too far apart.", _RETRAIN
-    DRIFT_NOT_MEASURED = "breaking", "The two policies cannot play the same inputs.", "Fix the other findings first."
+    EPISODES_CUT_OFF = "warning", "Episodes were cut off, so the returns are partial.", "Raise `--max-steps`."
+    DRIFT_NOT_MEASURED = "breaking", "The two policies could not both play.", "Fix the cause that is named."
 
     WAIVER_UNUSED = "note", "A waiver matches no finding.", "Remove it, or it will hide the next such change."
 

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from scipy import special
 
 import rlserve
-from tests.support.envs import Spaces
+from tests.support.envs import Spaces, Spoiled
 from tests.support.inputs import batch
 
 
@@ -90,7 +90,7 @@ def test_a_recording_may_have_masks_and_resets_for_a_recurrent_policy(exported, 
         ({"obs": np.zeros((3, 10)), "resets": np.zeros(3)}, "Did you mean 'reset'"),
         ({"obs": np.zeros((3, 10)), "reset": np.zeros(2)}, "one row for every step"),
         ({"obs": np.zeros((0, 10))}, "one row for every step"),
-        ({"obs": np.zeros((3, 9))}, r"must have shape \(10,\)"),
+        ({"obs": np.zeros((3, 9))}, r"step 0 of .*steps\.npz.* must have shape \(10,\)"),
     ],
 )
 def test_a_wrong_recording_is_an_error(exported, tmp_path, arrays, message):
@@ -134,3 +134,23 @@ def test_against_an_environment(exported, changes, expected):
         return env
 
     assert rules(rlserve.check(exported("arm"), env=make)) == expected
+
+
+def test_one_inverted_joint_among_many_is_caught_and_named(tmp_path):
+    spec = {"observations": [{"shape": 12}], "actions": [{"distribution": "deterministic", "low": -1, "high": 1}]}
+    signs = np.where(np.arange(12) == 7, -1, 1).astype(np.float32)
+    old, new = (rlserve.export(m, tmp_path / n, spec) for n, m in (("a", lambda x: x), ("b", lambda x: x * signs)))
+    np.savez(tmp_path / "steps.npz", np.full((5, 12), 0.25))
+    (finding,) = rlserve.check(new, old, drift={"observations": tmp_path / "steps.npz"}).findings
+    assert (finding.rule, finding.new, "action[7]" in finding.message) == ("DISTANCE_HIGH", 0.25, True)
+
+
+def test_returns_that_are_nan_or_partial_do_not_pass_quietly(cartpole):
+    report = rlserve.check(
+        cartpole, cartpole, env=lambda: Spoiled(5, lambda o, r, *rest: (o, np.nan, *rest)), drift=True
+    )
+    assert (report.ok, rules(report)) == (False, ["DRIFT_NOT_MEASURED"])
+    assert rules(rlserve.check(cartpole, cartpole, drift={"max_steps": 5})) == ["EPISODES_CUT_OFF"]
+    assert {"SHAPE_CHANGED", "DRIFT_NOT_MEASURED"} < set(
+        rules(rlserve.check(cartpole, cartpole, env="Pendulum-v1", drift=True))
+    )

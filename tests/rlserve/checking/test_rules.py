@@ -1,5 +1,6 @@
 """One change at a time to a real export, with the rule that it breaks and the command's exit status."""
 
+import hashlib
 import json
 import tomllib
 
@@ -74,6 +75,7 @@ SPEC_CHANGES = [
     (top(extras=["value", "h"]), "EXTRA_ADDED", 0),
     (top(defaults={"temperature": 0.5}), "DEFAULT_CHANGED", 0),
     (top(state=[]), "STATE_CHANGED", 0),
+    (key("actions", 0, clip=1, scale=0.5), "ACTION_BOUNDS_NARROWED", 0),
     (top(metadata={"robot": "B"}), "", 0),
     (key("actions", 0, stddev=0.1), "", 0),
 ]
@@ -136,6 +138,8 @@ def test_a_file_alone(cli, exported, tmp_path, edit, expected):
         (key("actions", 0, labels=["left", "right"]), "KEY_MISSING", 1),
         (key("observations", 0, labels=None, units=None, shape=None, name=None), "", 0),
         (key("observations", 0, shape=None, low=[-1, -1], high=None), "SHAPE_CHANGED", 1),
+        (top(recurrent=False), "STATE_NOT_ACCEPTED", 1),
+        (lambda contract: contract["defaults"].update(epsilon=1), "DEFAULT_CHANGED", 0),
         (top(formats=[2, 3]), "FORMAT_NOT_ACCEPTED", 1),
         (top(trainer="rlserve"), "TRAINER_NOT_ACCEPTED", 1),
         (top(trainer_version=">=0.1,<1"), "TRAINER_VERSION_OUT_OF_RANGE", 1),
@@ -154,7 +158,7 @@ def test_a_changed_contract_in_check_and_in_load(cli, exported, tmp_path, change
     if status:
         with pytest.raises(rlserve.IncompatibleModelError, match=expected):
             rlserve.load(exported("arm"), expect=contract)
-    else:
+    elif expected != "DEFAULT_CHANGED":
         assert rlserve.load(exported("arm"), expect=tmp_path / "contract").manifest["control_period"] == 0.02
 
 
@@ -210,6 +214,8 @@ def test_a_contract_as_people_save_it_reads_like_a_clean_one(cartpole, tmp_path,
     [
         ({"observations": [{"lables": ["a"]}]}, r"observations\[0\].lables.* Did you mean 'labels'"),
         ({"control_periods": 1}, "Did you mean 'control_period'"),
+        ({"trainer_version": ""}, "not a range"),
+        ({"actions": [{"low": float("inf")}]}, "leaves no value"),
         ({}, "asks for nothing"),
         ({"trainer_version": "new"}, "not a range"),
         ({"extras": "value", "waivers": {"UNIT_CHANGED": "x"}}, "Did you mean 'UNITS_CHANGED'"),
@@ -221,3 +227,12 @@ def test_a_contract_as_people_save_it_reads_like_a_clean_one(cartpole, tmp_path,
 def test_a_wrong_contract_is_an_error_and_never_a_pass(exported, contract, message):
     with pytest.raises(rlserve.InputError, match=message):
         rlserve.check(exported("arm"), contract)
+
+
+def test_a_pruned_graph_that_acts_wrongly_and_a_policy_loaded_unchecked_both_fail(exported):
+    data = exported("gaussian").read_bytes()
+    broken = data.replace(b'"when":{"temperature":0.0}', b'"when":{"temperature":1.0}')
+    assert rlserve.check(rlserve.load(broken, verify=False)).findings[0].rule == "FILE_DAMAGED"
+    recorded = rlserve.load(data).manifest["sha256"].encode()
+    resealed = broken.replace(recorded, hashlib.sha256(broken.replace(recorded, b"0" * 64)).hexdigest().encode())
+    assert rlserve.check(resealed).findings[0].rule == "REPLAY_FAILED"

@@ -75,3 +75,31 @@ def test_export_cannot_guess_the_network_behind_a_users_checkpoint(tmp_path):
     path = rlserve.Checkpoint(trainer="mine", model=network()).save(tmp_path / "a")
     with pytest.raises(rlserve.InputError, match="does not describe its network"):
         rlserve.export(path, tmp_path / "p.onnx")
+
+
+def test_weights_that_keras_would_silently_drop_are_refused(tmp_path):
+    class Lazy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.head = keras.layers.Dense(2)
+
+        def call(self, x):
+            return self.head(x)
+
+    built, shorter = Lazy(), keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)])
+    built(np.zeros((1, 3)))
+    for saved, live in ((built, Lazy()), (network(), shorter)):
+        path = rlserve.Checkpoint(trainer="mine", model=saved).save(tmp_path / "a")
+        with pytest.raises(rlserve.IncompatibleModelError, match="which the model lacks"):
+            rlserve.Checkpoint(trainer="mine", model=live).restore(path)
+    with pytest.raises(rlserve.InputError, match="has not been built"):
+        rlserve.export(Lazy(), tmp_path / "p.onnx", SPEC | {"observations": [{"shape": 3}]})
+
+
+def test_a_bare_model_restores_from_a_compiled_one(tmp_path):
+    trained, bare = network(), network()
+    trained.compile("adam", "mse", metrics=["mae"], jit_compile=False)
+    trained.train_on_batch(np.ones((2, 3)), np.ones((2, 2)))
+    path = rlserve.Checkpoint(trainer="mine", model=trained).save(tmp_path / "a")
+    rlserve.Checkpoint(trainer="mine", model=bare).restore(path).expect_partial()
+    np.testing.assert_array_equal(bare.get_weights()[0], trained.get_weights()[0])

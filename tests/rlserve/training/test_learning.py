@@ -149,3 +149,14 @@ def test_curiosity_fades_as_its_models_learn_and_stays_out_of_the_export(tmp_pat
     assert any(name.startswith("curiosity/") for name in stored(tmp_path / "models/ppo"))
     assert policy.manifest["extras"] == ["params__action", "probs__action", "value"]
     assert policy.manifest["source"]["env_args"] == {"nearest": 1}
+
+
+def test_reward_scaling_keeps_a_small_difference_between_large_rewards(tmp_path):
+    class Generous(Treadmill):
+        def step(self, action):
+            return 0, 10.0 + action, True, False, {}
+
+    decision = (
+        train_and_load(tmp_path, "ppo", lambda: Generous(True), steps=4096, **QUICK).agent(0, extras="value").act(0)
+    )
+    assert (decision.action, decision.log_prob, decision.extras["value"]) == pytest.approx((1, 0, 11), abs=0.1)

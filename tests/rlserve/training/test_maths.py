@@ -6,6 +6,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from rlserve.training import layers, normalizer, returns, weights
 from rlserve.training.bandits import chance_of_being_best
@@ -114,3 +115,9 @@ def test_thompson_chances_are_close_to_sampling_the_posteriors(seed):
     winners = np.where(mask, rng.normal(mean, stddev, (100_000, 4)), -np.inf).argmax(axis=1)
     chances = chance_of_being_best(*(tf.constant([each], tf.float32) for each in (mean, stddev, mask)))[0] * mask
     np.testing.assert_allclose(chances / np.sum(chances), np.bincount(winners, minlength=4) / 100_000, atol=0.025)
+
+
+def test_thompson_keeps_exploring_uncertain_arms_that_are_far_behind():
+    mean, stddev = tf.constant([[2.2] + [0] * 49]), tf.constant([[0.01] + [1] * 49])
+    chances = chance_of_being_best(mean, stddev, tf.ones_like(mean))[0].numpy()
+    assert chances[0] / np.sum(chances) == pytest.approx(stats.norm.cdf(2.2) ** 49, abs=0.025)

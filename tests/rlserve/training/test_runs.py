@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import signal
@@ -75,6 +76,19 @@ def test_an_existing_run_is_replaced_only_by_force_and_only_if_the_new_one_can_s
         ({"force": True, "env": "CartPol-v1"}, "Cannot make the environment"),
         ({"resume": True, "steps": 999, "hidden": [9]}, r"variable weights/actor_0_kernel is float32 \(4, 9\)"),
         ({"resume": True, "steps": 999, "env": "Acrobot-v1"}, "spaces or masks are not those"),
+        ({"resume": True, "steps": 999, "activation": "relu"}, "trained with activation = 'tanh'"),
+        ({"force": True, "env": lambda: Spoiled(1, lambda obs, *rest: (obs[:3], *rest))}, r"trial step.* shape \(3,\)"),
+        (
+            {"force": True, "env": lambda: Spoiled(1, lambda *results: results[:4])},
+            "must return .*terminated, truncated",
+        ),
+        ({"force": True, "env": lambda: Spoiled(1, lambda *results: 1 / 0)}, r"ZeroDivisionError.*test_runs\.py, line"),
+        (
+            {"force": True, "env": lambda: Spoiled(1, lambda *r: (*r[:4], {"action_mask": [1, 0]}))},
+            "first reset did not",
+        ),
+        ({"force": True, "env": functools.cache(Aim)}, "same environment twice"),
+        ({"force": True, "env": Aim, "env_args": {"bias": 1}}, "env_args are for a Gymnasium id"),
         ({"resume": True, "run_id": "other"}, "no checkpoint to resume"),
         ({"run_id": "../up"}, "plain folder name"),
     ]:
@@ -82,7 +96,11 @@ def test_an_existing_run_is_replaced_only_by_force_and_only_if_the_new_one_can_s
             tiny(tmp_path, **settings)
     assert contents(tmp_path) == before
 
-    tiny(tmp_path, force=True)
+    for file in run.glob("ckpt-*"):
+        file.unlink()
+    with pytest.raises(rlserve.InputError, match="already exists"):  # Its best checkpoint is still there.
+        tiny(tmp_path)
+    tiny(tmp_path, force=True, seed=np.int64(1))
     assert (list(run_folder.checkpoints(run)), run_folder.checkpoints(run / "best")) == ([0, 64], {})
     assert list(curves(run)["Losses/Loss"]) == [64]
     assert (run / "notes.txt").exists()
@@ -227,14 +245,14 @@ def test_lessons_advance_on_reward_or_progress_and_a_resumed_run_keeps_its_place
 
 def test_the_best_checkpoint_outlives_later_ones_and_a_resume(tmp_path):
     class Fading(Aim):
-        """Evaluations score 0, 100, then less and less."""
+        """The second checkpoint scores best, and does so again when the resumed run tries it."""
 
         def reset(self, *, seed=None, options=None):
             if seed is not None and seed >= 2**31:
                 self.bias = next(scores)
             return super().reset(seed=seed)
 
-    scores = iter([0, 100, 50, 40, 30, 20])
+    scores = iter([0, 100, 50, 40, 100, 30, 20])
     run = tiny(tmp_path, Fading, steps=128, save_freq=32, keep_checkpoints=1, eval_freq=32, eval_episodes=1)
     rlserve.train("ppo", Fading, dir=tmp_path, resume=True, steps=192)
 
