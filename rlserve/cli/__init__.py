@@ -6,7 +6,7 @@ import traceback
 import warnings
 from typing import Annotated
 
-import typer
+import click
 
 from rlserve.cli import bench, check, eval, export, inspect, train
 from rlserve.cli.output import printable
@@ -15,21 +15,12 @@ from rlserve_runtime.versions import READABLE_FORMATS, RELEASE
 
 COULD_NOT_RUN = 2
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (train, export, inspect, check, eval, bench):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+_VERSION = f"%(prog)s %(version)s (reads model format {', '.join(map(str, READABLE_FORMATS))})"
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"rlserve {RELEASE} (reads model format {', '.join(map(str, READABLE_FORMATS))})")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
+@click.group(commands=[module.command for module in (train, export, inspect, check, eval, bench)])
+@click.version_option(RELEASE, message=_VERSION)
+def app() -> None:
     """Ship a reinforcement-learning policy as one file that acts the same everywhere.
 
     \b
@@ -46,7 +37,13 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
-            app(arguments, prog_name="rlserve")
+            app(arguments, prog_name="rlserve", standalone_mode=False, max_content_width=120)
+            sys.exit(0)
+        except click.ClickException as error:
+            error.show()
+            sys.exit(COULD_NOT_RUN)
+        except click.Abort:  # Ctrl-C. Left to itself, click would exit with 1.
+            sys.exit(COULD_NOT_RUN)
         except (Error, OSError, MemoryError) as error:
             print(f"error: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
             sys.exit(COULD_NOT_RUN)

@@ -2,12 +2,13 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-PolicyPath = Annotated[Path, typer.Argument(metavar="FILE", help="An ONNX policy, or a SavedModel folder.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+PATH = click.Path(path_type=Path, readable=False)  # The code that opens a path has the better message.
+
+policy_path = click.argument("path", metavar="FILE", type=PATH)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def find_local_modules() -> None:

@@ -1,10 +1,11 @@
 import time
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Any
 
+import click
 import numpy as np
-import typer
 
-from rlserve.cli.arguments import Json, PolicyPath
+from rlserve.cli.arguments import as_json, policy_path
 from rlserve.cli.output import print_json, printable, table
 from rlserve_runtime import reference
 from rlserve_runtime.manifest import OBSERVATION, Manifest
@@ -12,17 +13,16 @@ from rlserve_runtime.policy import Policy, file_of, load
 from rlserve_runtime.structure import layout_of, pack
 
 
+@click.command("bench")
+@policy_path
+@click.option("--batch", metavar="N", type=click.IntRange(1), multiple=True, default=[1, 64, 4096], show_default=True)
+@click.option("--device", metavar="D", default="cpu", help="cpu or auto.")
+@click.option("--engine", metavar="E", default="auto", help="onnxruntime, tensorflow or auto.")
+@click.option("--threads", metavar="N", type=int, default=1, help="Threads for one call.")
+@click.option("--seconds", metavar="S", type=click.FloatRange(0), default=1.0, help="Time for each batch size.")
+@as_json
 def command(
-    path: PolicyPath,
-    batch: Annotated[
-        list[int] | None,
-        typer.Option(min=1, metavar="N", help="May be repeated. The default is 1, 64 and 4096."),
-    ] = None,
-    device: Annotated[str, typer.Option(metavar="D", help="cpu or auto.")] = "cpu",
-    engine: Annotated[str, typer.Option(metavar="E", help="onnxruntime, tensorflow or auto.")] = "auto",
-    threads: Annotated[int, typer.Option(min=1, metavar="N", help="Threads for one call.")] = 1,
-    seconds: Annotated[float, typer.Option(min=0, metavar="S", help="Time for each batch size.")] = 1.0,
-    as_json: Json = False,
+    path: Path, batch: tuple[int, ...], device: str, engine: str, threads: int, seconds: float, as_json: bool
 ) -> None:
     """Time `act`, with all its checks: p50, p99 and decisions per second.
 
@@ -32,7 +32,7 @@ def command(
     """
     policy = load(path, device=device, engine=engine, threads=threads)
     manifest = file_of(policy).manifest
-    results = [_measure(policy, manifest, rows, seconds) for rows in batch or (1, 64, 4096)]
+    results = [_measure(policy, manifest, rows, seconds) for rows in batch]
     if as_json:
         print_json({"device": policy.device, "engine": policy.engine, "threads": threads, "results": results})
         return

@@ -1,44 +1,47 @@
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
-from rlserve.cli.arguments import find_local_modules
+from rlserve.cli.arguments import PATH, find_local_modules
 from rlserve_runtime.errors import Error, InputError
-from rlserve_runtime.schema import suggest
 
 FOUND_A_FAULT = 1
 
 
-def _drift_option(text: str, metavar: str = "X") -> Any:
-    return typer.Option(metavar=metavar, help=f"With --drift: {text}")
-
-
+@click.command("check")
+@click.argument("paths", metavar="FILE...", type=PATH, nargs=-1, required=True)
+@click.option("--against", metavar="OLD_OR_CONTRACT", type=PATH, help="An older policy, or a contract.")
+@click.option("--env", metavar="ID", help="A Gymnasium id that it must fit.")
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+@click.option("--waive", metavar="RULE=REASON", multiple=True, help="Accept a rule's findings. May be repeated.")
+@click.option("--format", type=click.Choice(["text", "json", "junit", "github"], case_sensitive=False), default="text")
+@click.option("--spec", metavar="FILE", type=PATH, help="The spec to export a checkpoint with.")
+@click.option("--drift", is_flag=True, help="Compare its behaviour with the older policy's, as set below.")
+@click.option("--observations", metavar="FILE.npz", type=PATH, help="Recorded observations to play.")
+@click.option("--episodes", metavar="N", type=int, help="Episodes for each policy (20).")
+@click.option("--seed", metavar="S", type=int, help="The first episode's seed (0).")
+@click.option("--max-steps", metavar="N", type=int, help="Where to cut an episode off (10000).")
+@click.option("--max-return-drop", metavar="X", type=float, help="As a share of the older return (0.2).")
+@click.option("--min-agreement", metavar="X", type=float, help="The share of equal discrete actions.")
+@click.option("--max-kl", metavar="X", type=float, help="The mean KL of discrete actions, in nats.")
+@click.option("--max-distance", metavar="X", type=float, help="A continuous element's mean gap, over its range.")
 def command(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Policies, runs or checkpoints.")],
-    against: Annotated[
-        Path | None, typer.Option(metavar="OLD_OR_CONTRACT", help="An older policy, or a contract.")
-    ] = None,
-    env: Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id that it must fit.")] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
-    waive: Annotated[
-        list[str] | None, typer.Option(metavar="RULE=REASON", help="Accept a rule's findings. May be repeated.")
-    ] = None,
-    format: Annotated[str, typer.Option(metavar="text|json|junit|github", help="How to report.")] = "text",
-    spec: Annotated[Path | None, typer.Option(metavar="FILE", help="The spec to export a checkpoint with.")] = None,
-    drift: Annotated[bool, typer.Option("--drift", help="Compare its behaviour with the older policy's.")] = False,
-    observations: Annotated[Path | None, _drift_option("recorded observations to play.", "FILE.npz")] = None,
-    episodes: Annotated[int | None, _drift_option("episodes for each policy (20).", "N")] = None,
-    seed: Annotated[int | None, _drift_option("the first episode's seed (0).", "S")] = None,
-    max_steps: Annotated[int | None, _drift_option("where to cut an episode off (10000).", "N")] = None,
-    max_return_drop: Annotated[float | None, _drift_option("as a share of the older return (0.2).")] = None,
-    min_agreement: Annotated[float | None, _drift_option("the share of equal discrete actions.")] = None,
-    max_kl: Annotated[float | None, _drift_option("mean KL of discrete actions, in nats.")] = None,
-    max_distance: Annotated[float | None, _drift_option("a continuous element's mean gap, over its range.")] = None,
+    paths: tuple[Path, ...],
+    against: Path | None,
+    env: str | None,
+    strict: bool,
+    waive: tuple[str, ...],
+    format: str,
+    spec: Path | None,
+    drift: bool,
+    **drift_flags: Any,
 ) -> None:
     """Check that each policy is whole, replays here, and fits its caller.
 
-    The exit status is 0 if all do, 1 if one does not, and 2 if the check could not run.
+    A FILE may also be a training run or a checkpoint. The exit status is 0 if all pass, 1 if one does
+    not, and 2 if the check could not run.
 
     \b
     Example:
@@ -54,19 +57,10 @@ def command(
         "junit": reports.print_junit,
         "github": reports.print_github,
     }
-    if format.lower() not in printers:
-        raise InputError(f"There is no format named {format!r}. {suggest(format, printers)}")
-    given = {"observations": observations, "episodes": episodes, "seed": seed, "max_steps": max_steps}
-    limits = {
-        "max_return_drop": max_return_drop,
-        "min_agreement": min_agreement,
-        "max_kl": max_kl,
-        "max_distance": max_distance,
-    }
-    settings = {key: value for key, value in {**given, **limits}.items() if value is not None}
+    settings = {key: value for key, value in drift_flags.items() if value is not None}
     if settings and not drift:
         raise InputError(f"--{next(iter(settings)).replace('_', '-')} has no effect without --drift. Add it.")
-    waivers = {rule: reason for rule, _, reason in (each.partition("=") for each in waive or ())}
+    waivers = {rule: reason for rule, _, reason in (each.partition("=") for each in waive)}
     if env:
         find_local_modules()
     results = []
@@ -77,7 +71,7 @@ def command(
             )
     except Error:  # A file that cannot be checked does not hide the faults of those before it.
         if not all(results):
-            printers[format.lower()](results)
+            printers[format](results)
         raise
-    printers[format.lower()](results)
-    raise typer.Exit(0 if all(results) else FOUND_A_FAULT)
+    printers[format](results)
+    sys.exit(0 if all(results) else FOUND_A_FAULT)

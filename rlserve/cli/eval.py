@@ -1,28 +1,33 @@
 import statistics
 import warnings
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from rlserve.cli.arguments import Json, PolicyPath, find_local_modules
+from rlserve.cli.arguments import PATH, as_json, find_local_modules, policy_path
 from rlserve.cli.output import print_json, printable
 from rlserve_runtime.optional import require_extra
 from rlserve_runtime.policy import file_of, load
 
 
+@click.command("eval")
+@policy_path
+@click.option("--env", metavar="ID", help="A Gymnasium id. The default is the one that it was trained on.")
+@click.option("--episodes", metavar="N", type=click.IntRange(1), default=20, show_default=True)
+@click.option("--seed", metavar="S", type=click.IntRange(0), default=0, help="Episode i is reset with seed S + i.")
+@click.option("--deterministic", is_flag=True, help="Do not sample.")
+@click.option("--max-steps", metavar="N", type=click.IntRange(1), default=100_000, help="Cut an episode off here.")
+@click.option("--video", metavar="FILE.gif", type=PATH, help="Record the first episode.")
+@as_json
 def command(
-    path: PolicyPath,
-    env: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="A Gymnasium id. The default is the one it was trained on."),
-    ] = None,
-    episodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many to play.")] = 20,
-    seed: Annotated[int, typer.Option(min=0, metavar="S", help="Episode i is reset with seed S + i.")] = 0,
-    deterministic: Annotated[bool, typer.Option("--deterministic", help="Do not sample.")] = False,
-    max_steps: Annotated[int, typer.Option(min=1, metavar="N", help="Cut an episode off here.")] = 100_000,
-    video: Annotated[Path | None, typer.Option(metavar="FILE.gif", help="Record the first episode.")] = None,
-    as_json: Json = False,
+    path: Path,
+    env: str | None,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    max_steps: int,
+    video: Path | None,
+    as_json: bool,
 ) -> None:
     """Play episodes through the runtime, and report the mean return and its spread.
 

@@ -1,19 +1,20 @@
 from pathlib import Path
-from typing import Annotated, Any
 
-import typer
+import click
 
+from rlserve.cli.arguments import PATH
 from rlserve.cli.output import file_size, printable
+from rlserve_exporters.destination import Format
 from rlserve_runtime.policy_file import read_policy_file
 
 
-def command(
-    run: Annotated[Path, typer.Argument(metavar="RUN_OR_CHECKPOINT", help="Such as models/ppo.")],
-    out: Annotated[Path, typer.Option("--out", "-o", metavar="OUT", help="The file or folder to write.")],
-    format: Annotated[str, typer.Option(metavar="onnx|savedmodel", help="One file, or a folder.")] = "onnx",
-    spec: Annotated[Path | None, typer.Option(metavar="FILE", help="Labels, units, control period.")] = None,
-    best: Annotated[bool, typer.Option("--best", help="Take the best checkpoint, not the last.")] = False,
-) -> None:
+@click.command("export")
+@click.argument("run", metavar="RUN_OR_CHECKPOINT", type=PATH)
+@click.option("--out", "-o", metavar="OUT", type=PATH, required=True, help="The file or folder to write.")
+@click.option("--format", type=click.Choice(["onnx", "savedmodel"], case_sensitive=False), default="onnx")
+@click.option("--spec", metavar="FILE", type=PATH, help="Labels, units and the control period.")
+@click.option("--best", is_flag=True, help="Take the best checkpoint, not the last.")
+def command(run: Path, out: Path, format: Format, spec: Path | None, best: bool) -> None:
     """Turn a checkpoint into a policy file, proved against TensorFlow.
 
     \b
@@ -22,7 +23,6 @@ def command(
     """
     from rlserve.exporting import export
 
-    chosen: Any = format.lower()
-    file = read_policy_file(export(run, out, spec, format=chosen, checkpoint="best" if best else None))
+    file = read_policy_file(export(run, out, spec, format=format, checkpoint="best" if best else None))
     step = file.manifest.source["step"]
     print(printable(f"Wrote {out} ({file_size(file.size)}): policy {file.manifest.id}, from step {step:,}."))

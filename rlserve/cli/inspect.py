@@ -1,10 +1,10 @@
 import json
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from pathlib import Path
 
-import typer
+import click
 
-from rlserve.cli.arguments import Json, PolicyPath
+from rlserve.cli.arguments import as_json, policy_path
 from rlserve.cli.output import file_size, print_json, printable, table
 from rlserve_runtime import schema
 from rlserve_runtime.manifest import (
@@ -28,11 +28,11 @@ _PARAMETERS = {
 }
 
 
-def command(
-    path: PolicyPath,
-    as_json: Json = False,
-    contract: Annotated[bool, typer.Option("--contract", help="Print a contract to commit, as JSON.")] = False,
-) -> None:
+@click.command("inspect")
+@policy_path
+@as_json
+@click.option("--contract", is_flag=True, help="Print a contract to commit, as JSON.")
+def command(path: Path, as_json: bool, contract: bool) -> None:
     """Show a policy's inputs, outputs, versions and size.
 
     \b

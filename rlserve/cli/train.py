@@ -1,32 +1,38 @@
 import sys
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
-from rlserve.cli.arguments import find_local_modules
+from rlserve.cli.arguments import PATH, find_local_modules
 from rlserve.cli.output import printable
 from rlserve_runtime.errors import InputError
 
 
+@click.command("train")
+@click.argument("algorithm", metavar="ppo|dqn|bandit")
+@click.option("--env", metavar="ID", help="A Gymnasium id, or module:Id.")
+@click.option("--steps", metavar="N", type=int, help="Environment steps in the whole run.")
+@click.option("--seed", metavar="S", type=int, help="The default is 0.")
+@click.option("--run-id", metavar="ID", help="The default is the algorithm's name.")
+@click.option("--config", metavar="FILE", type=PATH, help="Settings, as TOML or JSON.")
+@click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One setting. May be repeated.")
+@click.option("--save-freq", metavar="N", type=int, help="Steps between checkpoints, and statistics with them.")
+@click.option("--summary-freq", metavar="N", type=int, help="Steps between further statistics.")
+@click.option("--resume", is_flag=True, help="Go on from the last checkpoint.")
+@click.option("--force", is_flag=True, help="Replace a run that has this id.")
+@click.option("--dir", metavar="FOLDER", type=PATH, default=".", help="Where models/ and summaries/ go.")
 def command(
-    algorithm: Annotated[str, typer.Argument(help="ppo, dqn or bandit.")],
-    env: Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id, or module:Id.")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Environment steps in the whole run.")] = None,
-    seed: Annotated[int | None, typer.Option(metavar="S", help="The default is 0.")] = None,
-    run_id: Annotated[str | None, typer.Option(metavar="ID", help="The default is the algorithm's name.")] = None,
-    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings, as TOML or JSON.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")
-    ] = None,
-    save_freq: Annotated[
-        int | None, typer.Option(metavar="N", help="Steps between checkpoints, and statistics with them.")
-    ] = None,
-    summary_freq: Annotated[int | None, typer.Option(metavar="N", help="Steps between statistics.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace a run that has this id.")] = False,
-    dir: Annotated[Path, typer.Option(metavar="FOLDER", help="Where models/ and summaries/ go.")] = Path(),
+    algorithm: str,
+    env: str | None,
+    run_id: str | None,
+    config: Path | None,
+    settings: tuple[str, ...],
+    resume: bool,
+    force: bool,
+    dir: Path,
+    **flags: int | None,
 ) -> None:
     """Train a policy into models/RUN_ID.
 
@@ -39,9 +45,8 @@ def command(
     from rlserve.training.run_folder import checkpoints
     from rlserve.training.start import train
 
-    flags = {"steps": steps, "seed": seed, "save_freq": save_freq, "summary_freq": summary_freq}
     given = {key: value for key, value in flags.items() if value is not None}
-    chosen = merged(read_settings(config), *map(_setting, settings or ()), given)
+    chosen = merged(read_settings(config), *map(_setting, settings), given)
     folder = dir / "models" / (config_class(algorithm).algorithm if run_id is None else run_id)
     before = checkpoints(folder) if resume else None
     find_local_modules()

@@ -229,7 +229,8 @@ class Group:
     def _find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
         """The ids as plain ints and strings, and their rows."""
         listed = _listed(ids)
-        if not set(map(type, listed)) <= {int, str}:  # True and 1.0 would find agent 1.
+        integers = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1
+        if not integers and not set(map(type, listed)) <= {int, str}:  # True and 1.0 would find agent 1.
             listed = tuple(map(noise.checked_id, listed))
         try:
             rows = np.fromiter(map(self._rows.__getitem__, listed), np.intp, len(listed))

@@ -4,6 +4,7 @@
 bits of `draw(draw(draw(seed, id), t), j)`, centred in their cell so that 0 and 1 never occur.
 """
 
+import functools
 import hashlib
 import os
 from collections.abc import Sequence
@@ -19,8 +20,11 @@ AgentId = int | str
 LIMIT = 2**53
 """Seeds, integer ids and decision numbers stay below this, so that JavaScript holds them exactly."""
 
-_GAMMA, _MIX_1, _MIX_2 = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
-_30, _27, _31, _41 = map(np.uint64, (30, 27, 31, 41))
+# Arrays, since numpy converts a scalar operand on every call.
+_GAMMA, _MIX_1, _MIX_2, _30, _27, _31, _41 = (
+    np.array(each, np.uint64) for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 30, 27, 31, 41)
+)
+_HALF, _CELL = np.array(0.5, np.float32), np.array(2.0**-23, np.float32)
 
 _AHEAD_STEPS = 256
 _AHEAD_VALUES = 32_768  # Few enough to stay in cache, and to keep the call that makes them short.
@@ -49,7 +53,7 @@ def checked_id(agent_id: object) -> AgentId:
 
 def draw(key: Array, index: Array) -> Array:
     """SplitMix64 over uint64 arrays, which broadcast."""
-    z = _scramble(key, index)
+    z = _scramble(key + (index * _GAMMA + _GAMMA))
     z ^= z >> _31
     return z
 
@@ -66,16 +70,20 @@ def agent_keys(seed: int | Array, ids: Sequence[AgentId]) -> Array:
 def uniforms(keys: Array, t: Array, columns: int) -> Array:
     """float32 noise `[..., columns]` for agent keys and int64 decision numbers, which broadcast."""
     # SplitMix64's last xor-shift leaves the top 31 bits alone, and only 23 are kept.
-    z = _scramble(draw(keys, t.view(np.uint64))[..., None], np.arange(columns, dtype=np.uint64))
+    z = _scramble(draw(keys, t.view(np.uint64))[..., None] + _column_steps(columns))
     z >>= _41
     noise: Array = z.astype(np.int32).astype(np.float32)
-    noise += np.float32(0.5)
-    noise *= np.float32(2.0**-23)
+    noise += _HALF
+    noise *= _CELL
     return noise
 
 
-def _scramble(key: Array, index: Array) -> Array:
-    z: Array = key + (index * _GAMMA + _GAMMA)
+@functools.cache
+def _column_steps(columns: int) -> Array:
+    return np.arange(1, columns + 1, dtype=np.uint64) * _GAMMA
+
+
+def _scramble(z: Array) -> Array:
     z ^= z >> _30
     z *= _MIX_1
     z ^= z >> _27

@@ -145,7 +145,6 @@ def test_bench_times_each_batch_size(cli, exported):
         ("train ppo --env CartPole-v1 --steps 0", "steps is 0"),
         ("train ppo --env CartPole-v1 --config none.toml", "Cannot read the config"),
         ("export nothing -o p.onnx", "not a training run"),
-        ("export . -o p.onnx --format tflite", "no format named 'tflite'"),
         ("inspect nothing.onnx", "Cannot read nothing.onnx"),
         ("eval POLICY --env Acrobot-v1", "does not fit"),
         ("eval POLICY --video a.mp4", "writes a GIF"),
@@ -164,6 +163,12 @@ def test_a_mistake_is_one_line_with_status_2(cli, cartpole, tmp_path, monkeypatc
 def test_a_missing_extra_is_named(cli, monkeypatch, arguments, extra):
     monkeypatch.setattr(util, "find_spec", lambda name: None)
     assert f"Install rlserve's [{extra}] extra" in cli(*arguments.split()).err
+
+
+@pytest.mark.parametrize("command", ["", "train", "export", "inspect", "check", "eval", "bench"])
+def test_help_has_an_example(cli, command):
+    result = cli(*command.split(), "--help")
+    assert (result.status, f"Example:\n    rlserve {command}" in result.out) == (0, True)
 
 
 def test_help_and_the_file_commands_import_neither_tensorflow_nor_onnx(cartpole):

@@ -65,7 +65,7 @@ def test_no_format_lets_a_label_start_a_line_or_reach_the_terminal(cli, argument
     [
         ("nothing.onnx", "Cannot read nothing.onnx"),
         ("--against nothing.toml", "Cannot read the contract"),
-        ("--format xml", "no format named"),
+        ("--format xml", "'xml' is not one of"),
         ("--drift", "Pass the older one"),
         ("--max-kl 1", "--max-kl has no effect without --drift"),
         ("--waive UNITS_CHANGED", "no reason"),
