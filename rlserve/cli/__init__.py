@@ -4,7 +4,6 @@ import io
 import sys
 import traceback
 import warnings
-from typing import Annotated
 
 import click
 
