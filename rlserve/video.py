@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from pathlib import Path
 
 import gymnasium as gym
@@ -20,6 +21,8 @@ class Recorder:
     def __init__(self, env: Env, path: Path) -> None:
         if path.suffix.lower() != ".gif":
             raise InputError(f"--video writes a GIF, but {path} is not named like one. End the name in .gif.")
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # Drawing needs no screen, and SDL complains of none.
+            os.environ.setdefault(driver, "dummy")
         self._env, self._path = env, path
         fps = env.metadata.get("render_fps") or 30
         self._stride = math.ceil(fps / _FASTEST_FPS)

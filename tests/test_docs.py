@@ -51,7 +51,6 @@ def test_examples_run(page, given_files, cli, tmp_path, monkeypatch):
         shutil.copytree(given_files, tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     namespace = {}
     for language, code in blocks(page):
         if language == "python":

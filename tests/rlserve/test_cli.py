@@ -110,8 +110,7 @@ def test_eval_reports_what_a_plain_loop_gets(cli, cartpole):
     assert (result["mean_return"], result["std_return"]) == pytest.approx((np.mean(returns), np.std(returns)))
 
 
-def test_eval_records_a_gif_and_says_when_it_cuts_an_episode_off(cli, cartpole, tmp_path, monkeypatch):
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+def test_eval_records_a_gif_and_says_when_it_cuts_an_episode_off(cli, cartpole, tmp_path):
     result = cli("eval", cartpole, "--episodes", 2, "--max-steps", 30, "--video", tmp_path / "pole.gif")
     assert "warning: 2 episodes were cut off" in result.err
     with Image.open(tmp_path / "pole.gif") as gif:
