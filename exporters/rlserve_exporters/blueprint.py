@@ -136,11 +136,13 @@ class Head:
 
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
-    """Attributes:
-    extras: The network's own further outputs, such as `value`.
-    temperature, epsilon: The defaults, where the policy has a use for the knob.
-    reads_masks: The network takes the `mask__X` inputs too.
-    typical: The mean and stddev of float observations by name, if known, to choose test inputs by.
+    """A policy's entries, heads and state, from which its manifest follows.
+
+    Attributes:
+        extras: The network's own further outputs, such as `value`.
+        temperature, epsilon: The defaults, where the policy has a use for the knob.
+        reads_masks: The network takes the `mask__X` inputs too.
+        typical: The mean and stddev of float observations by name, if known, to choose test inputs by.
     """
 
     observations: tuple[Entry, ...]

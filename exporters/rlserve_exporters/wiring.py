@@ -45,8 +45,10 @@ class Tap:
 
 
 def plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
-    """Args:
-    declared: The inputs whose shapes the model states, which may be none.
+    """The parts of each model input, in order.
+
+    Args:
+        declared: The inputs whose shapes the model states, which may be none.
     """
     specs = spec.observations or (ObservationSpec(),)
     actions = dict(zip(_names("action", "action", spec.actions), spec.actions, strict=True))

@@ -14,8 +14,10 @@ from rlserve.training.weights import Variables
 
 
 class Learner(Protocol):
-    """Attributes:
-    saved: What a checkpoint must keep beside the policy's weights, by name.
+    """An algorithm's own state, and its step.
+
+    Attributes:
+        saved: What a checkpoint must keep beside the policy's weights, by name.
     """
 
     saved: dict[str, Any]

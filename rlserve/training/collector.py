@@ -49,9 +49,11 @@ class Rollout:
 
 
 class Collector:
-    """Attributes:
-    step: How many environment steps the run has taken, over all its environments.
-    recent_returns: Of the latest episodes that began during the present lesson, newest last.
+    """Keeps the environments, their recurrent state and their running episodes between rollouts.
+
+    Attributes:
+        step: How many environment steps the run has taken, over all its environments.
+        recent_returns: Of the latest episodes that began during the present lesson, newest last.
     """
 
     def __init__(

@@ -27,9 +27,11 @@ from rlserve_runtime.errors import Error
 
 @dataclass(frozen=True)
 class Job:
-    """Attributes:
-    resume_from: The checkpoint to go on from. With None, the run starts afresh.
-    replace: Remove the checkpoints and summaries that are there.
+    """A run whose settings and environment have been checked.
+
+    Attributes:
+        resume_from: The checkpoint to go on from. With None, the run starts afresh.
+        replace: Remove the checkpoints and summaries that are there.
     """
 
     config: AnyConfig

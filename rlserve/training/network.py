@@ -13,8 +13,10 @@ from rlserve_exporters.tf_graph.distributions import Tensor
 
 @dataclass(frozen=True)
 class Network:
-    """Attributes:
-    step: One batched step, with the input and output names that `Blueprint` describes.
+    """A policy without its weights.
+
+    Attributes:
+        step: One batched step, with the input and output names that `Blueprint` describes.
     """
 
     blueprint: Blueprint

@@ -22,10 +22,12 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 @dataclass(frozen=True)
 class PolicyFile:
-    """Attributes:
-    name: What messages call it.
-    document: The manifest's JSON, with the keys that this release does not know.
-    content: An ONNX model's bytes, or a SavedModel's folder.
+    """A file that is whole, and in a format that this release reads.
+
+    Attributes:
+        name: What messages call it.
+        document: The manifest's JSON, with the keys that this release does not know.
+        content: An ONNX model's bytes, or a SavedModel's folder.
     """
 
     name: str

@@ -29,9 +29,11 @@ _DIGEST = 32
 
 @dataclass(frozen=True, kw_only=True)
 class Header:
-    """Attributes:
-    seed, wishes: The agent's, or those that a group gives to its new members.
-    state: The shape of each state entry by `tensor` key, in the order of the data.
+    """The JSON part of a snapshot.
+
+    Attributes:
+        seed, wishes: The agent's, or those that a group gives to its new members.
+        state: The shape of each state entry by `tensor` key, in the order of the data.
     """
 
     kind: Literal["agent", "group"]
@@ -44,9 +46,11 @@ class Header:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Attributes:
-    records: A `RECORD` for each agent.
-    state: `[agents, ...]` for each state entry, by `tensor` key.
+    """Agents apart from any policy or engine.
+
+    Attributes:
+        records: A `RECORD` for each agent.
+        state: `[agents, ...]` for each state entry, by `tensor` key.
     """
 
     header: Header

@@ -86,11 +86,13 @@ class StateSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """Attributes:
-    recurrent: False if the application keeps no state between decisions.
-    formats: The model formats that the application reads.
-    trainer_version: A range, such as ">=1.2,<2".
-    waivers: The reason for each rule, by id, whose findings are accepted.
+    """The first block of keys is what a contract can state. The second is for exporters alone.
+
+    Attributes:
+        recurrent: False if the application keeps no state between decisions.
+        formats: The model formats that the application reads.
+        trainer_version: A range, such as ">=1.2,<2".
+        waivers: The reason for each rule, by id, whose findings are accepted.
     """
 
     observations: tuple[ObservationSpec, ...] = ()

@@ -15,10 +15,12 @@ _FORBIDDEN = np.finfo(np.float32).min  # Not -inf, which some devices do not kee
 
 @dataclass(frozen=True)
 class Choice:
-    """Attributes:
-    index: int32 `[B, branches]`, counted from 0.
-    log_probs: `[B, branches]`.
-    probs: `[B, sum(sizes)]`.
+    """The tensors of one discrete action's draw.
+
+    Attributes:
+        index: int32 `[B, branches]`, counted from 0.
+        log_probs: `[B, branches]`.
+        probs: `[B, sum(sizes)]`.
     """
 
     index: str

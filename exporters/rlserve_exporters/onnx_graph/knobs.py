@@ -11,9 +11,11 @@ NO_EPSILON = {"epsilon": 0.0}
 
 @dataclass(frozen=True)
 class Temperature:
-    """Attributes:
-    warm: True in the rows that sample, false in the deterministic ones.
-    value: The temperature in warm rows and 1 in the others, so that it is safe to divide by.
+    """The temperature input, split so that no row divides by zero.
+
+    Attributes:
+        warm: True in the rows that sample, false in the deterministic ones.
+        value: The temperature in warm rows and 1 in the others, so that it is safe to divide by.
     """
 
     warm: str

@@ -73,9 +73,11 @@ class Categorical:
 
 @dataclass(frozen=True)
 class Gaussian:
-    """Attributes:
-    mean, stddev: `[B, n]`.
-    log_scale: The sum of `log |scale|` over the n parts, for the change to the environment's units.
+    """Independent normals.
+
+    Attributes:
+        mean, stddev: `[B, n]`.
+        log_scale: The sum of `log |scale|` over the n parts, for the change to the environment's units.
     """
 
     mean: Tensor

@@ -85,8 +85,10 @@ def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
 
 
 def against_policy(old: Manifest, new: Manifest, extras: tuple[str, ...] | None = None) -> Iterator[Finding]:
-    """Args:
-    extras: Those that the caller is known to use. With None, it may use any of the old policy's.
+    """The old policy as a contract, and what only two manifests can show: state, extras and versions.
+
+    Args:
+        extras: Those that the caller is known to use. With None, it may use any of the old policy's.
     """
     used = old.extras if extras is None else extras
     yield from against_contract(dataclasses.replace(contract_of(old), extras=used), new)

@@ -13,9 +13,11 @@ _POSITIONS_NAMED = 6
 
 
 def compare_entries(role: str, expected: Sequence[EntrySpec], actual: Sequence[Entry]) -> Iterator[Finding]:
-    """Args:
-    role: "observations" or "actions".
-    expected: All that the caller has. With none, nothing is checked.
+    """Pairs the entries up, and then compares each pair.
+
+    Args:
+        role: "observations" or "actions".
+        expected: All that the caller has. With none, nothing is checked.
     """
     if not expected:
         return

@@ -25,8 +25,10 @@ class Program(Protocol):
 
 
 class Engine(Protocol):
-    """Attributes:
-    inputs, outputs: The graph's batched tensors, as the graph itself declares them.
+    """One policy file's graph, opened on one device.
+
+    Attributes:
+        inputs, outputs: The graph's batched tensors, as the graph itself declares them.
     """
 
     name: str
