@@ -132,7 +132,7 @@ def _near_ties(
         if head.action.sizes:
             scores, mask = outputs[PARAMS + head.action.tensor], inputs[MASK + head.action.tensor]
             slack = 0.1 * margin * np.abs(scores).max(axis=1, keepdims=True)
-            for branch in np.split(np.where(mask > 0, scores, -np.inf), np.cumsum(head.action.sizes)[:-1], 1):
+            for branch in np.split(np.where(mask > 0, scores, -np.inf), head.action.branch_starts[1:], 1):
                 rivals = (branch >= branch.max(axis=1, keepdims=True) - slack).sum(axis=1)
                 tied |= (rivals > 1) & (inputs["temperature"] == 0)
     return tied
@@ -182,7 +182,7 @@ def _refuse_probabilities(blueprint: Blueprint, steps: Sequence[Step]) -> None:
     """A softmax of probabilities is a valid policy, and quite another one than was trained."""
     for action in (head.action for head in blueprint.heads if head.action.sizes):
         scores = np.concatenate([step.outputs[PARAMS + action.tensor].value for step in steps])
-        sums = np.add.reduceat(scores, np.cumsum((0, *(action.sizes or ())[:-1])), axis=1)
+        sums = np.add.reduceat(scores, action.branch_starts, axis=1)
         if scores.min() >= 0 and np.ptp(scores) > 0 and np.abs(sums - 1).max() < 1e-5:
             raise InvalidModelError(
                 f"The scores of action {action.name!r} are probabilities, but rlserve samples from logits. "

@@ -43,7 +43,7 @@ def read_recording(path: str | os.PathLike[str], manifest: Manifest) -> list[Mom
     lengths = {key: len(array) if array.ndim else 0 for key, array in arrays.items()}
     if len(set(lengths.values())) != 1 or 0 in lengths.values() or np.ndim(arrays.get("reset", [])) != 1:
         raise InputError(f"The arrays in {path} must each have one row for every step, but their rows are {lengths}.")
-    layout = layout_of([entry.path for entry in manifest.observations])
+    layout = layout_of(manifest.observations)
     return [
         Moment(
             pack(layout, [arrays[name][step] for name in names.values()]),

@@ -54,7 +54,7 @@ def _measure(policy: Policy, manifest: Manifest, rows: int, seconds: float) -> d
     recorded = reference.decode(manifest.reference, manifest.inputs)[0].inputs
     index = np.arange(rows) % len(recorded[OBSERVATION + manifest.observations[0].tensor]) if rows > 1 else 0
     leaves = [recorded[OBSERVATION + entry.tensor][index] for entry in manifest.observations]
-    obs = pack(layout_of([entry.path for entry in manifest.observations]), leaves)
+    obs = pack(layout_of(manifest.observations), leaves)
     mask = {a.name: np.ones((*np.shape(index), a.choices), np.bool_) for a in manifest.actions if a.masked} or None
     act = (policy.group(rows, seed=0) if rows > 1 else policy.agent(seed=0)).act
     for _ in range(3):

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlserve.training import layers, normalizer
-from rlserve.training.collector import Collector, Rollout
+from rlserve.training.collector import Collector, Rollout, as_rows
 from rlserve.training.compiled import compiled
 from rlserve.training.config import BanditConfig
 from rlserve.training.encoder import encode, is_image
@@ -122,7 +122,7 @@ class LinearBandit:
         collector.actor.use(self._read())
         rollout = _play(collector, self._config, self._blueprint, self._blueprint.epsilon)
         steps = rollout.inputs | rollout.draws | {"rewards": rollout.rewards}
-        return dict(self._update({name: x.reshape(-1, *x.shape[2:]) for name, x in steps.items()}))
+        return dict(self._update(as_rows(steps)))
 
     def _regress(self, steps: Mapping[str, Tensor]) -> Metrics:
         theta, head = self._variables[_THETA], self._blueprint.heads[0]

@@ -13,6 +13,7 @@ from rlserve.environments.bandits import REGRET
 from rlserve.training.actor import Actor
 from rlserve.training.config import MOST_LESSON_EPISODES
 from rlserve.training.statistics import Statistics
+from rlserve_exporters.blueprint import NOISE_MARGIN
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_runtime.arrays import Array, all_finite
 from rlserve_runtime.errors import Error
@@ -22,6 +23,11 @@ Tensors = dict[str, Array]
 
 NEXT = "next/"
 """In a flat batch of steps, the prefix of the inputs that followed them."""
+
+
+def as_rows(tensors: Mapping[str, Array]) -> Tensors:
+    """From `[steps, envs, ...]` to `[steps * envs, ...]`."""
+    return {name: x.reshape(-1, *x.shape[2:]) for name, x in tensors.items()}
 
 
 def next_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +86,7 @@ class Collector:
     def collect(self, steps: int, *, temperature: float = 1.0, epsilon: float = 0.0) -> Rollout:
         """Takes `steps` steps in each environment."""
         manifest = self.actor.manifest
-        noise = self._rng.random((steps, self._count, manifest.noise), np.float32).clip(min=2.0**-24)
+        noise = self._rng.random((steps, self._count, manifest.noise), np.float32).clip(min=NOISE_MARGIN)
         knobs = {"temperature": temperature, "epsilon": epsilon}
         act = self.actor.bind(self._count, {name: value for name, value in knobs.items() if value in (0, 1)})
         rows = []

@@ -48,7 +48,7 @@ def _mild_action(action: Action, inputs: Mapping[str, Array]) -> Array:
     """Each branch's first allowed choice, or the value nearest to zero."""
     if not action.sizes:
         return np.reshape(np.clip(0, *Head(action).bounds), action.shape)
-    branches = np.split(inputs.get(MASK + action.tensor, np.ones(action.choices)), np.cumsum(action.sizes)[:-1])
+    branches = np.split(inputs.get(MASK + action.tensor, np.ones(action.choices)), action.branch_starts[1:])
     return np.reshape([branch.argmax() for branch in branches] + np.array(action.start), action.shape)
 
 
@@ -74,8 +74,8 @@ class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
         self._spaces = spaces
         self._parameters: dict[str, Any] = {}
         self._masked = [action for action in spaces.actions if action.masked]
-        self._observation_layout = layout_of([entry.path for entry in spaces.observations])
-        self._action_layout = layout_of([action.path for action in spaces.actions])
+        self._observation_layout = layout_of(spaces.observations)
+        self._action_layout = layout_of(spaces.actions)
         self._observations = [(e, OBSERVATION + e.tensor, e.tensor_type.dtype) for e in spaces.observations]
         self._actions = [
             (ACTION + action.tensor, action.dtype, () if action.sizes else ...) for action in spaces.actions
@@ -115,7 +115,7 @@ class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
             raise InputError("It gave a mask that its first reset did not. Give every mask from the start.")
         for action in self._masked:
             mask = masks.get(action.name, np.zeros(action.choices, np.bool_))
-            if not np.logical_or.reduceat(mask, np.cumsum((0, *(action.sizes or ())[:-1]))).all():
+            if not np.logical_or.reduceat(mask, action.branch_starts).all():
                 if not ended:
                     raise InputError(f"The mask of action {action.name!r} is missing, or allows nothing.")
                 mask = np.ones_like(mask)  # Nobody acts on an episode's last observation.

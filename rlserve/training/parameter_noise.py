@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlserve.training.actor import Actor
-from rlserve.training.collector import Rollout
+from rlserve.training.collector import Rollout, as_rows
 from rlserve.training.layers import LAYER_NORM
 from rlserve.training.weights import Variables
 from rlserve_exporters.onnx_graph.sampler import DRAW
@@ -44,7 +44,7 @@ class ParameterNoise:
         taken = rollout.draws[DRAW + self._action.tensor].ravel()
         actor.use(weights)
         greedy = actor.bind(len(taken), {"temperature": 0.0, "epsilon": 0.0})
-        clean = greedy({name: x.reshape(-1, *x.shape[2:]) for name, x in rollout.inputs.items()})
+        clean = greedy(as_rows(rollout.inputs))
         changed = np.mean(clean[DRAW + self._action.tensor].ravel() != taken)
         factor = 1 / _ADAPTATION if changed > epsilon * (1 - 1 / self._action.choices) else _ADAPTATION
         return float(self.scale.assign(min(self.scale.numpy() * factor, _LARGEST_SCALE)))

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from rlserve.training import curiosity, heads, layers, normalizer, returns
-from rlserve.training.collector import NEXT, Collector, Rollout, next_inputs
+from rlserve.training.collector import NEXT, Collector, Rollout, as_rows, next_inputs
 from rlserve.training.compiled import compiled
 from rlserve.training.config import PPOConfig
 from rlserve.training.encoder import encode
@@ -95,8 +95,8 @@ class PPO:
         """Adds advantages and the acting policy's outputs, and cuts it all into `[sequences, length, ...]`."""
         config, ended = self._config, rollout.ended
         steps = rollout.inputs | rollout.draws
-        flat = tf.nest.map_structure(lambda x: x.reshape(-1, *x.shape[2:]), (steps, rollout.next_inputs))
-        steps |= {name: x.reshape(*ended.shape, *x.shape[1:]) for name, x in self._assess(*flat).items()}
+        assessed = self._assess(as_rows(steps), as_rows(rollout.next_inputs))
+        steps |= {name: x.reshape(*ended.shape, *x.shape[1:]) for name, x in assessed.items()}
         values, next_values = steps.pop("values"), steps.pop("next_values")
 
         def advantages(stream: int, rewards: Array, terminated: Array) -> Array:

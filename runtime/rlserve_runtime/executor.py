@@ -30,8 +30,8 @@ class Executor:
     def __init__(self, file: PolicyFile, engine: Engine, verify: bool) -> None:
         """With `verify`, every program replays the reference trajectory before it is handed out."""
         self.file, self.manifest, self.engine = file, file.manifest, engine
-        self.observation_layout = layout_of([entry.path for entry in self.manifest.observations])
-        self.action_layout = layout_of([entry.path for entry in self.manifest.actions])
+        self.observation_layout = layout_of(self.manifest.observations)
+        self.action_layout = layout_of(self.manifest.actions)
         self.knobs = self.manifest.knobs
         self.types = _agreed_types(file, engine)
         self._steps = _reference_steps(file, self.types) if verify else []

@@ -17,6 +17,8 @@ from rlserve_runtime.schema import brief, suggest
 
 Ids = Sequence[AgentId]
 
+KNOB_LIMITS = {"temperature": 1e30, "epsilon": 1.0}
+
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -77,13 +79,11 @@ def write_mask(action: Action, value: Any, out: Array, ids: Ids) -> None:
         if bad.any():
             raise _bad_elements(what, array, bad, ids, "1 (allowed) or 0 (forbidden)")
         array = array != 0
-    sizes = action.sizes or ()
-    starts = np.cumsum((0, *sizes[:-1])) if len(sizes) > 1 else (0,)
-    open_branches = np.logical_or.reduceat(array, starts, axis=-1)
+    open_branches = np.logical_or.reduceat(array, action.branch_starts, axis=-1)
     if 0 in open_branches.tobytes():
         closed = ~open_branches.reshape(len(ids), -1)
         rows = np.flatnonzero(closed.any(axis=1))
-        branch = f" in branch {closed[rows[0]].argmax()}" if len(sizes) > 1 else ""
+        branch = f" in branch {closed[rows[0]].argmax()}" if action.size > 1 else ""
         raise InputError(
             f"{what} allows nothing{branch} in {name_rows(rows, ids)}. "
             "Allow at least one choice, or leave finished agents out of the call.",
@@ -94,7 +94,7 @@ def write_mask(action: Action, value: Any, out: Array, ids: Ids) -> None:
 
 def checked_knob(name: str, value: Any, ids: Ids | None) -> float | Array:
     """A temperature or epsilon: one number or, given a group's `ids`, one for each row."""
-    top = 1.0 if name == "epsilon" else 1e30
+    top = KNOB_LIMITS[name]
     if type(value) is float and 0.0 <= value <= top:
         return value
     expected = "from 0 to 1" if name == "epsilon" else "finite and at least 0"

@@ -1,5 +1,6 @@
 """The manifest: what every number that enters or leaves a policy means. See docs/format.md."""
 
+import itertools
 import json
 import math
 import re
@@ -76,6 +77,11 @@ class Entry:
         return sum(self.sizes or ())
 
     @property
+    def branch_starts(self) -> list[int]:
+        """Where each branch begins among those `choices`."""
+        return [0, *itertools.accumulate(self.sizes[:-1])] if self.sizes else []
+
+    @property
     def tensor_type(self) -> TensorType:
         if self.sizes:
             return TensorType("int32", self.shape)
@@ -136,7 +142,7 @@ class Manifest:
             if not entries:
                 raise SchemaError(f"{role} is empty. A policy needs at least one.")
             _check_names(role, entries)
-            layout_of([entry.path for entry in entries])
+            layout_of(entries)
         _check_names("state", self.state)
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 from rlserve_runtime import schema
 from rlserve_runtime.arrays import Array, all_finite
 from rlserve_runtime.errors import IncompatibleModelError, InputError
+from rlserve_runtime.inputs import KNOB_LIMITS
 from rlserve_runtime.noise import LIMIT, AgentId, checked_counter, checked_id
 from rlserve_runtime.options import Wishes
 from rlserve_runtime.schema import Count, SchemaError
@@ -106,7 +107,7 @@ def _with_arrays(header: Header, data: bytes) -> Snapshot:
         key: part.copy().view("<f4").astype(np.float32).reshape(count, *shape)
         for (key, shape), part in zip(header.state.items(), rest, strict=True)
     }
-    for key, top in (("seed", LIMIT - 1), ("t", LIMIT - 1), ("temperature", 1e30), ("epsilon", 1)):
+    for key, top in (("seed", LIMIT - 1), ("t", LIMIT - 1), *KNOB_LIMITS.items()):
         if ((records[key] < 0) | (records[key] > top)).any():
             raise SchemaError(f"an agent's {key} is out of range.")
     if not all(map(all_finite, state.values())):

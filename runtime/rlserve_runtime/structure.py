@@ -1,7 +1,7 @@
 """Moves between flat lists of entries and the dicts and tuples that an environment uses."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.schema import SchemaError, brief
@@ -11,8 +11,13 @@ Layout = int | dict[str, "Layout"] | tuple["Layout", ...]
 """The environment's structure, with an entry's position in the manifest at each leaf."""
 
 
-def layout_of(paths: Sequence[Path]) -> Layout:
-    return _layout(list(enumerate(paths)))
+class _Placed(Protocol):
+    @property
+    def path(self) -> Path: ...
+
+
+def layout_of(entries: Sequence[_Placed]) -> Layout:
+    return _layout([(position, entry.path) for position, entry in enumerate(entries)])
 
 
 def pack(layout: Layout, leaves: Sequence[Any]) -> Any:
