@@ -1,27 +1,45 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-READY := $(VENV)/.installed
+READY := $(VENV)/.installed-dev
 DEMO := build/demo
 
-.PHONY: install demo test lint
+JS := runtime/js
+PORT ?= 8000
+
+.PHONY: install demo page test test-slow test-hosts lint
 
 install: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+# Installs the extra that the name ends in. The demo needs no more than [train]; [dev] adds PyTorch, JAX and Ray.
+$(VENV)/.installed-%: pyproject.toml setup.py constraints.txt $(wildcard runtime/rlserve_runtime/native/c/*)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$*]'
 	touch $@
 
-demo: $(READY)
+demo: $(VENV)/.installed-train
 	$(BIN)/rlserve train ppo --env CartPole-v1 --dir $(DEMO) --force
 	$(BIN)/rlserve export $(DEMO)/models/ppo -o $(DEMO)/cartpole.onnx --spec examples/cartpole.spec.toml
 	$(BIN)/rlserve inspect $(DEMO)/cartpole.onnx
 	$(BIN)/rlserve check $(DEMO)/cartpole.onnx
 	$(BIN)/rlserve eval $(DEMO)/cartpole.onnx --episodes 100 --deterministic --video $(DEMO)/cartpole.gif
 
+$(JS)/dist/index.js: $(JS)/package-lock.json $(wildcard $(JS)/src/*.ts)
+	cd $(JS) && npm ci --no-audit --no-fund
+
+page: $(JS)/dist/index.js
+	node examples/cartpole/serve.mjs $(PORT)
+
+test-hosts: $(READY) $(JS)/dist/index.js
+	cd $(JS) && npm run lint && npm test
+	$(BIN)/clang-format --dry-run -Werror runtime/cpp/include/rlserve/*.hpp runtime/cpp/*/*.cpp
+	$(BIN)/python -m pytest -n 2 --dist loadfile tests/hosts
+
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

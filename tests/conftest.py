@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 
 import pytest
@@ -8,8 +9,18 @@ import rlserve
 from rlserve.cli import main
 from rlserve_runtime.optional import prepare_tensorflow
 from tests.support.cli import Result
+from tests.support.policies import POLICIES
 
-prepare_tensorflow("The test suite")
+
+def skip_for_tensorflow(*_, **__):
+    pytest.skip("This needs TensorFlow.")
+
+
+HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
+if HAS_TENSORFLOW:
+    prepare_tensorflow("The test suite")
+else:  # `.ci/installs` runs some of the tests on dependencies that are too old for it.
+    rlserve.export = rlserve.train = skip_for_tensorflow
 # Weights depend on the number of threads, which must not depend on which test uses TensorFlow first.
 os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"
 settings.register_profile(
@@ -18,9 +29,15 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def stored_export(name, format="onnx"):
+    return next(POLICIES.rglob(f"{name}.{format}"), None) or skip_for_tensorflow()
+
+
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     """The path of one of `tests.support.models`, exported once."""
+    if not HAS_TENSORFLOW:
+        return stored_export
     from tests.support import models
 
     folder = tmp_path_factory.mktemp("exported")
@@ -42,7 +59,8 @@ def loaded(exported):
 def cartpole_run(tmp_path_factory):
     """A run that has learnt to balance. Copy it before changing it."""
     folder = tmp_path_factory.mktemp("cartpole")
-    return rlserve.train("ppo", "CartPole-v1", dir=folder, steps=24_000, save_freq=8_000, eval_freq=8_000)
+    quick = {"steps": 24_000, "epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+    return rlserve.train("ppo", "CartPole-v1", dir=folder, save_freq=8_000, eval_freq=8_000, **quick)
 
 
 @pytest.fixture(scope="session")
@@ -61,3 +79,11 @@ def cli(capsys):
         return Result(stop.value.code, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def recurrent_cartpole(tmp_path_factory):
+    from tests.support.training import TINY
+
+    folder = tmp_path_factory.mktemp("recurrent")
+    return rlserve.export(rlserve.train("ppo", "CartPole-v1", dir=folder, memory="lstm", **TINY), folder / "pole.onnx")

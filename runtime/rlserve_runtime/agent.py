@@ -10,24 +10,31 @@ from rlserve_runtime.decision import Decision
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor
 from rlserve_runtime.handover import StateChoice
-from rlserve_runtime.noise import AgentId, Lookahead, agent_keys
+from rlserve_runtime.native.stepper import NativeStepper
+from rlserve_runtime.noise import AgentId, Lookahead, agent_keys, number_of
 from rlserve_runtime.options import Options, grant, override
 from rlserve_runtime.snapshot import Header, Snapshot, new_records
-from rlserve_runtime.stepper import Stepper
+from rlserve_runtime.stepper import Stepper, make_stepper
 
 if TYPE_CHECKING:
     from rlserve_runtime.compatibility.report import Report
     from rlserve_runtime.policy import Policy
 
+_ROW = slice(1)
+
 
 class Agent:
     """Made by `Policy.agent` or `Policy.restore`. It belongs to one thread at a time."""
 
-    def __init__(self, executor: Executor, options: Options, stepper: Stepper, seed: int, id: AgentId, t: int) -> None:
+    def __init__(
+        self, executor: Executor, options: Options, stepper: Stepper | NativeStepper, seed: int, id: AgentId, t: int
+    ) -> None:
         manifest = executor.manifest
         self._executor, self._policy_id, self._options, self._stepper = executor, manifest.id, options, stepper
-        self._seed, self._ids, self._t = seed, (id,), t
-        self._ahead = Lookahead(agent_keys(seed, self._ids), np.array([t], np.int64), manifest.noise)
+        self._seed, self._id, self._ids, self._number, self._t = seed, id, (id,), number_of(id), t
+        self._bare_call = stepper.bare_call(options.knobs) if isinstance(stepper, NativeStepper) else None
+        if not isinstance(stepper, NativeStepper):
+            self._ahead = Lookahead(agent_keys(seed, self._ids), np.array([t], np.int64), manifest.noise)
 
     @property
     def seed(self) -> int:
@@ -35,7 +42,7 @@ class Agent:
 
     @property
     def id(self) -> AgentId:
-        return self._ids[0]
+        return self._id
 
     @property
     def t(self) -> int:
@@ -55,20 +62,30 @@ class Agent:
         Raises:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
         """
-        knobs, t, ids, ahead = self._options.knobs, self._t, self._ids, self._ahead
+        t, call = self._t, self._bare_call
+        if call is not None and mask is None and temperature is None and epsilon is None:
+            decision = call(self._seed, self._id, self._number, t, obs)
+            if decision is not None:
+                self._t = t + 1
+                return decision
+        knobs, stepper = self._options.knobs, self._stepper
         if temperature is not None or epsilon is not None:
             knobs = override(knobs, temperature, epsilon, None)
-        if ahead.index == ahead.steps:
-            ahead.refill()
-        action, log_prob, extras = self._stepper.step(obs, mask, knobs, ids, ahead.noise, ahead.index)
-        ahead.index += 1
+        if isinstance(stepper, NativeStepper):
+            decision = stepper.decide_one(obs, mask, knobs, self._seed, self._id, self._number, t)
+        else:
+            ahead = self._ahead
+            if ahead.index == ahead.steps:
+                ahead.refill()
+            action, log_prob, extras = stepper.step(obs, mask, knobs, self._ids, ahead)
+            ahead.index += 1
+            decision = Decision(action, log_prob, extras, self._policy_id, self._seed, self._id, t)
         self._t = t + 1
-        return Decision(action, log_prob, extras, self._policy_id, self._seed, ids[0], t)
+        return decision
 
     def reset(self) -> None:
         """Starts a new episode: the recurrent state goes back to zeros."""
-        for state in self._stepper.state:
-            state[...] = 0
+        self._stepper.clear_state(_ROW)
 
     def snapshot(self) -> bytes:
         """All that `Policy.restore` or `Group.add` needs to go on as this agent would."""
@@ -109,13 +126,12 @@ class Agent:
             kind="agent", policy_id=self._policy_id, seed=self._seed, wishes=wishes, state=shapes, ids=self._ids
         )
         records = new_records(1, self._seed, self._t, wishes)
-        return Snapshot(header, records, dict(zip(shapes, self._stepper.state, strict=True)))
+        return Snapshot(header, records, dict(zip(shapes, self._stepper.read_state(_ROW), strict=True)))
 
 
 def restore_agent(executor: Executor, saved: Snapshot, choice: StateChoice) -> Agent:
     carried = handover.carried_state(saved, executor.manifest, choice)
     options = grant(executor, saved.header.wishes)
-    stepper = Stepper(executor, options, None)
-    for state, values in zip(stepper.state, carried, strict=True):
-        state[...] = values
+    stepper = make_stepper(executor, options, None)
+    stepper.write_state(_ROW, carried)
     return Agent(executor, options, stepper, saved.header.seed, saved.header.ids[0], int(saved.records["t"][0]))

@@ -8,5 +8,5 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 
 def all_finite(array: Array) -> bool:
-    # Twice as fast as `.all()` on a few elements, and as fast on many.
-    return 0 not in np.isfinite(array).tobytes()
+    finite = np.isfinite(array)
+    return 0 not in finite.tobytes() if array.size < 16_384 else bool(finite.all())  # Each is twice as fast there.

@@ -1,8 +1,16 @@
 """The result of acting."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from rlserve_runtime.arrays import Array
+from rlserve_runtime.manifest import Action
+
+Results = tuple[Any, Any, dict[str, Any]]
+"""A step's action, log-probability and extras."""
 
 
 class Decision:
@@ -32,5 +40,25 @@ class Decision:
         self.id = id
         self.t = t
 
+    @property
+    def decision_id(self) -> Any:
+        """What a log calls this decision, and so what its reward is joined on. From a group, a list."""
+        if isinstance(self.id, int | str):
+            return decision_id(self.seed, self.id, self.t)
+        return list(map(decision_id, self.seed.tolist(), self.id, self.t.tolist()))
+
     def __repr__(self) -> str:
         return f"Decision({', '.join(f'{name}={getattr(self, name)!r}' for name in self.__slots__)})"
+
+
+def decision_id(seed: int, id: int | str, t: int) -> str:
+    """Names the noise, so a retry has the same one. No spreadsheet takes it for a number, a date or a formula."""
+    return f"s{seed}-t{t}{'-' if isinstance(id, str) else ':'}{id}"
+
+
+def action_reader(action: Action, view: Array) -> Callable[[], Any]:
+    """Copies an action out in the environment's dtype. A Discrete one is a scalar, as Gymnasium's own are."""
+    dtype = np.dtype(action.dtype).type
+    if action.sizes and not view.ndim:
+        return lambda: dtype(view.item())
+    return view.copy if view.dtype == dtype else functools.partial(view.astype, dtype)

@@ -1,24 +1,25 @@
 """Many agents that act in one batch, each exactly as it would alone."""
 
 import itertools
+import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlserve_runtime import handover, noise, snapshot
+from rlserve_runtime import handover, limits, noise, snapshot
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.decision import Decision
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor
 from rlserve_runtime.handover import StateChoice
-from rlserve_runtime.inputs import checked_resets
+from rlserve_runtime.native.stepper import NativeStepper
 from rlserve_runtime.noise import AgentId, Lookahead
 from rlserve_runtime.options import Knobs, Options, grant, knobs_by_row, override
 from rlserve_runtime.schema import brief
 from rlserve_runtime.snapshot import RECORD, Header, Snapshot, new_records
-from rlserve_runtime.stepper import Stepper
+from rlserve_runtime.stepper import make_stepper
 
 if TYPE_CHECKING:
     from rlserve_runtime.compatibility.report import Report
@@ -31,8 +32,7 @@ class Group:
     def __init__(self, executor: Executor, options: Options, seed: int) -> None:
         self._executor, self._options, self._seed = executor, options, seed
         self._columns = executor.manifest.noise
-        self._stepper = Stepper(executor, options, 0)
-        self._scratch: Stepper | None = None  # For subsets, whose state is gathered and scattered.
+        self._stepper = make_stepper(executor, options, 0)
         self._ahead: Lookahead | None = None  # While all step together, it counts in place of the records' `t`.
         self._rows: dict[AgentId, int] = {}
         self._set_members((), np.empty(0, RECORD), np.empty(0, np.uint64), options.knobs)
@@ -62,6 +62,7 @@ class Group:
         reset: Any = None,
         temperature: Any = None,
         epsilon: Any = None,
+        on_device: bool = False,
     ) -> Decision:
         """Decides for every agent, or for `ids` alone. A failed call changes no agent.
 
@@ -71,32 +72,42 @@ class Group:
             ids: The acting agents, in the order of the rows. The default is `group.ids`.
             reset: True in the rows whose observation starts a new episode.
             temperature, epsilon: For this call only: one number, or one for each row.
+            on_device: Leave the results on a CUDA device, as arrays for any library's `from_dlpack`.
 
         Raises:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
                 Its `ids` are the agents at fault.
         """
         if ids is None:
-            acting, rows, knobs, seeds = self._ids, None, self._knobs, self._seeds.copy()
+            acting, rows, knobs = self._ids, None, self._knobs
         else:
             acting, rows = self._find(ids)
-            knobs, seeds = self._knobs, self._seeds[rows]
+            knobs = self._knobs
             if knobs is not self._options.knobs:
                 knobs = {name: np.asarray(values)[rows] for name, values in knobs.items()}
         if temperature is not None or epsilon is not None:
             knobs = override(knobs, temperature, epsilon, acting)
-        resets = None if reset is None else checked_resets(reset, acting)
+        stepper = self._stepper
+        if isinstance(stepper, NativeStepper):
+            return stepper.decide_many(obs, mask, knobs, self._members, acting, rows, reset)
+        seeds = self._seeds.copy() if rows is None else self._seeds[rows]
         if rows is None:
-            t, (action, log_prob, extras) = self._step_all(obs, mask, knobs, resets)
+            ahead = self._ahead = self._ahead or Lookahead(self._keys, self._t, self._columns)
         else:
-            t, (action, log_prob, extras) = self._step_some(obs, mask, knobs, resets, acting, rows)
+            self._settle()
+            ahead = Lookahead(self._keys[rows], self._t[rows], self._columns)
+        if ahead.index == ahead.steps:
+            ahead.refill()
+        action, log_prob, extras = stepper.step_rows(obs, mask, knobs, acting, ahead, rows, reset, on_device)
+        t = ahead.t[ahead.index]
+        ahead.index += 1
+        if rows is not None:
+            self._t[rows] = t + 1
         return Decision(action, log_prob, extras, self._executor.manifest.id, seeds, acting, t)
 
     def reset(self, ids: Iterable[AgentId] | None = None) -> None:
         """Starts a new episode for every agent, or for `ids` alone."""
-        rows = slice(None) if ids is None else self._find(ids)[1]
-        for state in self._stepper.state:
-            state[rows] = 0
+        self._stepper.clear_state(slice(None) if ids is None else self._find(ids)[1])
 
     def add(self, ids: Iterable[AgentId] | bytes, *, t: int = 0, state: StateChoice = None) -> None:
         """Adds agents after the others.
@@ -112,9 +123,11 @@ class Group:
         if is_snapshot:
             self._take_in(snapshot.decode(ids), state)
         else:
-            new = tuple(map(noise.checked_id, _listed(ids)))
+            listed = _listed(ids)
+            self._check_room(len(listed))
+            new = tuple(map(noise.checked_id, listed))
             records = new_records(len(new), self._seed, noise.checked_counter("t", t), self._options.wishes)
-            self._append(new, records, [0.0] * len(self._stepper.state))
+            self._append(new, records, None)
 
     def remove(self, ids: Iterable[AgentId]) -> None:
         """Forgets agents. The others keep their order, state and noise."""
@@ -122,10 +135,9 @@ class Group:
         kept[self._find(ids)[1]] = False
         self._settle()
         left, records = tuple(itertools.compress(self._ids, kept.tolist())), self._records[kept]
+        self._stepper = self._stepper.holding(np.flatnonzero(kept), len(left))
         self._set_members(left, records, self._keys[kept], knobs_by_row(self._executor, self._options, records, left))
         self._rows = dict(zip(left, itertools.count(), strict=False))
-        for state in self._stepper.state:
-            state[: len(left)] = state[: len(kept)][kept]
 
     def snapshot(self, ids: Iterable[AgentId] | None = None) -> bytes:
         """All that `Policy.restore` or another group's `add` needs for every agent, or `ids` alone, to go on."""
@@ -149,44 +161,6 @@ class Group:
     def __repr__(self) -> str:
         return f"<rlserve.Group of {len(self)} seed={self._seed} policy={self._executor.manifest.id}>"
 
-    def _step_all(self, obs: Any, mask: Any, knobs: Knobs, resets: Array | None) -> tuple[Array, Any]:
-        if self._ahead is None:
-            self._ahead = Lookahead(self._keys, self._t, self._columns)
-        ahead = self._ahead
-        if ahead.index == ahead.steps:
-            ahead.refill()
-        cleared = []
-        try:
-            if resets is not None and resets.size:
-                for state in self._stepper.state:
-                    cleared.append((state, state[resets]))
-                    state[resets] = 0
-            results = self._stepper.step(obs, mask, knobs, self._ids, ahead.noise, ahead.index)
-        except BaseException:
-            for state, before in cleared:
-                state[resets] = before
-            raise
-        ahead.index += 1
-        return ahead.t[ahead.index - 1], results
-
-    def _step_some(
-        self, obs: Any, mask: Any, knobs: Knobs, resets: Array | None, ids: Sequence[AgentId], rows: Array
-    ) -> tuple[Array, Any]:
-        if self._scratch is None or self._scratch.capacity < len(rows):
-            self._scratch = Stepper(self._executor, self._options, self._stepper.capacity)
-        self._settle()
-        for state, gathered in zip(self._stepper.state, self._scratch.state, strict=True):
-            state.take(rows, axis=0, out=gathered[: len(rows)], mode="clip")  # "raise" would copy twice.
-            if resets is not None:
-                gathered[resets] = 0
-        t = self._t[rows]
-        block = noise.uniforms(self._keys[rows], t, self._columns)[None]
-        results = self._scratch.step(obs, mask, knobs, ids, block, 0)
-        for state, advanced in zip(self._stepper.state, self._scratch.state, strict=True):
-            state[rows] = advanced[: len(rows)]
-        self._t[rows] = t + 1
-        return t, results
-
     def _settle(self) -> None:
         """Brings `_t` up to date and drops the noise made ahead, before agents go their own ways."""
         if self._ahead is not None:
@@ -198,13 +172,19 @@ class Group:
         shapes = manifest.state_shapes
         header = Header(kind="group", policy_id=manifest.id, seed=self._seed, wishes=wishes, state=shapes, ids=chosen)
         self._settle()
-        state = {key: values[rows] for key, values in zip(shapes, self._stepper.state, strict=True)}
+        state = dict(zip(shapes, self._stepper.read_state(rows), strict=True))
         return Snapshot(header, self._records[rows], state)
 
     def _take_in(self, saved: Snapshot, choice: StateChoice) -> None:
+        self._check_room(len(saved.header.ids))
         self._append(saved.header.ids, saved.records, handover.carried_state(saved, self._executor.manifest, choice))
 
-    def _append(self, new: tuple[AgentId, ...], added: Array, states: Sequence[Array | float]) -> None:
+    def _check_room(self, added: int) -> None:
+        count, shapes = len(self._ids) + added, self._executor.manifest.state_shapes.values()
+        limits.AGENTS.check(count, "The group")
+        limits.GROUP_STATE.check(count * sum(map(math.prod, shapes)), "The group")
+
+    def _append(self, new: tuple[AgentId, ...], added: Array, states: Sequence[Array] | None) -> None:
         _refuse_repeats(new)
         if present := [each for each in new if each in self._rows]:
             raise InputError(f"The group already has the ids {brief(present)}. Remove them first.", present)
@@ -212,12 +192,10 @@ class Group:
         before, ids, records = len(self._ids), self._ids + new, np.concatenate([self._records, added])
         knobs = knobs_by_row(self._executor, self._options, records, ids)
         if len(ids) > self._stepper.capacity:
-            grown = Stepper(self._executor, self._options, max(len(ids), before * 3 // 2))
-            for state, moved in zip(self._stepper.state, grown.state, strict=True):
-                moved[:before] = state[:before]
-            self._stepper = grown
-        for state, values in zip(self._stepper.state, states, strict=True):
-            state[before : len(ids)] = values
+            self._stepper = self._stepper.holding(np.arange(before), max(len(ids), before * 3 // 2))
+        self._stepper.clear_state(slice(before, len(ids)))
+        if states is not None:
+            self._stepper.write_state(slice(before, len(ids)), states)
         self._set_members(ids, records, np.concatenate([self._keys, noise.agent_keys(added["seed"], new)]), knobs)
         self._rows.update(zip(new, itertools.count(before), strict=False))
 
@@ -225,6 +203,7 @@ class Group:
         """Row i of each of these, and of the stepper's state, belongs to agent `ids[i]`."""
         self._ids, self._records, self._keys, self._knobs = ids, records, keys, knobs
         self._t, self._seeds = records["t"], records["seed"].copy()
+        self._members = (self._seeds, keys.view(np.int64), self._t)
 
     def _find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
         """The ids as plain ints and strings, and their rows."""
@@ -252,7 +231,10 @@ def _listed(ids: Any) -> tuple[Any, ...]:
         ids = ids.tolist()
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise InputError(f"ids is {brief(ids)}, but must be a list of ids, such as [{brief(ids)}].")
-    return tuple(ids)
+    if isinstance(ids, Sized):
+        limits.AGENTS.check(len(ids), "The group")
+        return tuple(ids)
+    return tuple(itertools.islice(ids, limits.AGENTS.most + 1))
 
 
 def _refuse_repeats(ids: Sequence[AgentId]) -> None:

@@ -25,7 +25,7 @@ _FLOAT32 = np.dtype(np.float32)
 def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
     if type(value) is np.ndarray and value.dtype is out.dtype is _FLOAT32 and value.shape == out.shape:
         out[...] = value
-        if all_finite(out):
+        if all_finite(value):
             return
     what = f"Observation {entry.name!r}"
     array = _shaped(what, value, out.shape, entry.shape, ids)
@@ -119,12 +119,48 @@ def checked_resets(reset: Any, ids: Ids) -> Array:
     return array.nonzero()[0]
 
 
+def failed_graph(error: Exception, ids: Ids) -> InputError:
+    return InputError(f"The policy's graph failed on these observations: {error}", ids)
+
+
+def unsound_results(bad: Array, observations: Mapping[str, Array], ids: Ids) -> InputError:
+    """For a step whose results are not finite in the `bad` rows, though its observations are."""
+    rows = np.flatnonzero(bad)
+    reach = {name: np.abs(values.reshape(len(ids), -1)[rows[0]]).max() for name, values in observations.items()}
+    largest = max(reach, key=lambda name: reach[name])
+    return InputError(
+        f"The policy computed NaN or infinity in {name_rows(rows, ids)}, where observation "
+        f"{largest!r} reaches {reach[largest]:.3g}. Check the observations' units and the temperature.",
+        [ids[row] for row in rows.tolist()],
+    )
+
+
+def check_shape(
+    what: str, given: tuple[int, ...], shape: tuple[int, ...], row_shape: tuple[int, ...], ids: Ids
+) -> None:
+    if given == shape:
+        return
+    if shape == row_shape:
+        hint = " An agent takes no batch axis; use policy.group() for batches." * bool(ids and given[1:] == shape)
+        raise InputError(f"{what} has shape {given}, but must have shape {shape}.{hint}", ids)
+    if given and given[1:] == row_shape:
+        raise InputError(
+            f"{what} has {given[0]} rows, but {len(ids)} agents are acting. "
+            "Pass one row for each, or name the acting agents with ids=."
+        )
+    raise InputError(f"{what} has shape {given}, but must have shape {shape}: one row for each agent.")
+
+
 def name_rows(rows: Array, ids: Ids) -> str:
     others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
     return f"row {rows[0]} (agent {brief(ids[rows[0]])}){others}"
 
 
 def _numeric(what: str, value: Any, row_shape: tuple[int, ...], ids: Ids) -> Array:
+    if type(value) is not np.ndarray and hasattr(value, "__dlpack__"):
+        from rlserve_runtime import dlpack
+
+        value = dlpack.on_host(what, value)
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -149,15 +185,8 @@ def _shaped(what: str, value: Any, shape: tuple[int, ...], row_shape: tuple[int,
         return array
     if array.shape == (0,) == shape[:1]:
         return array.reshape(shape)
-    if shape == row_shape:
-        hint = " An agent takes no batch axis; use policy.group() for batches." * bool(ids and array.shape[1:] == shape)
-        raise InputError(f"{what} has shape {array.shape}, but must have shape {shape}.{hint}", ids)
-    if array.ndim and array.shape[1:] == row_shape:
-        raise InputError(
-            f"{what} has {len(array)} rows, but {len(ids)} agents are acting. "
-            "Pass one row for each, or name the acting agents with ids=."
-        )
-    raise InputError(f"{what} has shape {array.shape}, but must have shape {shape}: one row for each agent.")
+    check_shape(what, array.shape, shape, row_shape, ids)
+    return array
 
 
 def _bad_elements(

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from rlserve_runtime import schema, versions
+from rlserve_runtime import limits, schema, versions
 from rlserve_runtime.errors import IncompatibleModelError, InvalidModelError
 from rlserve_runtime.schema import Count, Fraction, Natural, NonNegative, Positive, Range, SchemaError
 from rlserve_runtime.structure import layout_of
@@ -52,6 +52,8 @@ class Entry:
     units: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
+        limits.check_shape(self.shape, "it", SchemaError)
+        limits.NESTING.check(len(self.path), "its path", SchemaError)
         for key in ("sizes", "start", "low", "high", "units"):
             values = getattr(self, key)
             if values is not None and len(values) != self.size:
@@ -96,6 +98,7 @@ class Action(Entry):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        limits.ENTRY.check(self.choices, "its mask", SchemaError)
         if (self.kind == "discrete") != bool(self.sizes):
             raise SchemaError("a discrete action needs sizes, and a continuous one has none.")
         if self.kind == "continuous" and (self.masked or not self.dtype.startswith("float")):
@@ -107,6 +110,9 @@ class State:
     name: str
     tensor: str
     shape: tuple[Count, ...]
+
+    def __post_init__(self) -> None:
+        limits.check_shape(self.shape, "it", SchemaError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +150,9 @@ class Manifest:
             _check_names(role, entries)
             layout_of(entries)
         _check_names("state", self.state)
+        limits.ENTRIES.check(len(self.extras), "extras", SchemaError)
+        row = sum(math.prod(kind.shape) for kind in (self.inputs | self.outputs).values())
+        limits.TENSOR.check(row, "one decision, in all its inputs and outputs,", SchemaError)
 
     @property
     def knobs(self) -> dict[str, float]:
@@ -190,9 +199,13 @@ def tensor_keys(names: Iterable[str]) -> list[str]:
 
 def decode_manifest(text: bytes, name: str) -> dict[str, Any]:
     """Parses the JSON and refuses a format that this runtime does not read, before any other check."""
+    what = f"{name}, in its manifest,"
+    limits.MANIFEST.check(len(text), what, InvalidModelError)
     try:
         document = json.loads(text.decode(), parse_constant=_refuse_constant)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InvalidModelError(limits.NESTING.refusal(what)) from None
+    except ValueError as error:
         raise _damaged(name, f"it is not valid JSON ({error}).") from None
     version = document.get("model_format_version") if isinstance(document, dict) else None
     if type(version) is not int:
@@ -203,6 +216,7 @@ def decode_manifest(text: bytes, name: str) -> dict[str, Any]:
             f"{', '.join(map(str, versions.READABLE_FORMATS))}. "
             "Upgrade rlserve here, or export the checkpoint again with this release."
         )
+    limits.check_nesting(document, what, InvalidModelError)
     requires = document.get("requires")
     if isinstance(requires, list) and (unknown := sorted(set(map(str, requires)) - versions.KNOWN_FEATURES)):
         raise IncompatibleModelError(
@@ -219,6 +233,7 @@ def parse_manifest(document: dict[str, Any], name: str) -> Manifest:
 
 
 def _check_names(role: str, entries: Sequence[Entry | State]) -> None:
+    limits.ENTRIES.check(len(entries), role, SchemaError)
     for entry in entries:
         if not re.fullmatch(r"[a-z0-9_]+", entry.tensor):
             raise SchemaError(f"the tensor key {schema.brief(entry.tensor)} must be spelt in [a-z0-9_].")

@@ -58,13 +58,16 @@ def draw(key: Array, index: Array) -> Array:
     return z
 
 
+def number_of(agent_id: AgentId) -> int:
+    """What stands for an id in the noise."""
+    if isinstance(agent_id, str):
+        return int.from_bytes(hashlib.sha256(agent_id.encode()).digest()[:8], "little")
+    return agent_id
+
+
 def agent_keys(seed: int | Array, ids: Sequence[AgentId]) -> Array:
     """One uint64 for each agent, from which all its noise follows. Each may have its own seed."""
-    numbers = [
-        int.from_bytes(hashlib.sha256(each.encode()).digest()[:8], "little") if isinstance(each, str) else each
-        for each in ids
-    ]
-    return draw(np.array(seed, np.uint64, ndmin=1), np.array(numbers, np.uint64))
+    return draw(np.array(seed, np.uint64, ndmin=1), np.array(list(map(number_of, ids)), np.uint64))
 
 
 def uniforms(keys: Array, t: Array, columns: int) -> Array:
@@ -97,23 +100,26 @@ class Lookahead:
     Blocks start at one step and grow, so a short-lived agent pays for little that it does not use.
 
     Attributes:
-        noise, t: The block, `[steps, agents, columns]`, and its decision numbers, `[steps, agents]`.
+        t: The block's decision numbers, `[steps, agents]`. Each block has a new array.
         index: The step in the block that is next. Call `refill` when it reaches `steps`.
     """
 
-    __slots__ = ("_columns", "_first", "_keys", "index", "noise", "steps", "t")
+    __slots__ = ("_columns", "_first", "index", "keys", "steps", "t")
 
     def __init__(self, keys: Array, t: Array, columns: int) -> None:
-        self._keys, self._first, self._columns = keys, t, columns
+        self.keys, self._first, self._columns = keys, t, columns
         self.index = self.steps = 0
 
     def refill(self) -> None:
-        affordable = _AHEAD_VALUES // max(1, len(self._keys) * (self._columns + 1))
+        affordable = _AHEAD_VALUES // max(1, len(self.keys) * (self._columns + 1))
         steps = max(1, min(4 * self.steps, _AHEAD_STEPS, affordable))
         first = self.next_t()
         self.t: Array = first + np.arange(steps, dtype=np.int64)[:, None]
-        self.noise = uniforms(self._keys, self.t, self._columns)
         self._first, self.index, self.steps = first, 0, steps
+
+    def noise(self) -> Array:
+        """Makes the block, `[steps, agents, columns]`."""
+        return uniforms(self.keys, self.t, self._columns)
 
     def next_t(self) -> Array:
         return self._first + self.index

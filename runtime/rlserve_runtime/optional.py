@@ -9,7 +9,9 @@ from rlserve_runtime.errors import Error
 
 _MODULES = {
     "gym": ("gymnasium",),
-    "train": ("gymnasium", "tensorflow", "tf2onnx", "tensorboard", "filelock"),
+    "train": ("gymnasium", "tensorflow", "tf2onnx", "tensorboard"),
+    "serve": ("starlette", "uvicorn", "orjson", "prometheus_client"),
+    "ray": ("ray",),
 }
 
 

@@ -8,11 +8,14 @@ import numpy as np
 
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.executor import Executor
+from rlserve_runtime.executor import Executor, Fixed
 from rlserve_runtime.inputs import Ids, checked_knob
+from rlserve_runtime.manifest import MASK
 from rlserve_runtime.schema import Fraction, NonNegative, brief, suggest
 
 Knobs = Mapping[str, float | Array]
+
+_PRUNABLE = frozenset({("temperature", 0.0), ("temperature", 1.0), ("epsilon", 0.0)})
 
 
 @dataclass(frozen=True)
@@ -70,9 +73,20 @@ def override(knobs: Knobs, temperature: Any, epsilon: Any, ids: Ids | None) -> K
         if name in knobs:
             result[name] = value
         elif np.any(value):  # Zero asks for no exploration, which such a policy gives.
-            lacks = "discrete action" if name == "epsilon" else "distribution to sample from"
+            lacks = "discrete action to sample" if name == "epsilon" else "distribution to sample from"
             raise InputError(f"{name} has no effect on this policy, which has no {lacks}. Leave it out.")
     return result
+
+
+def prunable(knobs: Knobs) -> list[tuple[str, float]]:
+    """The knobs whose values let part of the graph go."""
+    return [(name, value) for name, value in knobs.items() if type(value) is float and (name, value) in _PRUNABLE]
+
+
+def usual_fixed(executor: Executor, options: Options) -> Fixed:
+    """What is fixed in a call that has the options' knobs, and only the masks that it must."""
+    unmasked = [(MASK + each.tensor, 1.0) for each in executor.manifest.actions if each.sizes and not each.masked]
+    return (*unmasked, *prunable(options.knobs))
 
 
 def knobs_by_row(executor: Executor, options: Options, records: Array, ids: Ids) -> Knobs:

@@ -1,9 +1,10 @@
 """A loaded policy, and `load`."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,14 +14,18 @@ from rlserve_runtime.errors import InputError
 from rlserve_runtime.executor import Executor, open_executor
 from rlserve_runtime.group import Group, restore_group
 from rlserve_runtime.handover import StateChoice
+from rlserve_runtime.native.stepper import NativeStepper
 from rlserve_runtime.noise import AgentId, checked_counter, checked_id, checked_seed
 from rlserve_runtime.options import Options, grant, wishes_of
 from rlserve_runtime.policy_file import PolicyFile, Source, read_policy_file
 from rlserve_runtime.snapshot import decode
-from rlserve_runtime.stepper import Stepper
+from rlserve_runtime.stepper import Stepper, make_stepper
 
 if TYPE_CHECKING:
     from rlserve_runtime.spec import SpecSource
+
+LogPath = str | os.PathLike[str]
+_Actor = TypeVar("_Actor", bound=Agent | Group)
 
 
 class Policy:
@@ -28,7 +33,7 @@ class Policy:
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
-        self._idle: dict[tuple[str, ...], list[Stepper]] = {}  # Buffers that `decide` uses again.
+        self._idle: dict[tuple[str, ...], list[Stepper | NativeStepper]] = {}  # For `decide` to use again.
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -53,6 +58,7 @@ class Policy:
         temperature: float | None = None,
         epsilon: float | None = None,
         extras: Iterable[str] = (),
+        log: LogPath | None = None,
     ) -> Agent:
         """An agent at the start of an episode. It samples as the manifest's `defaults` say, unless told.
 
@@ -65,9 +71,11 @@ class Policy:
             t: The number of the first decision.
             deterministic: Temperature 0 and epsilon 0.
             extras: Names from the manifest's `extras`, to compute on every decision.
+            log: A file to append each decision to, for `rlserve replay`, `eval --logs` and `train --logs`.
         """
         options = grant(self._executor, wishes_of(deterministic, temperature, epsilon, extras))
-        return self._agent(options, Stepper(self._executor, options, None), seed, id, t)
+        agent = self._agent(options, make_stepper(self._executor, options, None), seed, id, t)
+        return agent if log is None else _logged(agent, log)
 
     def group(
         self,
@@ -79,6 +87,7 @@ class Policy:
         temperature: float | None = None,
         epsilon: float | None = None,
         extras: Iterable[str] = (),
+        log: LogPath | None = None,
     ) -> Group:
         """Agents that act in one batch. `ids` is their ids, or a count for the ids 0, 1, and so on.
 
@@ -89,20 +98,22 @@ class Policy:
             ids = range(checked_counter("The number of agents", ids))
         group = Group(self._executor, options, checked_seed(seed))
         group.add(ids, t=t)
-        return group
+        return group if log is None else _logged(group, log)
 
-    def restore(self, snapshot: bytes, *, state: StateChoice = None) -> Any:
+    def restore(self, snapshot: bytes, *, state: StateChoice = None, log: LogPath | None = None) -> Any:
         """The `Agent` or `Group` that made this snapshot, to go on as it would have.
 
         Args:
             state: "reset" or "keep". It is needed when another policy made the snapshot in mid-episode.
+            log: As for `agent`. A snapshot does not hold it.
 
         Raises:
             InputError: The snapshot is damaged.
             IncompatibleModelError: Its state is another policy's, and `state` does not say what to do.
         """
         saved = decode(snapshot)
-        return (restore_agent if saved.header.kind == "agent" else restore_group)(self._executor, saved, state)
+        actor = (restore_agent if saved.header.kind == "agent" else restore_group)(self._executor, saved, state)
+        return actor if log is None else _logged(actor, log, state)
 
     def decide(
         self,
@@ -116,6 +127,7 @@ class Policy:
         temperature: float | None = None,
         epsilon: float | None = None,
         extras: Iterable[str] = (),
+        log: LogPath | None = None,
     ) -> Decision:
         """One decision of a policy without state, from any thread.
 
@@ -131,17 +143,26 @@ class Policy:
         try:
             stepper = idle.pop()
         except IndexError:
-            stepper = Stepper(self._executor, options, None)
+            stepper = make_stepper(self._executor, options, None)
         try:
-            return self._agent(options, stepper, seed, id, t).act(obs, mask)
+            agent = self._agent(options, stepper, seed, id, t)
+            return (agent if log is None else _logged(agent, log)).act(obs, mask)
         finally:
             idle.append(stepper)
 
     def __repr__(self) -> str:
         return f"<rlserve.Policy {self._executor.manifest.id} on {self.engine} ({self.device})>"
 
-    def _agent(self, options: Options, stepper: Stepper, seed: int | None, id: AgentId, t: int) -> Agent:
+    def _agent(
+        self, options: Options, stepper: Stepper | NativeStepper, seed: int | None, id: AgentId, t: int
+    ) -> Agent:
         return Agent(self._executor, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t))
+
+
+def _logged(actor: _Actor, log: LogPath, state: StateChoice = None) -> _Actor:
+    from rlserve_runtime.logged import with_log
+
+    return cast(_Actor, with_log(actor, log, state))
 
 
 def file_of(policy: Policy) -> PolicyFile:
@@ -157,15 +178,17 @@ def load(
     threads: int = 1,
     expect: "SpecSource | None" = None,
     verify: bool = True,
+    tf32: bool = False,
 ) -> Policy:
     """Opens a policy: an ONNX file or its bytes, or a SavedModel folder.
 
     Args:
-        device: "cpu", or "auto" to let rlserve choose.
-        engine: "onnxruntime" for ONNX, "tensorflow" for a SavedModel, or "auto" for whichever fits.
-        threads: How many threads one onnxruntime call may use. TensorFlow keeps its own pool.
+        device: "cpu", "cuda", "cuda:N" or "webgpu". Only "auto" may choose, and it prefers a GPU.
+        engine: "native" or "onnxruntime" for ONNX, "tensorflow" for a SavedModel, or "auto" for the fastest that fits.
+        threads: How many threads one call may use. TensorFlow keeps its own pool.
         expect: A contract, as a path or a dict. A policy that breaks it is refused.
         verify: Check the checksum, and replay the file's reference trajectory here.
+        tf32: Let a CUDA device round its matrix products' inputs to 10 bits, for speed.
 
     Raises:
         InvalidModelError: The file is damaged, or is not a policy.
@@ -175,7 +198,7 @@ def load(
     file = read_policy_file(source, verify=verify)
     if expect is not None:
         _require_contract(file, expect)
-    return Policy(open_executor(file, device=device, engine=engine, threads=threads, verify=verify))
+    return Policy(open_executor(file, device=device, engine=engine, threads=threads, verify=verify, tf32=tf32))
 
 
 def _require_contract(file: PolicyFile, expect: "SpecSource") -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from rlserve_runtime import checksum, onnx_proto
+from rlserve_runtime import checksum, limits, onnx_proto
 from rlserve_runtime.errors import InputError, InvalidModelError
+from rlserve_runtime.graph_limits import check_graph
 from rlserve_runtime.manifest import Manifest, decode_manifest, parse_manifest
 
 MANIFEST_KEY = "rlserve.manifest"
@@ -37,14 +38,13 @@ class PolicyFile:
 
     @property
     def size(self) -> int:
-        if isinstance(self.content, bytes):
-            return len(self.content)
-        return sum(path.stat().st_size for path in self.content.rglob("*") if path.is_file())
+        return len(self.content) if isinstance(self.content, bytes) else folder_size(self.content)
 
 
 def read_policy_file(source: Source, *, verify: bool = True) -> PolicyFile:
     """Checks the format version, then the checksum (if `verify`), then the manifest."""
     if isinstance(source, bytes | bytearray | memoryview):
+        limits.MODEL.check(memoryview(source).nbytes, "The policy", InvalidModelError)
         return _read_onnx(bytes(source), "The policy", verify)
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A policy is loaded from a path or bytes, not from a {type(source).__name__}.")
@@ -52,13 +52,17 @@ def read_policy_file(source: Source, *, verify: bool = True) -> PolicyFile:
     try:
         if path.is_dir():
             return _read_saved_model(path, verify)
-        return _read_onnx(path.read_bytes(), str(path), verify)
+        return _read_onnx(limits.read_file(path, limits.MODEL, InvalidModelError), str(path), verify)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path.") from None
 
 
+def folder_size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
 def _read_onnx(data: bytes, name: str, verify: bool) -> PolicyFile:
-    _refuse_placeholder(data, name)
+    refuse_placeholder(data, name)
     try:
         model = onnx_proto.Model.FromString(data)
     except DecodeError:
@@ -69,10 +73,11 @@ def _read_onnx(data: bytes, name: str, verify: bool) -> PolicyFile:
             raise InvalidModelError(f"{name} {_why_unreadable(data)}")
         raise InvalidModelError(
             f"{name} is an ONNX model with no rlserve manifest, so nothing says what its inputs and outputs "
-            "mean. Write the policy with `rlserve export` or `rlserve.export`."
+            "mean. Turn it into a policy with `rlserve adopt`, or write one with `rlserve export`."
         )
     file = _checked(name, text, data, [data], verify)
-    if any(tensor.external_data for tensor in model.graph.initializer):
+    check_graph(model, name)
+    if any(tensor.external_data for tensor in onnx_proto.stored_tensors(model)):
         raise InvalidModelError(f"{name} keeps weights in other files. Export it again, as a single file.")
     return file
 
@@ -82,14 +87,16 @@ def _read_saved_model(folder: Path, verify: bool) -> PolicyFile:
         if (folder / "saved_model.pb").exists():
             raise InvalidModelError(
                 f"{folder} is a SavedModel with no rlserve manifest ({MANIFEST_ASSET}). "
-                "Write it with `rlserve export --format savedmodel`, and do not save it again."
+                "Turn it into a policy with `rlserve adopt`, or write one with `rlserve export --format savedmodel` "
+                "and do not save it again."
             )
         raise InputError(
             f"{folder} is a folder, but not a SavedModel. "
             f"If it is a training run, export it first: rlserve export {folder} -o policy.onnx"
         )
-    text = (folder / MANIFEST_ASSET).read_bytes()
-    _refuse_placeholder(text, str(folder / MANIFEST_ASSET))
+    limits.MODEL.check(folder_size(folder), str(folder), InvalidModelError)
+    text = limits.read_file(folder / MANIFEST_ASSET, limits.MANIFEST, InvalidModelError)
+    refuse_placeholder(text, str(folder / MANIFEST_ASSET))
 
     def parts() -> Iterable[bytes]:
         for part in checksum.saved_model_parts(folder):
@@ -109,7 +116,7 @@ def _checked(name: str, text: bytes, content: bytes | Path, parts: Iterable[byte
     return PolicyFile(name, parse_manifest(document, name), document, content)
 
 
-def _refuse_placeholder(data: bytes, name: str) -> None:
+def refuse_placeholder(data: bytes, name: str) -> None:
     if not data:
         raise InvalidModelError(f"{name} is empty (0 bytes). Copy or export it again.")
     _refuse_lfs_pointer(data, name)
@@ -123,8 +130,9 @@ def _refuse_lfs_pointer(data: bytes, name: str) -> None:
 def _why_unreadable(data: bytes) -> str:
     # A policy begins with the tag of ONNX's ir_version field, and ends with its manifest's closing brace.
     _, found, manifest = data.rpartition(MANIFEST_KEY.encode())
+    has_manifest = found or b'"sha256"' in data  # A weight can end in a brace too. And the key may be what is damaged.
     unclosed = found and manifest.count(b"{") > manifest.count(b"}")
-    if data.endswith(b"}") and PRODUCER.encode() in data and not unclosed:
+    if data.endswith(b"}") and has_manifest and not unclosed:
         return "is damaged: its bytes no longer form a policy. Copy or export it again."
     if data.startswith(b"\x08"):
         return f"is truncated: it stops after {len(data):,} bytes, short of its end. Copy or export it again."

@@ -89,7 +89,10 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 def brief(value: object) -> str:
     """A value's repr, cut to fit in a message."""
-    text = re.sub(r"\n\s*", " ", repr(value))
+    try:
+        text = re.sub(r"\n\s*", " ", repr(value))
+    except (RecursionError, ValueError):  # Python prints no integer of over 4,300 digits.
+        return f"a huge {type(value).__name__}"
     return text if len(text) <= 60 else text[:57] + "..."
 
 

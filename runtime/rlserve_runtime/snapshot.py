@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from rlserve_runtime import schema
+from rlserve_runtime import limits, schema
 from rlserve_runtime.arrays import Array, all_finite
 from rlserve_runtime.errors import IncompatibleModelError, InputError
 from rlserve_runtime.inputs import KNOB_LIMITS
@@ -44,6 +44,10 @@ class Header:
     state: dict[str, tuple[Count, ...]]
     ids: tuple[AgentId, ...]
 
+    def __post_init__(self) -> None:
+        for shape in self.state.values():
+            limits.check_shape(shape, "its state", SchemaError)
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -67,6 +71,8 @@ def new_records(count: int, seed: int, t: int, wishes: Wishes) -> Array:
 def encode(snapshot: Snapshot) -> bytes:
     header = json.dumps(schema.plain(snapshot.header), separators=(",", ":")).encode()
     arrays = [snapshot.records, *(snapshot.state[key].astype("<f4") for key in snapshot.header.state)]
+    size = _PREFIX.size + len(header) + sum(array.nbytes for array in arrays) + _DIGEST
+    limits.SNAPSHOT.check(size, "The snapshot")
     body = b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *(array.tobytes() for array in arrays)])
     return body + hashlib.sha256(body).digest()
 
@@ -74,6 +80,7 @@ def encode(snapshot: Snapshot) -> bytes:
 def decode(data: object) -> Snapshot:
     if not isinstance(data, bytes | bytearray | memoryview):
         raise InputError(f"A snapshot is the bytes that snapshot() returned, not a {type(data).__name__}.")
+    limits.SNAPSHOT.check(memoryview(data).nbytes, "The snapshot")
     data = bytes(data)
     if len(data) < _PREFIX.size or not data.startswith(_MAGIC):
         raise InputError(f"This is not a snapshot: it begins with {data[:8]!r}. Pass what snapshot() returned.")

@@ -1,4 +1,4 @@
-"""The file in which users describe a policy. See docs/export.md and docs/check.md.
+"""The file in which users describe a policy. See docs/adopt/spec.md and docs/check.md.
 
 As a *contract* it says what an application relies on. As a *spec* it also tells an exporter what a graph
 alone cannot. Every key is optional, and a key that is not known is an error.
@@ -7,17 +7,22 @@ alone cannot. Every key is optional, and a key that is not known is an error.
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from rlserve_runtime import schema
-from rlserve_runtime.documents import read_document, without_numpy
+from rlserve_runtime import limits, schema
+from rlserve_runtime.documents import plain_document, read_document
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import Defaults, DType, Int32
-from rlserve_runtime.schema import Aliases, Bound, Count, Natural, Positive, SchemaError
+from rlserve_runtime.schema import Aliases, Bound, Count, Natural, Positive, Range, SchemaError
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+# These become float32 constants of a graph.
+_Constant = Annotated[float, Range(-3.4e38, 3.4e38)]
+_Spread = Annotated[float, Range(0, 3.4e38, open_below=True)]
 
 _DTYPE_ALIASES = Aliases(
     (("float", "float32"), ("double", "float64"), ("half", "float16"), ("int", "int64"), ("long", "int64"))
@@ -42,6 +47,7 @@ class EntrySpec:
     units: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
+        limits.check_shape(self.shape or (), "it", SchemaError)
         if math.inf in (self.low or ()) or -math.inf in (self.high or ()):
             raise SchemaError("low is inf or high is -inf, which leaves no value. Swap their signs.")
 
@@ -56,32 +62,59 @@ class EntrySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ObservationSpec(EntrySpec):
-    mean: tuple[float, ...] | None = None
-    stddev: tuple[Positive, ...] | None = None
-    clip: Positive | None = None
+    mean: tuple[_Constant, ...] | None = None
+    stddev: tuple[_Spread, ...] | None = None
+    clip: _Spread | None = None
     history: Count | None = None
     feedback: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits.check_shape((self.history or 1, limits.size_of(self.shape or ())), "its history", SchemaError)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ActionSpec(EntrySpec):
     kind: Literal["discrete", "continuous"] | None = None
     masked: bool | None = None
+    mask: str | None = None
+    greedy: bool | None = None
     probabilities: bool | None = None
     distribution: Literal["deterministic", "gaussian", "tanh_gaussian", "beta"] | None = None
-    stddev: tuple[Positive, ...] | str | None = None
-    log_stddev: tuple[float, ...] | str | None = None
-    clip: Positive | None = None
-    scale: tuple[float, ...] | None = None
-    offset: tuple[float, ...] | None = None
+    stddev: tuple[_Spread, ...] | str | None = None
+    log_stddev: tuple[_Constant, ...] | str | None = None
+    clip: _Spread | None = None
+    scale: tuple[_Constant, ...] | None = None
+    offset: tuple[_Constant, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits.ENTRY.check(sum(self.sizes or ()), "its mask", SchemaError)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StateSpec:
+    """Several sources, such as an LSTM's h and c, are stacked into one entry. `shape` is that of each."""
+
     name: str
-    source: str
-    next: str
+    source: tuple[str, ...]
+    next: tuple[str, ...]
     shape: tuple[Count, ...] | None = None
+    initial: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_shape(self.shape or (), "it", SchemaError)
+        if not self.source or len(self.source) != len(self.next):
+            raise SchemaError(f"source names {len(self.source)} tensors, and next {len(self.next)}. Pair them up.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistorySpec:
+    """How the model wants the frames of the observations that have a `history`."""
+
+    layout: Literal["by_entry", "by_frame"] = "by_entry"
+    order: Literal["oldest_first", "newest_first"] = "oldest_first"
+    start: Literal["zeros", "repeat"] = "zeros"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,13 +140,17 @@ class Spec:
     waivers: dict[str, str] = field(default_factory=dict)
 
     state: tuple[StateSpec, ...] = ()
+    history: HistorySpec = field(default_factory=HistorySpec)
     constants: dict[str, float] = field(default_factory=dict)
+    noise: tuple[str, ...] = ()
+    extra_sources: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for role, entries in (("observations", self.observations), ("actions", self.actions)):
-            names = [entry.name for entry in entries if entry.name is not None]
-            if repeated := [name for name in names if names.count(name) > 1]:
+            limits.ENTRIES.check(len(entries), role, SchemaError)
+            names = Counter(entry.name for entry in entries if entry.name is not None)
+            if repeated := [name for name, count in names.items() if count > 1]:
                 raise SchemaError(f"two {role} are named {repeated[0]!r}. Give each its own name.")
         try:
             json.dumps(self.metadata, allow_nan=False)
@@ -125,7 +162,7 @@ def read_spec(source: SpecSource, what: str = "spec") -> Spec:
     """From a TOML or JSON file, or from the same keys in a dict, where numpy arrays may stand for lists."""
     if not isinstance(source, Mapping | str | os.PathLike):
         raise InputError(f"A {what} is a path or a dict, not a {type(source).__name__}.")
-    document = without_numpy(source) if isinstance(source, Mapping) else read_document(source, what)
+    document = plain_document(source, what) if isinstance(source, Mapping) else read_document(source, what)
     try:
         return schema.parse(Spec, document, by_hand=True)
     except SchemaError as error:

@@ -1,198 +1,59 @@
-"""One step of a policy over buffers that are made and bound once. Agents and groups both act through it."""
+"""What agents and groups act through: the keeper of their buffers and recurrent state, wherever those lie."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-import numpy as np
-
-from rlserve_runtime import inputs
 from rlserve_runtime.arrays import Array
-from rlserve_runtime.buffers import Buffers
-from rlserve_runtime.errors import InputError
-from rlserve_runtime.executor import Executor, Fixed
+from rlserve_runtime.decision import Results
+from rlserve_runtime.executor import Executor
+from rlserve_runtime.host_stepper import HostStepper
 from rlserve_runtime.inputs import Ids
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Action
+from rlserve_runtime.native.stepper import NativeStepper
+from rlserve_runtime.noise import Lookahead
 from rlserve_runtime.options import Knobs, Options
-from rlserve_runtime.structure import pack, unpack
-
-_PRUNABLE = frozenset({("temperature", 0.0), ("temperature", 1.0), ("epsilon", 0.0)})
-_FLOAT32 = np.dtype(np.float32)
 
 
-def padded(rows: int) -> int:
-    """Rounds a batch up by at most 1/32. Each size that runs costs a binding and a memory plan, so few may."""
-    step = 1 << max(0, rows.bit_length() - 6)
-    return -(-rows // step) * step
+class Stepper(Protocol):
+    """Holds `capacity` rows of state, all zeros at first. A step that fails changes none of them.
 
-
-class Stepper:
-    """Acts for up to `capacity` rows or, with None, for one agent that has no row axis.
-
-    State has two sides. A step reads one and writes the other, and they swap only once the results are
-    seen to be good, so a failed step changes nothing.
+    A step takes the noise at `ahead.index`, and leaves it to the caller to move on.
     """
 
-    def __init__(self, executor: Executor, options: Options, capacity: int | None) -> None:
-        self._executor, self._manifest, self._extras = executor, executor.manifest, options.extras
-        self._lone = capacity is None
-        self.capacity = 1 if capacity is None else padded(capacity)
-        self._buffers = Buffers(executor, options.extras, self.capacity)
-        arrays, entries = self._buffers.arrays, self._manifest.state
-        self._states = [[arrays[prefix + entry.tensor] for entry in entries] for prefix in (STATE, NEXT_STATE)]
-        self._side = 0
-        self._noise_buffers: dict[str, Array] = {}
-        self._discrete = [action for action in self._manifest.actions if action.sizes]
-        self._runs: dict[tuple[Fixed, int], list[Callable[[], None]]] = {}
-        self._resize(self.capacity)
+    capacity: int
 
-        # The usual call has no mask and the options' knobs. If that leaves nothing to fill in, it is a fast path.
-        unmasked = [(MASK + action.tensor, 1.0) for action in self._discrete if not action.masked]
-        self._usual: Fixed = (*unmasked, *_prunable(options.knobs))
-        all_fixed = len(self._usual) == len(self._discrete) + len(options.knobs)
-        self._usual_knobs = options.knobs if all_fixed else None
-        executor.program(self._usual, options.extras)  # So that the first decision is as quick as the rest.
+    def step(self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, ahead: Lookahead) -> Results:
+        """Acts on the first `len(ids)` rows."""
 
-    @property
-    def state(self) -> list[Array]:
-        """The state that the next step reads: one `[capacity, ...]` array for each manifest entry."""
-        return self._states[self._side]
+    def step_rows(
+        self,
+        obs: Any,
+        mask: Any,
+        knobs: Knobs,
+        ids: Ids,
+        ahead: Lookahead,
+        rows: Array | None,
+        reset: Any,
+        on_device: bool,
+    ) -> Results:
+        """As `step`, with all that `Group.act` adds. `rows` is None for the first `len(ids)`."""
 
-    def step(
-        self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: Array, index: int
-    ) -> tuple[Any, Any, dict[str, Array]]:
-        """Acts on the first `len(ids)` rows, and returns the action, its log-probability and the extras.
+    def read_state(self, rows: Array | slice) -> list[Array]:
+        """One array for each of the manifest's state entries, valid until the next call."""
 
-        Args:
-            noise, index: A block `[steps, rows, K]`, and the step in it that this is.
-        """
-        if len(ids) != self._rows:
-            self._resize(len(ids))
-        layout = self._executor.observation_layout
-        for position, value in ((0, obs),) if layout == 0 else unpack(layout, obs, "obs"):
-            entry, buffer, shape = self._observations[position]
-            if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.shape == shape:
-                buffer[...] = value  # NaN is looked for below, in one pass with the results.
-            else:
-                inputs.write_observation(entry, value, buffer, ids)
-        fixed = self._usual if mask is None and knobs is self._usual_knobs else self._write_rule(mask, knobs, ids)
-        if fixed is not self._fixed:
-            self._select(fixed)
-        if noise is not self._block:
-            self._take_block(noise)
-        for buffer, steps in self._noise:
-            buffer[...] = steps[index]
+    def write_state(self, rows: slice, values: Sequence[Array]) -> None: ...
 
-        side = self._side
-        try:
-            self._run[side]()
-        except Exception as error:  # The engines' own errors share no base class but this one.
-            self._check_observations(ids)
-            raise InputError(f"The policy's graph failed on these observations: {error}", ids) from error
-        if not self._screens[side]():
-            self._check_observations(ids)
-            self._check_results(ids)
+    def clear_state(self, rows: Array | slice) -> None: ...
 
-        actions = [read() for read in self._actions]
-        log_prob = self._log_prob.item() if self._lone else self._log_prob.copy()
-        extras = {name: self._views[name].copy() for name in self._extras} if self._extras else {}
-        self._side = side ^ 1
-        layout = self._executor.action_layout
-        return actions[0] if layout == 0 else pack(layout, actions), log_prob, extras
-
-    def _write_rule(self, mask: Any, knobs: Knobs, ids: Ids) -> Fixed:
-        """Fills the masks and knobs that vary, and returns those that do not."""
-        fixed = []
-        for action, given in zip(self._discrete, inputs.masks_by_action(self._discrete, mask), strict=True):
-            if given is None:
-                fixed.append((MASK + action.tensor, 1.0))
-            else:
-                inputs.write_mask(action, given, self._views[MASK + action.tensor], ids)
-        for name, value in knobs.items():
-            self._views[name][...] = value
-        result = (*fixed, *_prunable(knobs))
-        return self._fixed if result == self._fixed else result
-
-    def _resize(self, rows: int) -> None:
-        """Cuts the views through which this many rows are written and read."""
-        manifest, buffers = self._manifest, self._buffers
-        index: Any = (0, ...) if self._lone else slice(rows)
-        views = self._views = {name: array[index] for name, array in buffers.arrays.items()}
-        self._rows = rows
-        self._fixed: Fixed | None = None
-        self._observations = []
-        for entry in manifest.observations:
-            view = views[OBSERVATION + entry.tensor]
-            self._observations.append((entry, view, view.shape if view.dtype is _FLOAT32 else None))
-        self._actions = [_action_reader(action, views[ACTION + action.tensor]) for action in manifest.actions]
-        self._log_prob = views["log_prob"]
-        self._screens = [buffers.screen(side, rows) for side in (0, 1)]
-
-    def _select(self, fixed: Fixed) -> None:
-        self._program = self._executor.program(fixed, self._extras)
-        key = (fixed, padded(self._rows))
-        if key not in self._runs:
-            self._runs[key] = self._bind(*key)
-        self._run, self._fixed = self._runs[key], fixed
-        self._block: Array | None = None
-
-    def _take_block(self, block: Array) -> None:
-        steps, rows, columns = block.shape
-        made = self._program.noise_inputs(block.reshape(steps * rows, columns)) if block.size else {}
-        self._noise = [
-            (self._noise_buffers[name][:rows], values.reshape(steps, rows, *values.shape[1:]))
-            for name, values in made.items()
-        ]
-        self._block = block
-
-    def _bind(self, fixed: Fixed, rows: int) -> list[Callable[[], None]]:
-        """A call for each side of the state."""
-        if not rows:
-            return [lambda: None] * 2
-        program = self._program
-        for name, row in program.noise_inputs(np.full((1, self._manifest.noise), 0.5, np.float32)).items():
-            if name not in self._noise_buffers:
-                self._noise_buffers[name] = row.repeat(self.capacity, axis=0)
-        arrays = {name: array[:rows] for name, array in (self._buffers.arrays | self._noise_buffers).items()}
-        # An engine that cannot prune a fixed input still has to be fed it.
-        arrays |= {name: np.full_like(arrays[name], value) for name, value in fixed if name in program.inputs}
-        if not self._manifest.state:
-            return [program.bind(arrays)] * 2
-        swapped = dict(arrays)
-        for entry in self._manifest.state:
-            this, other = STATE + entry.tensor, NEXT_STATE + entry.tensor
-            swapped[this], swapped[other] = arrays[other], arrays[this]
-        return [program.bind(arrays), program.bind(swapped)]
-
-    def _check_observations(self, ids: Ids) -> None:
-        for entry, buffer, _ in self._observations:
-            inputs.write_observation(entry, buffer, buffer, ids)
-
-    def _check_results(self, ids: Ids) -> None:
-        """Raises if an acting row is not finite. Spare rows are cleared, as they may have raised the alarm."""
-        bad = np.zeros(len(ids), np.bool_)
-        for name in self._buffers.checked[self._side]:
-            array = self._buffers.arrays[name]
-            array[len(ids) :] = 0
-            bad |= ~np.isfinite(array[: len(ids)]).all(axis=tuple(range(1, array.ndim)))
-        if bad.any():
-            rows = np.flatnonzero(bad)
-            reach = {e.name: np.abs(view.reshape(len(ids), -1)[rows[0]]).max() for e, view, _ in self._observations}
-            largest = max(reach, key=lambda name: reach[name])
-            raise InputError(
-                f"The policy computed NaN or infinity in {inputs.name_rows(rows, ids)}, where observation "
-                f"{largest!r} reaches {reach[largest]:.3g}. Check the observations' units and the temperature.",
-                [ids[row] for row in rows.tolist()],
-            )
+    def holding(self, rows: Array, capacity: int) -> "Stepper":
+        """A stepper with room for `capacity` rows, whose first ones are these `rows`. It may be this one."""
 
 
-def _action_reader(action: Action, view: Array) -> Callable[[], Any]:
-    """Copies an action out in the environment's dtype. A Discrete one is a scalar, as Gymnasium's own are."""
-    dtype = np.dtype(action.dtype).type
-    if action.sizes and not view.ndim:
-        return lambda: dtype(view.item())
-    return view.copy if view.dtype == dtype else functools.partial(view.astype, dtype)
+def make_stepper(executor: Executor, options: Options, capacity: int | None) -> Stepper | NativeStepper:
+    """For up to `capacity` rows or, with None, for one agent whose arrays have no row axis."""
+    if executor.engine.name == "native":
+        return NativeStepper(executor, options, capacity)
+    if executor.engine.device == "cpu" or executor.engine.name == "tensorflow":
+        return HostStepper(executor, options, capacity)
+    from rlserve_runtime.gpu.stepper import GpuStepper
 
-
-def _prunable(knobs: Knobs) -> list[tuple[str, float]]:
-    return [(name, value) for name, value in knobs.items() if type(value) is float and (name, value) in _PRUNABLE]
+    return GpuStepper(executor, options, capacity)

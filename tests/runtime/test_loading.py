@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 
 import rlserve
 from tests.support.editing import edited, nudge_largest_weight
+from tests.support.policies import stored
 
 
-def test_a_policy_loads_from_a_path_or_bytes(exported):
+def test_a_policy_loads_from_a_path_or_bytes(exported, engine):
     path = exported("recurrent")
     policies = [rlserve.load(source) for source in (path, str(path), path.read_bytes())]
-    assert {(p.manifest["id"], p.engine, p.device) for p in policies} == {
-        (policies[0].manifest["id"], "onnxruntime", "cpu")
-    }
+    assert {(p.manifest["id"], p.engine, p.device) for p in policies} == {(policies[0].manifest["id"], engine, "cpu")}
 
 
 def test_the_checksum_is_as_documented(exported, loaded):
@@ -36,9 +35,7 @@ def without_manifest(data):
     ("damage", "message"),
     [
         (lambda data: b"", "is empty"),
-        (lambda data: data[: len(data) // 2], "is truncated"),
-        (lambda data: data[:-1], "is truncated"),
-        (lambda data: data[:2], "is truncated"),
+        (lambda data: data.replace(b"rlserve.manifest", b"rlserve.manifesT"), "is damaged"),
         (lambda data: data.replace(b"hip", b"hop"), "does not match its checksum"),
         (lambda data: b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12\n", "git lfs pull"),
         (lambda data: b"<!DOCTYPE html><p>Not found</p>", "is not an ONNX file"),
@@ -48,6 +45,13 @@ def without_manifest(data):
 def test_each_kind_of_bad_file_has_its_own_message(exported, damage, message):
     with pytest.raises(rlserve.InvalidModelError, match=message):
         rlserve.load(damage(exported("recurrent").read_bytes()))
+
+
+def test_a_cut_at_any_byte_is_called_truncated():
+    whole = stored("recurrent").read_bytes()
+    for place in range(1, len(whole)):
+        with pytest.raises(rlserve.InvalidModelError, match="is truncated"):
+            rlserve.load(whole[:place])
 
 
 @settings(max_examples=400)
@@ -100,11 +104,11 @@ def test_a_manifest_that_is_wrong_about_its_graph_is_refused(exported, tmp_path,
         rlserve.load(edited(exported("recurrent"), tmp_path / "p", manifest=change))
 
 
-def test_a_graph_that_computes_something_else_fails_its_replay(exported, tmp_path):
+def test_a_graph_that_computes_something_else_fails_its_replay(exported, tmp_path, engine):
     path = edited(exported("recurrent"), tmp_path / "p", graph=nudge_largest_weight)
     with pytest.raises(rlserve.InvalidModelError, match=r"does not act as its source did.* is off by"):
         rlserve.load(path)
-    assert rlserve.load(path, verify=False).engine == "onnxruntime"
+    assert rlserve.load(path, verify=False).engine == engine
 
 
 def test_a_file_without_shortcuts_acts_the_same(exported, loaded):

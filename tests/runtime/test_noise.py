@@ -32,7 +32,7 @@ def test_noise_made_ahead_equals_noise_made_step_by_step():
     for step in range(700):
         if ahead.index == ahead.steps:
             ahead.refill()
-        np.testing.assert_array_equal(ahead.noise[ahead.index], noise.uniforms(keys, start + step, 3))
+        np.testing.assert_array_equal(ahead.noise()[ahead.index], noise.uniforms(keys, start + step, 3))
         ahead.index += 1
 
 

@@ -34,16 +34,16 @@ def test_a_restored_agent_goes_on_as_the_original_on_either_engine(loaded, forma
     assert list(decision.extras) == ["value"]
 
 
-def test_an_episode_is_finished_in_another_process(exported, loaded):
+def test_an_episode_is_finished_in_another_process(exported, loaded, engine):
     code = """
 import sys, numpy, rlserve
 from tests.support.inputs import batch
-group = rlserve.load(sys.argv[1]).restore(bytes.fromhex(sys.argv[2]))
+group = rlserve.load(sys.argv[1], engine=sys.argv[3]).restore(bytes.fromhex(sys.argv[2]))
 group.act(*batch(numpy.random.default_rng(1), 3))
 print(group.snapshot().hex())
 """
     group = under_way(loaded("recurrent").group([4, "b", 1], 7), np.random.default_rng(0))
-    theirs = python(code, exported("recurrent"), group.snapshot().hex())
+    theirs = python(code, exported("recurrent"), group.snapshot().hex(), engine)
     assert under_way(group, np.random.default_rng(1), 1).snapshot().hex() == theirs.strip()
 
 

@@ -23,6 +23,12 @@ def pick(arrays, index):
     return {name: array[index] for name, array in arrays.items()}
 
 
+def first_row(value):
+    if isinstance(value, dict):
+        return {key: first_row(each) for key, each in value.items()}
+    return tuple(map(first_row, value)) if isinstance(value, tuple) else value if value is None else value[0]
+
+
 def assert_same(one, other, row=None):
     """`other` may be a group's decision, of which `row` is compared."""
     action, log_prob, t = other.action, other.log_prob, other.t

@@ -48,6 +48,13 @@ def read_contract(source: SpecSource) -> Spec:
     return contract
 
 
+def passed_over(contract: Spec) -> list[str]:
+    """Its keys that change what a policy computes, but are in the graph alone, where nothing compares them."""
+    entries = (*contract.observations, *contract.actions)
+    keys = ("mean", "stddev", "log_stddev", "clip", "scale", "offset", "history")
+    return [key for key in keys if any(getattr(each, key, None) is not None for each in entries)]
+
+
 def contract_of(manifest: Manifest) -> Spec:
     """All that a caller of this policy may rely on."""
     return Spec(

@@ -22,10 +22,11 @@ class Rule(Enum):
         return self not in _UNWAIVABLE
 
     # The file alone.
-    FILE_DAMAGED = "breaking", "The file is not a whole policy.", "Copy or export it again."
+    FILE_DAMAGED = "breaking", "The file is not a whole policy.", "Copy, export or adopt it again."
     FORMAT_UNSUPPORTED = "breaking", "This runtime does not read the file's format.", "Upgrade rlserve."
     GRAPH_MISMATCH = "breaking", "The graph is not what its manifest describes.", "Export it again."
     REPLAY_FAILED = "breaking", "The policy does not act here as it did at export.", "Export it again."
+    DEVICE_UNSUPPORTED = "breaking", "The policy does not run on that device.", "Use another, or change the model."
 
     # Checkpoints.
     CHECKPOINT_DAMAGED = "breaking", "The checkpoint is not whole.", "Copy it again, or use an earlier one."
@@ -80,7 +81,7 @@ class Rule(Enum):
     KEY_MISSING = (
         "breaking",
         "The policy does not state something that the caller relies on.",
-        "Export it with a spec that has this key.",
+        "Export or adopt it with a spec that has this key.",
     )
     KEY_ADDED = "note", "The policy states something that the older one did not.", "Add it to the contract."
     MASK_REQUIRED = "breaking", "Acting without a mask is now an error.", "Pass a mask on every call."
@@ -156,6 +157,7 @@ _UNWAIVABLE = frozenset(
         Rule.FORMAT_UNSUPPORTED,
         Rule.GRAPH_MISMATCH,
         Rule.REPLAY_FAILED,
+        Rule.DEVICE_UNSUPPORTED,
         Rule.CHECKPOINT_DAMAGED,
         Rule.EXPORT_FAILED,
     }

@@ -6,11 +6,14 @@ from typing import Any
 
 import onnxruntime as ort
 
-from rlserve_runtime import onnx_proto
+from rlserve_runtime import limits, onnx_proto
 from rlserve_runtime.arrays import Array
+from rlserve_runtime.engines import Program
+from rlserve_runtime.engines.forking import RemadeAfterFork
 from rlserve_runtime.manifest import TensorType
 from rlserve_runtime.pruning import prune, split_off_noise
 
+UNCAPTURED = -1
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so onnxruntime need not log them too.
 
 
@@ -21,10 +24,14 @@ class OnnxRuntimeEngine:
     def __init__(self, data: bytes, threads: int) -> None:
         self._data, self._threads = data, threads
         graph = onnx_proto.Model.FromString(data).graph
-        self.inputs: Mapping[str, TensorType] = _batched_types(graph.input)
-        self.outputs: Mapping[str, TensorType] = _batched_types(graph.output)
+        self.inputs: Mapping[str, TensorType] = onnx_proto.batched_types(graph.input)
+        self.outputs: Mapping[str, TensorType] = onnx_proto.batched_types(graph.output)
 
-    def prepare(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> "_Program":
+    def prepare(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> Program:
+        make = functools.partial(self._program, dict(fixed), list(outputs))
+        return make() if self._threads == 1 else RemadeAfterFork(make)
+
+    def _program(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> "_Program":
         model = prune(self._data, fixed, outputs)
         early = split_off_noise(model)
         # onnxruntime keeps a memory plan for every batch size, and blocks of noise come in any size.
@@ -52,32 +59,39 @@ class _Program:
                 array = arrays[name]
                 bind(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         binding.arrays = dict(arrays)  # onnxruntime holds bare addresses, so the binding keeps them alive.
-        # onnxruntime would build new run options for every call, and is slow to find this entry missing.
-        options = ort.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", "-1")
-        options.log_severity_level = _FATAL_ONLY
-        return functools.partial(self._session.run_with_iobinding, binding, options)
+        return functools.partial(self._session.run_with_iobinding, binding, run_options())
 
 
-def _session(model: Any, threads: int, *, plan_memory: bool = True) -> Any:
+def session_options(threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
     # A waiting pool thread would otherwise burn a whole core between the frames of a game.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    options.enable_mem_pattern = plan_memory
+    # The rehearsal does not enter a branch that is not taken, but constant folding does.
+    most_bytes = str(4 * limits.TENSOR.most)
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", most_bytes)
+    return options
+
+
+def run_options(graph_id: int = UNCAPTURED, *, wait: bool = True) -> Any:
+    """Without these, onnxruntime builds new ones for every call, and is slow to find the graph id missing."""
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    if not wait:
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def cpu_session(model: Any, options: Any) -> Any:
+    """With its fallback on, onnxruntime would print a failure to stdout and try the same provider again."""
     providers = ["CPUExecutionProvider"]
     return ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
 
 
-def _batched_types(values: Any) -> dict[str, TensorType]:
-    tensors = {value.name: value.type.tensor_type for value in values}
-    return {
-        name: TensorType(
-            onnx_proto.DTYPES.get(tensor.elem_type, "unsupported"),
-            tuple(dimension.dim_value for dimension in tensor.shape.dim[1:]),
-        )
-        for name, tensor in tensors.items()
-        if tensor.shape.dim
-    }
+def _session(model: Any, threads: int, *, plan_memory: bool = True) -> Any:
+    options = session_options(threads)
+    options.enable_mem_pattern = plan_memory
+    return cpu_session(model, options)

@@ -1,0 +1,36 @@
+"""Logs of the built-in linear bandit, whose true values are known in closed form."""
+
+import numpy as np
+
+ARMS = np.arange(5)[:, None] + np.arange(15.0)
+
+
+def contexts(rng, count):
+    return rng.integers(-10, 10, (count, 15)).astype(np.float32)
+
+
+def write_log(policy, folder, seed, count, **knobs):
+    """Returns the flags that read it."""
+    rng, log, rewards = np.random.default_rng(seed), folder / f"{seed}.jsonl", folder / f"{seed}.csv"
+    size = min(count, 10_000)
+    group = policy.group(size, seed, log=log, **knobs)
+    with rewards.open("w") as file:
+        file.write("decision_id,reward\n")
+        for _ in range(count // size):
+            obs = contexts(rng, size)
+            decision = group.act(obs)
+            paid = (obs * ARMS[decision.action]).sum(axis=1) + rng.normal(0, 0.01, size)
+            file.writelines(f"{id},{reward}\n" for id, reward in zip(decision.decision_id, paid, strict=True))
+    return ["--logs", log, "--rewards", rewards]
+
+
+def value_and_regret(policy, count=200_000, **knobs):
+    """From each arm's true mean and the policy's own chances, over fresh contexts."""
+    rng, size = np.random.default_rng(2**40), min(count, 50_000)
+    group, totals = policy.group(size, 0, extras=["probs__action"], **knobs), np.zeros(2)
+    for _ in range(count // size):
+        obs = contexts(rng, size)
+        means = obs @ ARMS.T
+        value = (group.act(obs).extras["probs__action"] * means).sum(axis=1)
+        totals += value.sum(), (means.max(axis=1) - value).sum()
+    return totals / count
