@@ -13,15 +13,18 @@ import onnxruntime as ort
 
 class ByHand:
     def __init__(self, path, rows, *, lstm=0, log_stddev=None):
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        self.session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        self.session = self.open(path, rows)
         self.rng = np.random.default_rng(0)
         self.rows = np.arange(rows)
         self.h = self.c = np.zeros((rows, lstm), np.float32) if lstm else None
         self.stddev = None if log_stddev is None else np.exp(log_stddev)
         if log_stddev is not None:
             self.peak = np.float32(-log_stddev.sum() - 0.5 * len(log_stddev) * np.log(2 * np.pi))
+
+    def open(self, path, rows):
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
     def act(self, obs):
         if self.h is None:

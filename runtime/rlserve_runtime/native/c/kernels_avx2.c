@@ -1,0 +1,23 @@
+#include <math.h>
+#include <string.h>
+
+#include "run.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define USE_AVX2
+#define LANES 8
+#define REGISTERS 16
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#include "kernels.h"
+#pragma clang attribute pop
+#else
+#pragma GCC target("avx2,fma")
+#include "kernels.h"
+#endif
+
+const Kernels kernels_avx2 = {"avx2", LANES, run_packed, run_loose};
+#endif

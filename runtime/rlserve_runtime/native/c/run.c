@@ -1,0 +1,84 @@
+/* Chooses the kernels, cuts a batch into tiles, and shares the tiles among threads. */
+#include "run.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A thread must have a few times as much to do as it costs to start it and clear its arena. In multiply-adds. */
+enum { MOST_THREADS = 64, COST_PER_THREAD = 6000000, COST_PER_CELL = 1000 };
+
+extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;
+
+const Kernels *kernels_available(size_t index) {
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && index-- == 0) return &kernels_avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && index-- == 0) return &kernels_avx2;
+#elif defined(__aarch64__)
+    if (index-- == 0) return &kernels_neon;
+#endif
+    return index == 0 ? &kernels_portable : NULL;
+}
+
+float *arena_new(const Plan *plan, const Kernels *kernels) {
+    size_t size = sizeof(float) * row_room(plan) * kernels->lanes * TILE_VECTORS;
+    void *arena;
+    return posix_memalign(&arena, 64, size) == 0 ? memset(arena, 0, size) : NULL;
+}
+
+static unsigned run_rows(const Batch *batch, float *arena, size_t first, size_t end) {
+    const Plan *plan = batch->plan;
+    const Kernels *kernels = batch->kernels;
+    size_t lanes = kernels->lanes, most = TILE_VECTORS * lanes;
+    unsigned alarms = 0;
+    for (Span span = {.first = first}; span.first < end; span.first += span.rows) {
+        size_t left = end - span.first;
+        span.rows = left <= most ? left : left <= most + lanes ? 2 * lanes : most; /* A small last tile is slow. */
+        span.lanes = (span.rows + lanes - 1) & -lanes;
+        size_t paid_for = span.lanes == lanes ? lanes * 3 / 2 : span.lanes; /* One vector waits for its weights. */
+        bool is_loose = span.rows == 1 || span.rows * plan->loose_cost < paid_for * plan->cost;
+        alarms |= (is_loose ? kernels->run_loose : kernels->run_packed)(batch, arena, span);
+    }
+    return alarms;
+}
+
+typedef struct {
+    const Batch *batch;
+    size_t share;
+    atomic_size_t next;
+    atomic_uint alarms;
+} Work;
+
+static void take_shares(Work *work, float *arena) {
+    size_t rows = work->batch->rows, share = work->share;
+    for (size_t first; (first = atomic_fetch_add(&work->next, share)) < rows;) {
+        size_t end = first + share < rows ? first + share : rows;
+        atomic_fetch_or(&work->alarms, run_rows(work->batch, arena, first, end));
+    }
+}
+
+static void *help(void *argument) {
+    Work *work = argument;
+    float *arena = arena_new(work->batch->plan, work->batch->kernels);
+    if (arena) take_shares(work, arena);
+    free(arena);
+    return NULL;
+}
+
+/* Threads last for one call. So none idles between calls, and a forked child has none to miss. */
+unsigned batch_run(const Batch *batch, float *arena) {
+    size_t threads = batch->threads < MOST_THREADS ? batch->threads : MOST_THREADS, lanes = batch->kernels->lanes;
+    if (threads <= 1) return run_rows(batch, arena, 0, batch->rows);
+    double worth = batch->plan->cost * batch->rows / (COST_PER_THREAD + COST_PER_CELL * (double)row_room(batch->plan));
+    while (threads > 1 && (batch->rows < threads * lanes || worth < threads)) threads--;
+    if (threads <= 1) return run_rows(batch, arena, 0, batch->rows);
+
+    size_t vectors = batch->rows / (threads * lanes), started = 0;
+    Work work = {.batch = batch, .share = lanes * (vectors > 4 ? TILE_VECTORS : vectors)};
+    pthread_t helpers[MOST_THREADS];
+    while (started < threads - 1 && pthread_create(&helpers[started], NULL, help, &work) == 0) started++;
+    take_shares(&work, arena); /* Including those of any helper that could not start. */
+    while (started) pthread_join(helpers[--started], NULL);
+    return work.alarms;
+}
