@@ -28,6 +28,9 @@ def annotate(blueprint: Blueprint, spec: Spec) -> Blueprint:
     """Adds labels, units and the like to a trained run, which already knows its own tensors."""
     if spec.state or spec.constants:
         raise InputError("A training run needs no `state` or `constants` in its spec. Remove them.")
+    for key in ("history", "noise", "extra_sources"):
+        if getattr(spec, key) != getattr(Spec(), key):
+            raise InputError(f"A training run needs no `{key}` in its spec. Remove it.")
     for name in spec.extras:
         if name not in blueprint.all_extras:
             raise InputError(f"The run has no extra named {name!r}. {suggest(name, blueprint.all_extras)}")

@@ -59,6 +59,7 @@ class Head:
 
     Attributes:
         feedback: The `tensor` keys of the state entries that keep this action, before its scaling.
+        greedy: A discrete action whose scores define no distribution. The best allowed choice is always taken.
     """
 
     action: Action
@@ -66,6 +67,7 @@ class Head:
     scale: tuple[float, ...] | None = None
     offset: tuple[float, ...] | None = None
     feedback: tuple[str, ...] = ()
+    greedy: bool = field(default=False, repr=False)  # A policy's id covers this repr; its manifest shows the rest.
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -78,7 +80,7 @@ class Head:
 
     @property
     def noise_columns(self) -> int:
-        return self.action.size * _NOISE_COLUMNS[self.action.distribution]
+        return 0 if self.greedy else self.action.size * _NOISE_COLUMNS[self.action.distribution]
 
     @property
     def bounds(self) -> tuple[Array, Array]:
@@ -116,7 +118,9 @@ class Head:
         bounds = {}
         for key, limit, end in zip(("low", "high"), given, reach, strict=True):
             stated = getattr(self.action, key) or (None,) * self.action.size
-            tighter = ~np.isclose(end, limit, rtol=1e-6, atol=1e-6 * np.abs(scale))
+            with np.errstate(invalid="ignore"):  # Not np.isclose, which takes no array as `atol` in numpy 1.
+                is_near = np.isfinite(limit) & (np.abs(end - limit) <= 1e-6 * (np.abs(scale) + np.abs(limit)))
+            tighter = ~is_near & (end != limit)
             if tighter.any():
                 bounds[key] = tuple(np.where(tighter, end, np.array(stated, object)).tolist())
         if not bounds:
@@ -170,7 +174,7 @@ class Blueprint:
     def manifest(self, policy_id: str = "") -> Manifest:
         """The manifest, still without its checksum and reference trajectory."""
         noise = sum(head.noise_columns for head in self.heads)
-        discrete = any(head.action.sizes for head in self.heads)
+        discrete = any(head.action.sizes and not head.greedy for head in self.heads)
         return Manifest(
             trainer_version=self.trainer_version,
             id=policy_id,

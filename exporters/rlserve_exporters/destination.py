@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Literal, get_args
 
+from rlserve_runtime import atomic
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.policy_file import MANIFEST_ASSET
 from rlserve_runtime.schema import brief, suggest
@@ -12,19 +13,28 @@ Format = Literal["onnx", "savedmodel"]
 
 
 def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
-    """Refuses a place where writing would destroy something that is not an earlier export."""
+    """Refuses a place where writing would fail, or destroy something that is not an earlier export."""
     if format not in get_args(Format):
         raise InputError(f"There is no format named {brief(format)}. {suggest(format, get_args(Format))}")
     path = Path(out)
     if path.is_symlink() or path.name in ("", ".."):
         path = path.resolve()
+    with atomic.writing(path):
+        _require_replaceable(path, format)
+        atomic.probe(path.parent)
+    return path
+
+
+def _require_replaceable(path: Path, format: str) -> None:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path} is a device or a pipe, which the policy would replace. Name a file.")
     if format == "onnx":
         if path.is_dir():
             raise InputError(
                 f"{path} is a folder, but an ONNX policy is one file. "
-                f"Name the file, as in {path / 'policy.onnx'}, or choose the savedmodel format."
+                f"Name the file, as in {path / 'policy.onnx'}. Only a SavedModel is a folder."
             )
-        if path.is_file() and path.suffix.lower() != ".onnx" and not _is_replaceable(path):
+        if path.is_file() and path.suffix.lower() != ".onnx" and not _may_be_onnx(path):
             raise InputError(f"{path} exists, and is not an earlier export. Choose another name, ending in .onnx.")
     elif path.is_file() or path.suffix.lower() == ".onnx":
         raise InputError(f"{path} names a file, but a SavedModel is a folder. Choose another name.")
@@ -33,10 +43,9 @@ def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
         held = {each.name for each in path.iterdir()}
         if held and not (held <= own and (path / MANIFEST_ASSET).is_file()):
             raise InputError(f"{path} holds other files than an earlier export. Choose a new or empty folder.")
-    return path
 
 
-def _is_replaceable(path: Path) -> bool:
+def _may_be_onnx(path: Path) -> bool:
     """Empty, or beginning as an ONNX file does."""
     try:
         with path.open("rb") as file:

@@ -10,7 +10,7 @@ from rlserve_exporters.blueprint import Blueprint
 from rlserve_runtime.arrays import Array, all_finite
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.executor import Fixed
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, STATE, Entry, Manifest
+from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, PROBS, STATE, Entry, Manifest
 from rlserve_runtime.reference import Expected, Step
 
 SourcePolicy = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -20,6 +20,7 @@ TOLERANCE = 1e-4
 """Relative to a tensor's magnitude. A GPU's rounding fits within it; a wrong weight or op does not."""
 
 _ATTEMPTS = 30
+_REFERENCE_ROWS = 2
 
 
 def ways_of_calling(manifest: Manifest) -> list[Fixed]:
@@ -32,10 +33,11 @@ def ways_of_calling(manifest: Manifest) -> list[Fixed]:
     return list(dict.fromkeys(tuple(p for p in itertools.chain(*way) if p[0] in inputs) for way in ways))
 
 
-def reference_ways(manifest: Manifest) -> list[Fixed]:
+def record_reference(policy: SourcePolicy, blueprint: Blueprint) -> list[Step]:
     """Three steps, such that every pruned graph can replay one: sampled, deterministic and free."""
-    plain = ways_of_calling(manifest)[0]
-    return [plain, tuple((name, 0.0 if name == "temperature" else value) for name, value in plain), ()]
+    plain = ways_of_calling(blueprint.manifest())[0]
+    cold = tuple((name, 0.0 if name == "temperature" else value) for name, value in plain)
+    return record(policy, blueprint, [plain, cold, ()], _REFERENCE_ROWS)
 
 
 def record(policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Fixed], rows: int) -> list[Step]:
@@ -45,17 +47,17 @@ def record(policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Fixed], ro
     state = {STATE + entry.tensor: np.zeros((rows, *entry.shape), np.float32) for entry in manifest.state}
     steps = []
     for fixed in ways:
-        inputs = _draw_inputs(rng, blueprint, dict(fixed), rows) | state
+        inputs = draw_inputs(rng, manifest, blueprint.typical, dict(fixed), rows) | state
         outputs = policy(inputs)
         # Near a tie, rounding decides the action. Such rows are drawn again, with less and less margin,
         # since a policy with very many actions has nothing but near-ties.
         for attempt in range(_ATTEMPTS):
             _require_finite(outputs)
-            tied = _near_ties(policy, blueprint, inputs, outputs, margin=1e-3 * 0.7**attempt)
+            tied = near_ties(policy, manifest, inputs, outputs, margin=1e-3 * 0.7**attempt)
             tied |= _ill_conditioned(policy, blueprint, inputs, outputs, rng)
             if not tied.any():
                 break
-            for name, fresh in _draw_inputs(rng, blueprint, dict(fixed), rows).items():
+            for name, fresh in draw_inputs(rng, manifest, blueprint.typical, dict(fixed), rows).items():
                 inputs[name][tied] = fresh[tied]
             outputs = policy(inputs)
         steps.append(Step(inputs, _with_tolerances(blueprint, outputs)))
@@ -70,12 +72,16 @@ def last_row(step: Step) -> Step:
     return Step({name: array[-1:] for name, array in step.inputs.items()}, outputs)
 
 
-def _draw_inputs(
-    rng: np.random.Generator, blueprint: Blueprint, fixed: Mapping[str, float], rows: int
+def draw_inputs(
+    rng: np.random.Generator,
+    manifest: Manifest,
+    typical: Mapping[str, tuple[Array, Array]],
+    fixed: Mapping[str, float],
+    rows: int,
 ) -> dict[str, Array]:
-    manifest = blueprint.manifest()
+    """All inputs but the state. `typical` has the mean and stddev of some observations, by name."""
     drawn: dict[str, Any] = {
-        OBSERVATION + entry.tensor: _draw_observation(rng, entry, blueprint.typical.get(entry.name), rows)
+        OBSERVATION + entry.tensor: draw_observation(rng, entry, typical.get(entry.name), rows)
         for entry in manifest.observations
     }
     for action in manifest.actions:
@@ -93,7 +99,7 @@ def _draw_inputs(
     }
 
 
-def _draw_observation(rng: np.random.Generator, entry: Entry, typical: tuple[Array, Array] | None, rows: int) -> Array:
+def draw_observation(rng: np.random.Generator, entry: Entry, typical: tuple[Array, Array] | None, rows: int) -> Array:
     flat = (rows, entry.size)
     if entry.sizes:
         values = rng.integers(0, entry.sizes, flat) + np.array(entry.start)
@@ -107,34 +113,30 @@ def _draw_observation(rng: np.random.Generator, entry: Entry, typical: tuple[Arr
     return np.reshape(values, (rows, *entry.shape))
 
 
-def _near_ties(
-    policy: SourcePolicy,
-    blueprint: Blueprint,
-    inputs: Mapping[str, Array],
-    outputs: Mapping[str, Array],
-    margin: float,
+def near_ties(
+    policy: SourcePolicy, manifest: Manifest, inputs: Mapping[str, Array], outputs: Mapping[str, Array], margin: float
 ) -> Array:
     """True in the rows where a slight change of noise or scores would make the action jump."""
     rows = len(outputs["log_prob"])
     tied = np.zeros(rows, np.bool_)
-    if "noise" not in inputs:
-        return tied
-    for nudge in (margin, -margin):
-        nudged = policy({**inputs, "noise": inputs["noise"] + np.float32(nudge)})
-        for head in blueprint.heads:
-            name = ACTION + head.action.tensor
-            change = np.abs(nudged[name] - outputs[name]).reshape(rows, -1)
-            if head.action.sizes:
+    for nudge in (margin, -margin) if "noise" in inputs else ():
+        nudged = policy({**inputs, "noise": np.clip(inputs["noise"] + np.float32(nudge), 2**-24, 1 - 2**-24)})
+        for action in manifest.actions:
+            change = np.abs(nudged[ACTION + action.tensor] - outputs[ACTION + action.tensor]).reshape(rows, -1)
+            if action.sizes:
                 tied |= change.any(axis=1)
-            elif head.action.distribution == "beta":  # Its draw jumps where a rejection test tips over.
-                tied |= (change > 10 * margin * np.abs(head.affine[0])).any(axis=1)
-    for head in blueprint.heads:
-        if head.action.sizes:
-            scores, mask = outputs[PARAMS + head.action.tensor], inputs[MASK + head.action.tensor]
-            slack = 0.1 * margin * np.abs(scores).max(axis=1, keepdims=True)
-            for branch in np.split(np.where(mask > 0, scores, -np.inf), head.action.branch_starts[1:], 1):
-                rivals = (branch >= branch.max(axis=1, keepdims=True) - slack).sum(axis=1)
-                tied |= (rivals > 1) & (inputs["temperature"] == 0)
+            elif action.distribution == "beta":  # Its draw jumps where a rejection test tips over.
+                width = np.array(action.high or 1, float) - np.array(action.low or 0, float)
+                tied |= (change > 0.01 * np.nan_to_num(width, nan=1)).any(axis=1)
+    for action in (action for action in manifest.actions if action.sizes):
+        scores, probs = outputs[PARAMS + action.tensor], outputs[PROBS + action.tensor]
+        slack = 0.1 * margin * np.abs(_without_vetoes(scores)).max(axis=1, keepdims=True)
+        allowed = np.where(inputs[MASK + action.tensor] > 0, scores, -np.inf)
+        for start, size in zip(action.branch_starts, action.sizes or (), strict=True):
+            branch, chances = allowed[:, start : start + size], probs[:, start : start + size]
+            rivals = branch >= branch.max(axis=1, keepdims=True) - slack
+            # Nearly equal scores have nearly equal chances, unless the best one is simply taken.
+            tied |= (rivals & (chances < chances.max(axis=1, keepdims=True) - 0.1)).any(axis=1)
     return tied
 
 
@@ -153,7 +155,9 @@ def _ill_conditioned(
     }
     again, rows = policy({**inputs, **nudged}), len(outputs["log_prob"])
     moved = [
-        (np.abs(again[name] - each.value) > each.atol / 4).reshape(rows, -1).any(axis=1)
+        (np.abs(again[name] - each.value) > (each.atol + each.rtol * np.abs(each.value)) / 4)
+        .reshape(rows, -1)
+        .any(axis=1)
         for name, each in _with_tolerances(blueprint, outputs).items()
     ]
     return np.asarray(np.any(moved, axis=0))
@@ -163,19 +167,26 @@ def _with_tolerances(blueprint: Blueprint, outputs: Mapping[str, Array]) -> dict
     def magnitude(array: Array) -> float:
         return max(1.0, float(np.abs(array).max()))
 
+    scores = {PARAMS + head.action.tensor for head in blueprint.heads if head.action.sizes}
+    usual = {name: _without_vetoes(value) if name in scores else value for name, value in outputs.items()}
     # Rounding in the network is relative to its parameters, and reaches all that is drawn from them.
     inherited = {"log_prob": 0.0}
     for head in blueprint.heads:
-        parameters = magnitude(outputs[PARAMS + head.action.tensor])
+        parameters = magnitude(usual[PARAMS + head.action.tensor])
         inherited["log_prob"] += parameters
         inherited |= dict.fromkeys(head.extras, parameters)
         inherited[ACTION + head.action.tensor] = parameters * magnitude(head.affine[0])
-    return {
-        name: Expected(value)
-        if value.dtype.kind != "f"
-        else Expected(value, float(f"{TOLERANCE * max(magnitude(value), inherited.get(name, 1.0)):.1e}"))
-        for name, value in outputs.items()
-    }
+    expected = {name: Expected(value) for name, value in outputs.items()}
+    for name, value in outputs.items():
+        if value.dtype.kind == "f":
+            atol = float(f"{TOLERANCE * max(magnitude(usual[name]), inherited.get(name, 1.0)):.1e}")
+            expected[name] = Expected(value, atol, 0.0 if np.array_equal(usual[name], value) else TOLERANCE)
+    return expected
+
+
+def _without_vetoes(scores: Array) -> Array:
+    """A model rules a choice out with a score like -1e8, which says nothing of how the others round."""
+    return np.where(scores > -1e6, scores, np.float32(0))
 
 
 def _refuse_probabilities(blueprint: Blueprint, steps: Sequence[Step]) -> None:
@@ -191,6 +202,13 @@ def _refuse_probabilities(blueprint: Blueprint, steps: Sequence[Step]) -> None:
 
 
 def _require_finite(outputs: Mapping[str, Array]) -> None:
+    for tensor in (name.removeprefix(PROBS) for name in outputs if name.startswith(PROBS)):
+        scores = outputs.get(PARAMS + tensor, np.zeros(0))
+        if np.isneginf(scores).any() and (scores < np.inf).all():
+            raise InvalidModelError(
+                f"The model gives -inf as score {np.isneginf(scores).any(axis=0).argmax()} of {PARAMS + tensor}, "
+                "but a policy's outputs must be finite. Rule a choice out with -1e9 instead, or pass a mask."
+            )
     if bad := sorted(name for name, value in outputs.items() if not all_finite(value)):
         raise InvalidModelError(
             f"The model gives NaN or infinity in {', '.join(bad)} for ordinary observations. Check its weights, "

@@ -1,22 +1,30 @@
 """Works out from a spec which of a model's tensors is what. It knows shapes only, so any framework can use it."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rlserve_exporters.blueprint import Head
+from rlserve_exporters.annotation import with_policy_keys
+from rlserve_exporters.blueprint import Blueprint, Head
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import Action, Entry, State, tensor_keys
+from rlserve_runtime.manifest import PARAMS, PROBS, Action, Entry, State, TensorType, tensor_keys
 from rlserve_runtime.schema import SchemaError, suggest
-from rlserve_runtime.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
+from rlserve_runtime.spec import ActionSpec, EntrySpec, ObservationSpec, Spec, StateSpec
+from rlserve_runtime.versions import VERSION_VARIABLES
 
 Shapes = Mapping[str, tuple[int, ...]]
 """A model's inputs or outputs by name, without the batch axis."""
 
 E = TypeVar("E", bound=Entry)
+
+STARTED = State(name="episode_started", tensor="episode_started", shape=(1,))
+"""0 at an episode's first decision and 1 after it, for state that must not begin as zeros."""
+
+_RESERVED = ("log_prob", "noise", "temperature", "epsilon", *VERSION_VARIABLES)
 
 
 @dataclass(frozen=True)
@@ -44,17 +52,154 @@ class Tap:
     count: int
 
 
-def plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
-    """The parts of each model input, in order.
+@dataclass(frozen=True)
+class Memory:
+    """A state entry that the model itself reads and writes.
+
+    Attributes:
+        shape: Of each of its tensors.
+    """
+
+    spec: StateSpec
+    entry: State
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What goes into a model."""
+
+    spec: Spec
+    feeds: list[Feed]
+    memory: list[Memory]
+
+    @property
+    def observations(self) -> tuple[Entry, ...]:
+        return tuple(feed.entry for feed in self.feeds if not feed.spec.feedback)
+
+    @property
+    def state(self) -> tuple[State, ...]:
+        histories = [feed.earlier for feed in self.feeds if feed.earlier]
+        fed_back = [feed.entry for feed in self.feeds if feed.spec.feedback]
+        repeats = histories and self.spec.history.start == "repeat"
+        return (
+            *(each.entry for each in self.memory),
+            *histories,
+            *(State(name=entry.name, tensor=entry.tensor, shape=(entry.size,)) for entry in fed_back),
+            *([STARTED] if repeats or any(each.spec.initial for each in self.memory) else []),
+        )
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What is read from a model.
+
+    Attributes:
+        extras: The model's output and the policy's shape, for each extra that the model supplies.
+    """
+
+    shapes: Shapes
+    taps: list[Tap]
+    extras: dict[str, tuple[str, tuple[int, ...]]]
+
+
+def plan_inputs(spec: Spec, declared: Shapes) -> Inputs:
+    """Plans what goes in.
 
     Args:
         declared: The inputs whose shapes the model states, which may be none.
     """
+    inputs = Inputs(spec, _plan_feeds(spec, declared), _plan_memory(spec, declared))
+    if not inputs.observations:
+        raise InputError("The spec has no observation but fed-back actions. Add an [[observations]] entry.")
+    return inputs
+
+
+def plan_outputs(inputs: Inputs, shapes: Shapes) -> Outputs:
+    spec = inputs.spec
+    for name in spec.extra_sources.keys() - set(spec.extras):
+        raise InputError(f"extra_sources has {name!r}, which is not among the spec's extras. Add it to them.")
+    taps = _plan_taps(spec, inputs.feeds, shapes)
+    extras = {}
+    for name in filter(is_own, spec.extras):
+        source = require_key("output", spec.extra_sources.get(name, name), shapes)
+        # A `Dense(1)` value head gives `[B, 1]`; one number for each row is `[B]` in every policy.
+        extras[name] = source, () if shapes[source] == (1,) else shapes[source]
+    return Outputs(shapes, taps, extras)
+
+
+def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
+    typical = {f.entry.name: (np.array(f.spec.mean or 0.0), np.array(f.spec.stddev or 1.0)) for f in inputs.feeds}
+    blueprint = Blueprint(
+        observations=inputs.observations,
+        heads=tuple(tap.head for tap in outputs.taps),
+        state=inputs.state,
+        extras={name: TensorType("float32", shape) for name, (_, shape) in outputs.extras.items()},
+        typical=typical,
+    )
+    try:
+        return with_policy_keys(blueprint, inputs.spec)
+    except SchemaError as error:
+        raise InputError(f"In the spec, {error}") from None
+
+
+def require_fit(key: str, declared: tuple[int, ...], given: tuple[int, ...]) -> None:
+    """Only a flat vector is folded. Any other change of shape would be a guess at the layout."""
+    layout, wanted = ([size for size in shape if size > 1] for shape in (given, declared))
+    if math.prod(declared) != math.prod(given) or (len(layout) > 1 and layout != wanted):
+        raise InputError(
+            f"The model's input {key!r} has shape {list(declared)}, but the spec gives it {list(given)}. "
+            "Correct the shapes of the entries with that source."
+        )
+
+
+def unfed(key: str) -> InputError:
+    return InputError(
+        f"Nothing in the spec feeds the model's input {key!r}. "
+        "Name it as the source of an observation or state, or under constants."
+    )
+
+
+def _plan_memory(spec: Spec, declared: Shapes) -> list[Memory]:
+    memory = []
+    for each, key in zip(spec.state, tensor_keys(each.name for each in spec.state), strict=True):
+        known = {source: declared[require_key("input", source, declared)] for source in each.source if declared}
+        shape = known.get(each.source[0]) if each.shape is None else each.shape
+        if shape is None:
+            raise InputError(f"The spec must give the shape of state {each.name!r}, such as shape = [64].")
+        for source, theirs in known.items():
+            if math.prod(theirs) != math.prod(shape):
+                require_fit(source, theirs, shape)
+        stacked = (len(each.source), *shape) if len(each.source) > 1 else shape
+        if each.initial and len(each.initial) not in (1, math.prod(stacked)):
+            raise InputError(
+                f"In the spec's state {each.name!r}, initial has {len(each.initial)} values. "
+                f"Give one, or one for each of its {math.prod(stacked)} elements."
+            )
+        memory.append(Memory(each, State(name=each.name, tensor=key, shape=stacked), shape))
+    return memory
+
+
+def is_own(extra: str) -> bool:
+    """Whether the model supplies this extra. The sampler always offers `params__X` and `probs__X`."""
+    if extra.startswith((PARAMS, PROBS)):
+        return False
+    if extra in _RESERVED or "__" in extra or not re.fullmatch("[a-z0-9_]+", extra):
+        raise InputError(
+            f"An extra cannot be named {extra!r}. Spell it in [a-z0-9_], with no double underscore, and avoid "
+            f"{', '.join(_RESERVED[:4])}; extra_sources can name the model's output."
+        )
+    return True
+
+
+def _plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
+    """The parts of each model input, in order."""
     specs = spec.observations or (ObservationSpec(),)
     actions = dict(zip(_names("action", "action", spec.actions), spec.actions, strict=True))
     names = _names("observation", "obs", specs)
-    free = [key for key in declared if key not in {each.source for each in spec.state} | set(spec.constants)]
-    sources = [_source(each, name, free) for each, name in zip(specs, names, strict=True)]
+    taken = {key for each in spec.state for key in each.source} | set(spec.constants)
+    free = [key for key in declared if key not in taken]
+    sources = [source_of(each, name, free) for each, name in zip(specs, names, strict=True)]
     nested = sum(each.feedback is None for each in specs) > 1
     feeds = []
     for each, name, key, source in zip(specs, names, tensor_keys(names), sources, strict=True):
@@ -77,23 +222,31 @@ def plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
             frames = (each.history - 1, *shape)
             earlier = State(name=f"{name}_history", tensor=f"{key}_history", shape=frames)
         feeds.append(Feed(each, source, entry, earlier))
+    for source in sources if spec.history.layout == "by_frame" else ():
+        if len({feed.spec.history or 1 for feed in feeds if feed.source == source}) > 1:
+            raise InputError(f"History is laid out by frame, so every entry of {source!r} needs the same history.")
     return feeds
 
 
-def plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
+def require_actions(spec: Spec) -> None:
     if not spec.actions:
         raise InputError(
             "The spec has no actions. Add an [[actions]] entry with kind = 'discrete' and sizes, "
             "or kind = 'continuous' and a distribution."
         )
+
+
+def _plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
+    require_actions(spec)
     names = _names("action", "action", spec.actions)
-    free = [key for key in outputs if key not in {each.next for each in spec.state} | set(spec.extras)]
-    sources = [_source(each, name, free) for each, name in zip(spec.actions, names, strict=True)]
+    taken = {key for each in spec.state for key in each.next} | {*spec.extras, *spec.extra_sources.values()}
+    free = [key for key in outputs if key not in taken]
+    sources = [source_of(each, name, free) for each, name in zip(spec.actions, names, strict=True)]
     taps: list[Tap] = []
     used = dict.fromkeys(sources, 0)
     for each, name, key, source in zip(spec.actions, names, tensor_keys(names), sources, strict=True):
         width = math.prod(outputs[require_key("output", source, outputs)])
-        blocks = _blocks(each, name)
+        blocks = _blocks(each, name, source)
         shape = each.shape
         if shape is None and each.sizes:
             shape = _branch_shape(each.sizes)
@@ -119,7 +272,8 @@ def plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
                     f"Observation {feed.entry.name!r} has {feed.entry.size} elements, "
                     f"but the action {name!r} that it feeds back has {action.size}. Correct its shape."
                 )
-        head = Head(action, each.clip, each.scale, each.offset, tuple(f.entry.tensor for f in fed_back))
+        feedback = tuple(feed.entry.tensor for feed in fed_back)
+        head = Head(action, each.clip, each.scale, each.offset, feedback, bool(each.greedy))
         head = head if action.sizes else head.with_true_bounds()
         taps.append(Tap(each, head, source, used[source], blocks * head.width))
         used[source] += blocks * head.width
@@ -145,7 +299,7 @@ def _names(role: str, lone: str, specs: Sequence[EntrySpec]) -> list[str]:
     return [each.name or lone for each in specs]
 
 
-def _source(spec: EntrySpec, name: str, candidates: Sequence[str]) -> str:
+def source_of(spec: EntrySpec, name: str, candidates: Sequence[str]) -> str:
     """With no `source`: the one tensor that is not spoken for, or else the entry's own name."""
     return spec.source or (candidates[0] if len(candidates) == 1 else name)
 
@@ -167,7 +321,7 @@ def _fed_back_shape(
     return (max(1, (math.prod(declared) - known) // (unknown[0].history or 1)),)
 
 
-def _blocks(spec: ActionSpec, name: str) -> int:
+def _blocks(spec: ActionSpec, name: str, source: str) -> int:
     """How many blocks of columns the action's source holds: 2 for mean then stddev, or alpha then beta."""
     spreads = [key for key in ("stddev", "log_stddev") if getattr(spec, key) is not None]
     if spec.kind == "discrete" or spec.sizes:
@@ -178,8 +332,9 @@ def _blocks(spec: ActionSpec, name: str) -> int:
             key = [*misplaced, *spreads, "kind = 'continuous'"][0]
             raise InputError(f"Action {name!r} has sizes, so it is discrete and cannot have {key}. Remove one.")
         return 1
-    if spec.probabilities:
-        raise InputError(f"Action {name!r} has probabilities, so the spec must give its sizes, such as sizes = [4].")
+    for key in ("probabilities", "greedy", "mask"):
+        if getattr(spec, key):
+            raise InputError(f"Action {name!r} has {key}, so the spec must give its sizes, such as sizes = [4].")
     if spec.distribution is None:
         raise InputError(
             f"The spec must say what action {name!r} is: sizes for a discrete one, or a distribution "
@@ -189,6 +344,8 @@ def _blocks(spec: ActionSpec, name: str) -> int:
         raise InputError(f"Action {name!r} is {spec.distribution}, and cannot also have {spreads[-1]}. Remove it.")
     if spec.scale and not np.all(np.array(spec.scale, np.float32)):
         raise InputError(f"Action {name!r} has a scale of 0, which has no density. Fix it with low and high.")
+    if source in (spec.stddev, spec.log_stddev):
+        return 2
     return 1 if spreads or spec.distribution == "deterministic" else 2
 
 

@@ -220,3 +220,10 @@ def test_the_manifest_has_the_range_that_an_action_can_reach(tmp_path, keys, low
     assert (policy.manifest["actions"][0]["low"], policy.manifest["actions"][0]["high"]) == (low, high)
     reached = policy.group(2, deterministic=True).act([[-99] * 3, [99] * 3]).action
     np.testing.assert_allclose(np.sort(reached, axis=0), [low, high], atol=1e-6)
+
+
+def test_a_score_that_rules_a_choice_out_does_not_loosen_the_proof(tmp_path):
+    spec = {"observations": [{"shape": 3}], "actions": [{"sizes": 3}]}
+    path = rlserve.export(lambda x: x - np.float32([0, 0, 1e8]), tmp_path / "policy.onnx", spec)
+    steps = rlserve.load(path).manifest["reference"]["steps"]
+    assert max(each["atol"] for step in steps for each in step["outputs"].values()) < 1e-3

@@ -8,21 +8,17 @@ import onnx
 from onnx import helper, numpy_helper
 
 from rlserve_exporters.blueprint import Blueprint
-from rlserve_exporters.onnx_graph.builder import GraphBuilder
+from rlserve_exporters.onnx_graph.builder import VIEW_OPS, GraphBuilder
 from rlserve_exporters.onnx_graph.sampler import add_sampler
 from rlserve_runtime import checksum
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.manifest import Manifest, TensorType
-from rlserve_runtime.onnx_proto import drop_dead_nodes, readers
+from rlserve_runtime.onnx_proto import IR_VERSION, drop_dead_nodes, readers
 from rlserve_runtime.policy_file import MANIFEST_KEY, PRODUCER
 from rlserve_runtime.pruning import SHORTCUTS_KEY, encode_shortcuts
 from rlserve_runtime.versions import version_values
 
 OPSET = 18
-IR_VERSION = 10
-
-# These only relabel a buffer. A captured GPU graph returns stale data for an output that one of them writes.
-_VIEW_OPS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 
 
 def policy_model(
@@ -80,7 +76,8 @@ def seal(model: onnx.ModelProto, manifest: Manifest) -> bytes:
 
 def _publish(graph: GraphBuilder, outputs: Mapping[str, str]) -> None:
     """Gives each output tensor its public name, adding a computing op where it has none of its own."""
-    own = {name for node in graph.nodes if node.op_type not in _VIEW_OPS for name in node.output}
+    # A view only relabels a buffer, and a captured GPU graph returns stale data for an output that one writes.
+    own = {name for node in graph.nodes if node.op_type not in VIEW_OPS for name in node.output}
     own -= {shortcut.tensor for shortcut in graph.shortcuts}  # Pruning would take the output's node away.
     names: dict[str, str] = {}
     for name, tensor in outputs.items():

@@ -9,6 +9,9 @@ from onnx import helper, numpy_helper
 
 from rlserve_runtime.pruning import Shortcut
 
+VIEW_OPS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
+"""They keep their first input's elements, in order."""
+
 
 class GraphBuilder:
     """Collects nodes in order: `y = graph("Mul", x, 2.0)`.
@@ -52,8 +55,8 @@ class GraphBuilder:
         """`count` of the `total` places along axis 1, from `start`."""
         return tensor if count == total else self("Slice", tensor, [start], [start + count], [1])
 
-    def concat(self, tensors: list[str]) -> str:
-        return tensors[0] if len(tensors) == 1 else self("Concat", *tensors, axis=1)
+    def concat(self, tensors: list[str], axis: int = 1) -> str:
+        return tensors[0] if len(tensors) == 1 else self("Concat", *tensors, axis=axis)
 
     def to_float(self, tensor: str) -> str:
         return self("Cast", tensor, to=onnx.TensorProto.FLOAT)

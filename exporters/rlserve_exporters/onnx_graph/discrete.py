@@ -28,8 +28,8 @@ class Choice:
     probs: str
 
 
-def choose(graph: GraphBuilder, action: Action, scores: str, noise: str) -> Choice:
-    """Draws every branch from scores `[B, sum(sizes)]`, with one column of noise for each."""
+def choose(graph: GraphBuilder, action: Action, scores: str, noise: str | None) -> Choice:
+    """Draws every branch from scores `[B, sum(sizes)]`, with one column of noise for each, or greedily with none."""
     mask = MASK + action.tensor
     parts: list[Choice] = []
     column = branch = 0
@@ -37,12 +37,13 @@ def choose(graph: GraphBuilder, action: Action, scores: str, noise: str) -> Choi
     for size, run in itertools.groupby(action.sizes or ()):
         count = len(list(run))
         tensors = [graph.columns(each, column, count * size, action.choices) for each in (scores, mask)]
-        tensors.append(graph.columns(noise, branch, count, action.size))
+        tensors += [graph.columns(noise, branch, count, action.size)] if noise else []
+        choose_on_last_axis = _sample_on_last_axis if noise else _best_on_last_axis
         if count == 1:
-            parts.append(_choose_on_last_axis(graph, mask, size, 2, *tensors))
+            parts.append(choose_on_last_axis(graph, mask, size, 2, *tensors))
         else:
-            grids = [graph.reshape(t, count, n) for t, n in zip(tensors, (size, size, 1), strict=True)]
-            part = _choose_on_last_axis(graph, mask, size, 3, *grids)
+            grids = [graph.reshape(t, count, n) for t, n in zip(tensors, (size, size, 1), strict=False)]
+            part = choose_on_last_axis(graph, mask, size, 3, *grids)
             index, log_probs = graph.reshape(part.index, count), graph.reshape(part.log_probs, count)
             parts.append(Choice(index, log_probs, graph.reshape(part.probs, count * size)))
         column, branch = column + count * size, branch + count
@@ -53,10 +54,21 @@ def choose(graph: GraphBuilder, action: Action, scores: str, noise: str) -> Choi
     )
 
 
-def _choose_on_last_axis(
-    graph: GraphBuilder, mask_input: str, size: int, rank: int, scores: str, mask: str, noise: str
-) -> Choice:
-    axis = rank - 1
+def _best_on_last_axis(graph: GraphBuilder, mask_input: str, size: int, rank: int, *tensors: str) -> Choice:
+    (scores, mask), axis = tensors, rank - 1
+    masked = graph("Where", graph("Greater", mask, 0.5), scores, _FORBIDDEN)
+    scores = graph.shortcut(masked, scores, {mask_input: 1.0})
+    best = graph("ArgMax", scores, axis=axis)
+    top = graph("GatherElements", graph("Softmax", scores, axis=axis), best, axis=axis)  # NaN if any score is.
+    return Choice(graph("Cast", best, to=TensorProto.INT32), graph("Sub", top, top), _one_hot(graph, best, size))
+
+
+def _one_hot(graph: GraphBuilder, index: str, size: int) -> str:
+    return graph.to_float(graph("Equal", graph.to_float(index), np.arange(size, dtype=np.float32)))
+
+
+def _sample_on_last_axis(graph: GraphBuilder, mask_input: str, size: int, rank: int, *tensors: str) -> Choice:
+    (scores, mask, noise), axis = tensors, rank - 1
     unmasked, greedy_only = {mask_input: 1.0}, COLD | NO_EPSILON
     temperature = Temperature.of_rank(graph, rank)
     allowed = graph("Greater", mask, 0.5)
@@ -73,8 +85,7 @@ def _choose_on_last_axis(
     soft = graph("Softmax", tempered, axis=axis)
     soft = graph.shortcut(graph("Mul", soft, mask), soft, unmasked)
 
-    greedy = graph.to_float(graph("Equal", graph.to_float(best), np.arange(size, dtype=np.float32)))
-    exploiting = temperature.choose(graph, soft, greedy)
+    exploiting = temperature.choose(graph, soft, _one_hot(graph, best, size))
     epsilon = graph.reshape("epsilon", *[1] * axis)
     exploring = graph("Mul", mask, graph("Div", epsilon, graph("ReduceSum", mask, [axis])))
     probs = graph("Add", graph("Mul", exploiting, graph("Sub", 1.0, epsilon)), exploring)

@@ -70,27 +70,46 @@ def _sort(graph: onnx.GraphProto) -> None:
 def _rename(graph: GraphBuilder, node: onnx.NodeProto, names: dict[str, str]) -> None:
     node.input[:] = [names[name] for name in node.input]
     for body in subgraphs(node):
-        inner = dict(names)
-        for value in (*body.input, *body.initializer):
-            inner[value.name] = value.name = graph.new_name()
-        for each in body.node:
-            _rename(graph, each, inner)
-        for output in body.output:
-            output.name = inner[output.name]
-        for value in (*body.input, *body.output):
-            for dimension in value.type.tensor_type.shape.dim:
-                dimension.ClearField("dim_param")
-        body.name = "body"
-        body.ClearField("doc_string")
-        body.ClearField("value_info")
+        _rename_body(graph, body, dict(names))
     names.update({name: graph.new_name() for name in node.output if name})
     node.output[:] = [names[name] for name in node.output]
     node.attribute.sort(key=lambda attribute: attribute.name)
     for attribute in node.attribute:
         if attribute.HasField("t"):
             attribute.t.ClearField("name")
-    node.ClearField("name")
-    node.ClearField("doc_string")
+    for field in ("name", "doc_string", "metadata_props", "domain"):  # An empty domain is written, or not, by chance.
+        node.ClearField(field)
+
+
+def _rename_body(graph: GraphBuilder, body: onnx.GraphProto, names: dict[str, str]) -> None:
+    """Keeps an Identity only where one is needed: a body's outputs must be distinct, and written by its own nodes."""
+    given: list[onnx.ValueInfoProto | onnx.TensorProto] = [*body.input, *body.initializer]
+    for each in given:
+        names[each.name] = each.name = graph.new_name()
+    kept = []
+    for node in body.node:
+        if node.op_type == "Identity":
+            names[node.output[0]] = names[node.input[0]]
+        else:
+            _rename(graph, node, names)
+            kept.append(node)
+    unclaimed = {name for node in kept for name in node.output}
+    for output in body.output:
+        tensor = names[output.name]
+        if tensor in unclaimed:
+            unclaimed.remove(tensor)
+            output.name = tensor
+        else:
+            output.name = graph.new_name()
+            kept.append(onnx.helper.make_node("Identity", [tensor], [output.name]))
+    del body.node[:]
+    body.node.extend(kept)
+    for value in (*body.input, *body.output):
+        for dimension in value.type.tensor_type.shape.dim:
+            dimension.ClearField("dim_param")
+    body.name = "body"
+    body.ClearField("doc_string")
+    body.ClearField("value_info")
 
 
 def _refuse_unknown_ops(source: onnx.GraphProto) -> None:

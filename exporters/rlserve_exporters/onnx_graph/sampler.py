@@ -34,7 +34,7 @@ def add_sampler(graph: GraphBuilder, heads: Sequence[Head], network: Mapping[str
         own_noise = graph.columns(noise, column, head.noise_columns, total)
         column += head.noise_columns
         if action.sizes:
-            choice = discrete.choose(graph, action, parameters[0], own_noise)
+            choice = discrete.choose(graph, action, parameters[0], None if head.greedy else own_noise)
             draw, unscaled, flat = choice.index, graph.to_float(choice.index), choice.index
             if any(action.start or ()):
                 flat = graph("Add", flat, np.array(action.start, np.int32))

@@ -16,8 +16,6 @@ from rlserve_runtime import atomic, reference
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InvalidModelError
 
-_REFERENCE_ROWS = 2
-
 
 def export_network(step: tracing.NetworkStep, blueprint: Blueprint, out: Path, format: Format) -> None:
     """Writes `out` only if the file acts as the TensorFlow policy does."""
@@ -36,7 +34,7 @@ def export_network(step: tracing.NetworkStep, blueprint: Blueprint, out: Path, f
             ) from error
 
     manifest = blueprint.manifest(tracing.policy_id(network, blueprint))
-    steps = trajectory.record(source, blueprint, trajectory.reference_ways(manifest), _REFERENCE_ROWS)
+    steps = trajectory.record_reference(source, blueprint)
     manifest = dataclasses.replace(manifest, reference=reference.encode(steps))
     with atomic.staging(out) as folder:
         staged = folder / "partial"

@@ -27,8 +27,9 @@ def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping
             noise = tf.clip_by_value(noise, NOISE_MARGIN, 1 - NOISE_MARGIN)
             column += head.noise_columns
         if action.sizes:
-            rule, soundness = _rule(parameters[0], action.sizes, inputs[MASK + action.tensor], inputs)
-            index = rule.sample(noise)
+            knobs = dict.fromkeys(("temperature", "epsilon"), tf.zeros([1])) if head.greedy else inputs
+            rule, soundness = _rule(parameters[0], action.sizes, inputs[MASK + action.tensor], knobs)
+            index = rule.mode() if head.greedy else rule.sample(noise)
             unscaled, flat = tf.cast(index, tf.float32), index + np.array(action.start, np.int32)
             log_probs.append(rule.log_prob(index) + soundness)
             outputs[PROBS + action.tensor] = distributions.from_grid(rule.probs, action.sizes)

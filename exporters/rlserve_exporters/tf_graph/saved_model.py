@@ -1,6 +1,11 @@
 """Writes a policy as a SavedModel that TensorFlow alone can load and run."""
 
+import contextlib
 import dataclasses
+import errno
+import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import tensorflow as tf
@@ -8,7 +13,7 @@ import tensorflow as tf
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_exporters.tf_graph.tracing import Traced, variables_of
 from rlserve_runtime import checksum
-from rlserve_runtime.errors import InvalidModelError
+from rlserve_runtime.errors import Error, InvalidModelError
 from rlserve_runtime.manifest import Manifest
 from rlserve_runtime.policy_file import MANIFEST_ASSET
 from rlserve_runtime.versions import version_values
@@ -18,6 +23,20 @@ def version_variables(trainer_version: str) -> dict[str, Tensor]:
     """The four version variables, to attach at the root of a checkpoint or SavedModel."""
     values = version_values(trainer_version)
     return {name: tf.Variable(value, trainable=False, name=name) for name, value in values.items()}
+
+
+@contextlib.contextmanager
+def file_errors(staged: Path) -> Iterator[None]:
+    """Raises the system's own error, such as a full disk, where TensorFlow has wrapped one."""
+    if re.search("[\ud800-\udfff]", str(staged)):
+        raise Error(f"TensorFlow takes only paths that are UTF-8, and {staged.parents[1]} is not. Rename it.")
+    try:
+        yield
+    except tf.errors.OpError as error:
+        for number in errno.errorcode:
+            if f"; {os.strerror(number)}" in error.message:
+                raise OSError(number, os.strerror(number)) from error
+        raise OSError(" ".join(error.message.split())) from error
 
 
 def write_saved_model(policy: Traced, manifest: Manifest, folder: Path) -> None:
@@ -33,8 +52,9 @@ def write_saved_model(policy: Traced, manifest: Manifest, folder: Path) -> None:
     signature = tf.function(serve, autograph=False).get_concrete_function(**policy.input_signature[0])
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     try:
-        tf.saved_model.save(root, str(folder), signatures={"serving_default": signature}, options=options)
-    except (AssertionError, ValueError, tf.errors.OpError) as error:
+        with file_errors(folder):
+            tf.saved_model.save(root, str(folder), signatures={"serving_default": signature}, options=options)
+    except (AssertionError, ValueError) as error:
         raise InvalidModelError(f"TensorFlow could not save the model: {error}") from error
     (folder / "fingerprint.pb").unlink(missing_ok=True)  # It is optional, and differs on every save.
     asset = folder / MANIFEST_ASSET

@@ -13,22 +13,15 @@ import tf2onnx
 from rlserve_exporters.onnx_graph.assembly import OPSET
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_exporters.onnx_graph.importing import import_graph
+from rlserve_exporters.tf_graph.handlers import HANDLERS
 from rlserve_exporters.tf_graph.tracing import Traced
 from rlserve_runtime.errors import InvalidModelError
 
 
 def convert(network: Traced) -> tuple[GraphBuilder, dict[str, str]]:
     """The network as ONNX nodes that read its inputs by name, and the tensor for each output."""
-    handlers: dict[str, Any] = {"SelectV2": (_keep_where, []), "Log": (_keep_log, [])}
-    try:
-        with _quiet():
-            model, _ = tf2onnx.convert.from_function(
-                network, network.input_signature, opset=OPSET, custom_op_handlers=handlers
-            )
-    except Exception as error:  # tf2onnx raises whatever its handlers happen to hit.
-        raise InvalidModelError(
-            f"tf2onnx could not convert the model: {error}. Simplify that op, or export a SavedModel."
-        ) from error
+    with _converting("Simplify that op, or export a SavedModel.") as options:
+        model, _ = tf2onnx.convert.from_function(network, network.input_signature, **options)
     graph = GraphBuilder()
     inputs = {name: name for name in network.input_signature[0]}
     # A tensor made outside the function comes out as one more input, rather than as the constant it is.
@@ -39,27 +32,33 @@ def convert(network: Traced) -> tuple[GraphBuilder, dict[str, str]]:
     return graph, import_graph(graph, model.graph, inputs)
 
 
-def _keep_where(context: Any, node: Any, name: str, arguments: Any) -> Any:
-    """tf2onnx would multiply and add, which lets NaN in the branch not taken leak into the result."""
-    node.type, node.domain = "Where", ""
-    if context.get_dtype(node.input[1]) == onnx.TensorProto.BOOL:  # onnxruntime has no Where on bools.
-        for index in (1, 2):
-            context.insert_new_node_on_input(
-                node, "Cast", node.input[index], input_index=index, to=onnx.TensorProto.INT32
-            )
-        context.insert_new_node_on_output("Cast", node.output[0], f"{name}_bool", to=onnx.TensorProto.BOOL)
-        context.set_dtype(node.output[0], onnx.TensorProto.INT32)
-    return node
+def convert_session(session: Any, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
+    """The part of a session's graph between those tensors, in their order, with its variables as constants."""
+    tensors = map(session.graph.get_tensor_by_name, inputs)
+    signature = [tf.TensorSpec(each.shape, each.dtype, f"input_{i}") for i, each in enumerate(tensors)]
+    with _converting("Save the policy without that op.") as options:
+        frozen = tf2onnx.tf_loader.freeze_session(session, inputs, outputs)
 
+        # Given the bare graph, tf2onnx does not always look inside its function calls.
+        @tf.function(input_signature=signature, autograph=False)  # type: ignore[untyped-decorator]
+        def step(*values: Any) -> Any:
+            return tf.import_graph_def(frozen, dict(zip(inputs, values, strict=True)), outputs, name="")
 
-def _keep_log(context: Any, node: Any, name: str, arguments: Any) -> Any:
-    """tf2onnx would compute a float64 logarithm in float32."""
-    node.domain = ""
-    return node
+        model: onnx.ModelProto = tf2onnx.convert.from_function(step, signature, **options)[0]
+    return model
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def _converting(advice: str) -> Iterator[dict[str, Any]]:
+    try:
+        with quiet():
+            yield {"opset": OPSET, "custom_op_handlers": {op: (each, []) for op, each in HANDLERS.items()}}
+    except Exception as error:  # tf2onnx raises whatever its handlers happen to hit.
+        raise InvalidModelError(f"tf2onnx could not convert the model: {error}. {advice}") from error
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
     """tf2onnx logs what it cannot convert and goes on. `import_graph` reports that as an error."""
     loggers = [logging.getLogger("tf2onnx"), tf.get_logger()]
     levels = [logger.level for logger in loggers]

@@ -1,80 +1,84 @@
 """Presents a user's own Keras model or tf.Module as a network, as its spec describes it."""
 
 import math
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from rlserve_exporters import wiring
-from rlserve_exporters.annotation import with_policy_keys
+from rlserve_exporters import plumbing, wiring
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_exporters.tf_graph.tracing import NetworkStep, batched_specs
 from rlserve_runtime.errors import Error, InputError, InvalidModelError
-from rlserve_runtime.manifest import NEXT_STATE, OBSERVATION, STATE, State, TensorType, tensor_keys
-from rlserve_runtime.schema import SchemaError
+from rlserve_runtime.manifest import OBSERVATION, STATE, TensorType
 from rlserve_runtime.spec import Spec
-from rlserve_runtime.versions import VERSION_VARIABLES
 
-_RESERVED = ("log_prob", "noise", "temperature", "epsilon", *VERSION_VARIABLES)
+_OPS = plumbing.ArrayOps(
+    {
+        "Add": tf.add,
+        "Sub": tf.subtract,
+        "Mul": tf.multiply,
+        "Div": tf.truediv,
+        "Max": tf.maximum,
+        "Clip": tf.clip_by_value,
+        "Log": tf.math.log,
+        "Exp": tf.exp,
+        "Reshape": tf.reshape,
+        "Concat": tf.concat,
+        "Cast": tf.cast,
+        "Constant": tf.constant,
+    }
+)
 
 
 def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
     """The model's step with rlserve's tensor names, and its blueprint."""
     if isinstance(model, keras.Layer) and not model.built:
         raise InputError("The model has not been built, so it has no weights. Build it, and then load or train them.")
+    if spec.noise or any(each.mask for each in spec.actions):
+        raise InputError(
+            "The spec's `noise` and `mask` keys are for adopting a finished graph. Have your model return the "
+            "distribution's parameters, unmasked: rlserve adds the sampler."
+        )
     declared = _declared_inputs(model, spec)
     shapes = {key: tuple(each.shape[1:]) for key, each in declared.items() if None not in each.shape[1:]}
-    feeds = wiring.plan_feeds(spec, shapes)
-    memory = _memory(spec, shapes)
-    state = [*memory, *(feed.earlier for feed in feeds if feed.earlier)]
-    state += [State(name=f.entry.name, tensor=f.entry.tensor, shape=(f.entry.size,)) for f in feeds if f.spec.feedback]
-    observations = tuple(feed.entry for feed in feeds if not feed.spec.feedback)
-    types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in observations}
-    types |= {STATE + entry.tensor: TensorType("float32", entry.shape) for entry in state}
+    into = wiring.plan_inputs(spec, shapes)
+    types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in into.observations}
+    types |= {STATE + entry.tensor: TensorType("float32", entry.shape) for entry in into.state}
 
     def run(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The model's outputs, and the next state of each history."""
-        theirs, histories = _observations(feeds, inputs)
-        theirs |= {each.source: inputs[STATE + entry.tensor] for each, entry in zip(spec.state, memory, strict=True)}
+        """The model's outputs, and the next state that does not come from it."""
+        theirs, kept = plumbing.model_inputs(_OPS, into, inputs, shapes)
         theirs |= _constants(spec, shapes, next(iter(theirs.values())))
-        return _call(model, _conform(theirs, declared), spec), histories
+        return _call(model, _conform(theirs, declared), spec), kept
 
     traced = tf.function(run, autograph=False).get_concrete_function(batched_specs(types))
     outputs = _output_shapes(traced.structured_outputs[0])
-    wanted = {*spec.extras, *(each.next for each in spec.state), *(each.source or each.name for each in spec.actions)}
+    wanted = {*spec.extras, *spec.extra_sources.values(), *(each.source or each.name for each in spec.actions)}
+    wanted |= {key for each in spec.state for key in each.next}
     for key in traced.structured_outputs[0].keys() - outputs.keys():
         if key in wanted or not outputs:
             raise InvalidModelError(
                 f"The model's output {key!r} has no fixed shape beyond its batch axis. "
                 "Give tf.squeeze an axis, or state the shape with tf.ensure_shape."
             )
-    taps = wiring.plan_taps(spec, feeds, outputs)
-    extras = {name: outputs[wiring.require_key("output", name, outputs)] for name in spec.extras if _is_own(name)}
+    out_of = wiring.plan_outputs(into, outputs)
 
     def step(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        theirs, ours = run(inputs)
-        for each, entry in zip(spec.state, memory, strict=True):
-            ours[NEXT_STATE + entry.tensor] = _sized(theirs, each.next, entry.shape, f"state {each.name!r}")
-        for tap in taps:
-            ours |= dict(zip(tap.head.parameters, _parameters(tap, theirs), strict=True))
-        return ours | {name: _sized(theirs, name, _extra_shape(shape), name) for name, shape in extras.items()}
+        theirs, kept = run(inputs)
+        # A stddev may be a variable that does not depend on the observation, and so has no batch axis.
+        unbatched = {
+            spread
+            for tap in out_of.taps
+            if isinstance(spread := tap.spec.stddev or tap.spec.log_stddev, str)
+            and theirs[wiring.require_key("output", spread, theirs)].shape in ([], [tap.head.width])
+        }
+        return kept | plumbing.network_outputs(_OPS, into, out_of, theirs, unbatched)
 
-    blueprint = Blueprint(
-        observations=observations,
-        heads=tuple(tap.head for tap in taps),
-        state=tuple(state),
-        extras={name: TensorType("float32", _extra_shape(shape)) for name, shape in extras.items()},
-        typical={f.entry.name: (np.array(f.spec.mean or 0.0), np.array(f.spec.stddev or 1.0)) for f in feeds},
-    )
-    try:
-        return step, with_policy_keys(blueprint, spec)
-    except SchemaError as error:
-        raise InputError(f"In the spec, {error}") from None
+    return step, wiring.blueprint_of(into, out_of)
 
 
 def _declared_inputs(model: Any, spec: Spec) -> dict[str, Any]:
@@ -99,48 +103,6 @@ def _input_structure(model: Any) -> Any:
     return signature[0] if signature and len(signature) == 1 else None
 
 
-def _memory(spec: Spec, shapes: wiring.Shapes) -> list[State]:
-    entries = []
-    for each, key in zip(spec.state, tensor_keys(each.name for each in spec.state), strict=True):
-        if shapes:
-            wiring.require_key("input", each.source, shapes)
-        shape = shapes.get(each.source) if each.shape is None else each.shape
-        if shape is None:
-            raise InputError(f"The spec must give the shape of state {each.name!r}, such as shape = [64].")
-        entries.append(State(name=each.name, tensor=key, shape=shape))
-    return entries
-
-
-def _observations(
-    feeds: Sequence[wiring.Feed], inputs: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    parts: dict[str, list[Tensor]] = {}
-    histories = {}
-    for feed in feeds:
-        spec, shape = feed.spec, feed.entry.shape
-        value = inputs[(STATE if spec.feedback else OBSERVATION) + feed.entry.tensor]
-        value = tf.reshape(value, [-1, *shape]) if spec.feedback else value
-        if spec.mean or spec.stddev or spec.clip or feed.earlier:
-            value = tf.cast(value, tf.float32)
-        if spec.mean:
-            value -= _per_element(spec.mean, shape)
-        if spec.stddev:
-            value /= _per_element(spec.stddev, shape)
-        if spec.clip:
-            value = tf.clip_by_value(value, -spec.clip, spec.clip)
-        if feed.earlier:
-            frames = tf.concat([inputs[STATE + feed.earlier.tensor], tf.expand_dims(value, 1)], axis=1)
-            histories[NEXT_STATE + feed.earlier.tensor] = frames[:, 1:]
-            # Oldest first along the last axis: one long vector, or an image's channels.
-            value = tf.concat(tf.unstack(frames, axis=1), axis=-1) if shape else frames
-        parts.setdefault(feed.source, []).append(value)
-    joined = {
-        source: values[0] if len(values) == 1 else tf.concat([_flat(value) for value in values], axis=1)
-        for source, values in parts.items()
-    }
-    return joined, histories
-
-
 def _constants(spec: Spec, shapes: wiring.Shapes, batched: Tensor) -> dict[str, Tensor]:
     zeros = 0.0 * _flat(batched)[:, :1]  # Gives the batch size without Shape ops, which leave the GPU.
     return {
@@ -158,19 +120,11 @@ def _conform(tensors: Mapping[str, Tensor], declared: Mapping[str, Any]) -> dict
     conformed = {}
     for key, wanted in declared.items():
         if key not in tensors:
-            raise InputError(
-                f"Nothing in the spec feeds the model's input {key!r}. "
-                "Name it as the source of an observation or state, or under constants."
-            )
+            raise wiring.unfed(key)
         tensor, shape = tf.cast(tensors[key], wanted.dtype), tuple(wanted.shape[1:])
         given = tuple(tensor.shape[1:])
         if None not in shape and shape != given:
-            # Only a flat vector is folded. Any other change of shape would be a guess at the layout.
-            if math.prod(shape) != math.prod(given) or sum(size > 1 for size in given) > 1:
-                raise InputError(
-                    f"The model's input {key!r} has shape {list(shape)}, but the spec gives it {list(given)}. "
-                    "Correct the shapes of the entries with that source."
-                )
+            wiring.require_fit(key, shape, given)
             tensor = tf.reshape(tensor, [-1, *shape])
         conformed[key] = tensor
     return conformed
@@ -211,55 +165,6 @@ def _output_shapes(outputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """The outputs that are tensors with a known shape beyond the batch axis."""
     shapes = {key: getattr(value, "shape", None) for key, value in outputs.items()}
     return {key: tuple(s[1:]) for key, s in shapes.items() if s is not None and s.rank and None not in s[1:]}
-
-
-def _parameters(tap: wiring.Tap, outputs: Mapping[str, Tensor]) -> list[Tensor]:
-    width, whole = tap.head.width, _flat(outputs[tap.source])
-    columns = whole if tap.count == whole.shape[1] else whole[:, tap.start : tap.start + tap.count]
-    if tap.spec.probabilities:
-        return [tf.math.log(tf.maximum(columns, 1e-30))]
-    if tap.count == 2 * width:
-        return [columns[:, :width], columns[:, width:]]
-    spread = tap.spec.stddev or tap.spec.log_stddev
-    if spread is None:
-        return [columns]
-    if not isinstance(spread, str):
-        values = tf.constant(np.broadcast_to(spread, width), tf.float32)
-    elif outputs[wiring.require_key("output", spread, outputs)].shape in ([], [width], [1, width]):
-        values = tf.cast(outputs[spread], tf.float32)  # A variable that does not depend on the observation.
-    else:
-        values = _sized(outputs, spread, (width,), f"the stddev of {tap.head.action.name!r}")
-    return [columns, values if tap.spec.stddev else tf.exp(values)]
-
-
-def _sized(outputs: Mapping[str, Tensor], key: str, shape: tuple[int, ...], role: str) -> Tensor:
-    shapes = _output_shapes(outputs)
-    given = shapes[wiring.require_key("output", key, shapes)]
-    if math.prod(given) != math.prod(shape):
-        raise InputError(f"The model's output {key!r} has shape {list(given)}, but {role} needs {list(shape)}.")
-    tensor = tf.cast(outputs[key], tf.float32)
-    return tensor if given == shape else tf.reshape(tensor, [-1, *shape])
-
-
-def _is_own(extra: str) -> bool:
-    """Whether the model supplies this extra. The sampler always offers `params__X` and `probs__X`."""
-    if extra.startswith(("params__", "probs__")):
-        return False
-    if extra in _RESERVED or "__" in extra or not re.fullmatch("[a-z0-9_]+", extra):
-        raise InputError(
-            f"An extra cannot be named {extra!r}. Spell the model's output in [a-z0-9_], with no double "
-            f"underscore, and avoid {', '.join(_RESERVED[:4])}."
-        )
-    return True
-
-
-def _extra_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A `Dense(1)` value head gives `[B, 1]`; one number for each row is `[B]` in every policy."""
-    return () if shape == (1,) else shape
-
-
-def _per_element(values: tuple[float, ...], shape: tuple[int, ...]) -> Any:
-    return np.array(values, np.float32).reshape(shape if len(values) > 1 else ())
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -1,0 +1,39 @@
+"""Isaac Lab, legged_gym and other users of rsl_rl. Their export holds a Gaussian's mean, and no stddev."""
+
+from rlserve_exporters.adoption import tracing
+from rlserve_exporters.adoption.families.common import observations_of
+from rlserve_exporters.adoption.original import Family
+from rlserve_exporters.adoption.probe import Probe
+from rlserve_runtime.spec import ActionSpec, Spec
+
+_SIGNATURES = [
+    ({"obs"}, {"actions"}),
+    ({"obs", "h_in"}, {"actions", "h_out"}),
+    ({"obs", "h_in", "c_in"}, {"actions", "h_out", "c_out"}),
+]
+_NETWORKS = ("actor.0.", "student.0.", "mlp.0.")
+
+
+def recognise(probe: Probe) -> Family | None:
+    graph = probe.model.graph
+    if not (
+        probe.model.producer_name == "pytorch"
+        and (set(probe.inputs), set(probe.outputs)) in _SIGNATURES
+        and all(size.dim_value for value in graph.input for size in value.type.tensor_type.shape.dim)
+        and any(tensor.name.startswith(_NETWORKS) for tensor in graph.initializer)
+        and probe.made_by(probe.behind_views("actions"), "Gemm", "Add")
+        and not probe.is_random("actions")
+    ):
+        return None
+    note = "The action is the network's mean, unscaled. Give scale and offset in a spec to get joint targets."
+    return Family(title="Isaac Lab or rsl_rl", spec=actor_spec(probe), source={"trainer": "rsl_rl"}, notes=(note,))
+
+
+def actor_spec(probe: Probe) -> Spec:
+    state = tracing.recurrent_state(probe)
+    kept = {key for each in state for key in each.source}
+    return Spec(
+        observations=observations_of([name for name in probe.inputs if name not in kept]),
+        actions=(ActionSpec(source="actions", distribution="deterministic"),),
+        state=state,
+    )

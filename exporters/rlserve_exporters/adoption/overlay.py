@@ -1,0 +1,79 @@
+"""Lays a user's spec over what was recognised or traced, so that they write only what is new."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
+
+E = TypeVar("E", bound=EntrySpec)
+T = TypeVar("T")
+
+_SPLITTABLE = {"name", "source", "distribution"}
+
+
+def overlay(base: Spec, theirs: Spec) -> Spec:
+    observations = [_placed(each, base.observations) for each in theirs.observations]
+    claimed = {*theirs.constants, *theirs.noise, *(key for each in theirs.state for key in each.source)}
+    claimed |= {each.mask for each in theirs.actions if each.mask}
+    read = claimed | {each.source for each in observations}
+    return dataclasses.replace(
+        _over(base, theirs, Spec()),
+        observations=_observations([each for each in base.observations if each.source not in claimed], observations),
+        actions=_actions(base.actions, [_placed(each, base.actions) for each in theirs.actions]),
+        state=(*(each for each in base.state if read.isdisjoint(each.source)), *theirs.state),
+        constants={key: value for key, value in base.constants.items() if key not in read} | theirs.constants,
+        noise=(*(key for key in base.noise if key not in read), *theirs.noise),
+        defaults=_over(base.defaults, theirs.defaults, Spec().defaults),
+        metadata=base.metadata | theirs.metadata,
+    )
+
+
+def _given(value: Any, blank: Any) -> dict[str, Any]:
+    return {key: each for key, each in vars(value).items() if each != getattr(blank, key)}
+
+
+def _over(under: Any, over: T, blank: T) -> T:
+    result: T = dataclasses.replace(under, **_given(over, blank))
+    return result
+
+
+def _placed(entry: E, known: Sequence[E]) -> E:
+    """With no `source`, an entry is about the known one of its name, or the only one."""
+    named = [each for each in known if each.name == entry.name] or known
+    return dataclasses.replace(entry, source=named[0].source) if entry.source is None and len(named) == 1 else entry
+
+
+def _observations(base: list[ObservationSpec], theirs: list[ObservationSpec]) -> tuple[ObservationSpec, ...]:
+    merged = []
+    for known in base:
+        own = [each for each in theirs if each.source == known.source]
+        if len(own) == 1 and not own[0].history:
+            own = [_over(known, own[0], ObservationSpec())]
+        merged += own or [known]
+    return (*merged, *(each for each in theirs if each.source not in {known.source for known in base}))
+
+
+def _actions(base: Sequence[ActionSpec], theirs: list[ActionSpec]) -> tuple[ActionSpec, ...]:
+    if any(each.source not in {known.source for known in base} for each in theirs):
+        return tuple(theirs)  # They read the graph in another way.
+    merged = []
+    for known in base:
+        own = [each for each in theirs if each.source == known.source]
+        if len(own) > 1 and (lost := _given(known, ActionSpec()).keys() - _SPLITTABLE):
+            raise InputError(
+                f"The spec splits the output {known.source!r} into several actions, but the file gives its "
+                f"{min(lost)} as a whole. Describe it with one [[actions]] entry."
+            )
+        merged += [_over(_yielding(known, each), each, ActionSpec()) for each in own] or [known]
+    return tuple(merged)
+
+
+def _yielding(known: ActionSpec, theirs: ActionSpec) -> ActionSpec:
+    """What is known of an action, less what they contradict."""
+    if theirs.sizes:
+        return dataclasses.replace(known, distribution=None, stddev=None)
+    if theirs.stddev or theirs.log_stddev or theirs.distribution not in (None, known.distribution):
+        return dataclasses.replace(known, stddev=None)
+    return known

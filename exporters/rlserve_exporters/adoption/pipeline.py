@@ -1,0 +1,150 @@
+"""From an original and a spec to a proved policy file."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from rlserve_exporters import plumbing, trajectory
+from rlserve_exporters.adoption import opsets, tracing
+from rlserve_exporters.adoption.batching import add_batched
+from rlserve_exporters.adoption.draft import SpecNeeded, draft_spec
+from rlserve_exporters.adoption.examining import examine
+from rlserve_exporters.adoption.families import recognise
+from rlserve_exporters.adoption.original import Family, Original
+from rlserve_exporters.adoption.overlay import overlay
+from rlserve_exporters.adoption.plan import Plan, apply_settings, make_plan
+from rlserve_exporters.adoption.probe import Probe, RunError
+from rlserve_exporters.adoption.standard import Standard
+from rlserve_exporters.onnx_graph.assembly import OPSET, policy_model, seal
+from rlserve_exporters.onnx_graph.builder import GraphBuilder
+from rlserve_exporters.proof import prove
+from rlserve_runtime import atomic, reference
+from rlserve_runtime.errors import InputError, InvalidModelError
+from rlserve_runtime.gpu.kernels import ops_off_device
+from rlserve_runtime.policy import load
+from rlserve_runtime.spec import Spec
+
+_HALVES = "The original computes in float16, which rounds by more than the proof allows. Export it again in float32."
+
+
+@dataclass(frozen=True)
+class Adoption:
+    """What `rlserve.adopt` did. It stands for the file's path too, so `rlserve.load` takes it.
+
+    Attributes:
+        family: The tool that the original was recognised to come from, or None.
+        changes: A sentence for each thing that was changed or assumed.
+        off_gpu: For "cuda" and "webgpu", the ops that are not known to run there. With none, it all does.
+    """
+
+    path: Path
+    family: str | None
+    changes: tuple[str, ...]
+    off_gpu: dict[str, list[str]]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def adopt(original: Original, spec: Spec | None, out: Path) -> Adoption:
+    """Writes `out` only if the file acts as the original does."""
+    if out.exists() and any(out.samefile(each) for each in original.files):
+        raise InputError(f"{out} is the original, which adopt never changes. Choose another name for the policy.")
+    with _blaming(original):
+        probe, family, merged, batch_change = _understand(original, spec or Spec())
+        if family.title is None and spec is None:
+            tracing.refuse_faulty_export(probe, probe.outputs[:1], original.name)
+            raise SpecNeeded(original.name, draft_spec(probe, family))
+        plan = make_plan(probe, merged, family, original.name)
+        model, looped = _build(plan)
+        data = _write(model, original, plan, out)
+    changes = [*original.changes, *family.notes, *(each.change for each in plan.recovered.values())]
+    changes += filter(None, [batch_change, *_changes(plan, looped)])
+    off_gpu = {"cuda": ops_off_device(data, "cuda"), "webgpu": ops_off_device(data, "webgpu")}
+    return Adoption(out, family.title, tuple(changes), off_gpu)
+
+
+def draft(original: Original) -> str:
+    """A spec to start from, whether or not the original needs one."""
+    with _blaming(original):
+        probe, family, _, _ = _understand(original, Spec())
+        return draft_spec(probe, family)
+
+
+@contextlib.contextmanager
+def _blaming(original: Original) -> Iterator[None]:
+    """A graph can run and still be like no policy's, such as with an output that has no rows. numpy then objects."""
+    try:
+        yield
+    except RunError as error:
+        raise InvalidModelError(f"{original.name} has a graph that cannot run: {error}") from error
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise InvalidModelError(
+            f"{original.name} has a graph that adopt cannot follow ({type(error).__name__}: {error}). "
+            "Check that each input and output has one row for each agent, and that the spec names the right ones."
+        ) from error
+
+
+def _understand(original: Original, spec: Spec) -> tuple[Probe, Family, Spec, str | None]:
+    probe, batch_change = examine(original, spec)
+    apply_settings(probe, spec)
+    family = (original.family or recognise)(probe)
+    merged = overlay(family.spec, spec)
+    apply_settings(probe, merged)
+    return probe, family, merged, batch_change
+
+
+def _build(plan: Plan) -> tuple[onnx.ModelProto, list[str]]:
+    """The policy's graph, and the ops for whose sake it loops over its rows."""
+    graph = GraphBuilder()
+    theirs, kept = plan.feed(graph, {name: name for name in plan.blueprint.manifest().inputs})
+    for source in dict.fromkeys(f.source for f in plan.inputs.feeds if f.entry.tensor_type.dtype != "float32"):
+        theirs[source] = graph.to_float(theirs[source])
+    shaped = {name: (tensor, plan.declared.get(name, (plan.probe.row_size(name),))) for name, tensor in theirs.items()}
+    results, looped = add_batched(graph, opsets.extract(plan.probe, plan.tensors), shaped)
+    network = kept | plumbing.network_outputs(graph, plan.inputs, plan.outputs, results)
+    return policy_model(graph, network, plan.blueprint), looped
+
+
+def _write(model: onnx.ModelProto, original: Original, plan: Plan, out: Path) -> bytes:
+    blueprint, standard = plan.blueprint, Standard(original, plan)
+    described = blueprint.manifest().to_json().encode() + model.SerializeToString(deterministic=True)
+    manifest = blueprint.manifest(hashlib.sha256(described).hexdigest()[:16])
+    steps = trajectory.record_reference(standard, blueprint)
+    data = seal(model, dataclasses.replace(manifest, reference=reference.encode(steps)))
+    with atomic.staging(out) as folder:
+        staged = folder / "partial"
+        staged.write_bytes(data)
+        halves = any(getattr(value, "dtype", None) == "float16" for value in plan.probe.values.values())
+        prove(staged, standard, blueprint, f"export the original again at opset {OPSET}", _HALVES if halves else None)
+        if original.referee:
+            original.referee(load(staged))
+        atomic.commit(staged, out)
+    return data
+
+
+def _changes(plan: Plan, looped: list[str]) -> list[str]:
+    probe, spec, changes = plan.probe, plan.inputs.spec, []
+    if (opset := opsets.opset_of(probe)) != OPSET:
+        changes.append(f"Moved from opset {opset} to {OPSET}.")
+    for memory in plan.inputs.memory:
+        pairs = ", ".join(f"{a} from {b}" for a, b in zip(memory.spec.source, memory.spec.next, strict=True))
+        changes.append(f"Made the state {memory.entry.name!r}, batch first ({pairs}).")
+    if kept := [feed.entry.name for feed in plan.inputs.feeds if feed.earlier or feed.spec.feedback]:
+        changes.append(f"The policy now keeps the earlier values of: {', '.join(kept)}.")
+    if normalised := [feed.entry.name for feed in plan.inputs.feeds if feed.spec.mean or feed.spec.stddev]:
+        changes.append(f"Put the normaliser of {', '.join(normalised)} into the graph, so pass raw observations.")
+    masks = {each.mask for each in spec.actions}
+    if gone := [name for name in probe.examples if name not in plan.declared and name not in masks]:
+        changes.append(f"Dropped inputs that are fixed or have no effect: {', '.join(gone)}.")
+    used = {*plan.tensors, *(name for each in plan.recovered.values() for name in each.tensors)}
+    if unused := [name for name in tracing.working_outputs(probe) if name not in used]:
+        changes.append(f"Left out the outputs {', '.join(unused)}.")
+    if looped:
+        changes.append(f"Wrapped the graph in a loop over rows, for the sake of: {', '.join(looped)}.")
+    return changes

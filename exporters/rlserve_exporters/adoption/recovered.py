@@ -1,0 +1,26 @@
+"""An action whose parameters were traced back from the output that a spec named."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from rlserve_runtime.arrays import Array
+from rlserve_runtime.spec import ActionSpec
+
+
+@dataclass(frozen=True)
+class Recovered:
+    """Tracing only proposes. `holds` is tested on every step of the proof.
+
+    Attributes:
+        spec: The action, now reading tensors from inside the graph.
+        change: What to tell the user.
+        sampled: The original explores, so the policy should too unless told otherwise.
+        holds: Whether the original's own output follows from the parameters. It gets `tensors`, each
+            `[B, n]`, and the mask that the graph was given.
+    """
+
+    spec: ActionSpec
+    change: str
+    sampled: bool
+    tensors: tuple[str, ...] = ()
+    holds: Callable[[Mapping[str, Array], Array], bool] = lambda values, mask: True

@@ -1,0 +1,81 @@
+"""A policy with Stable-Baselines3's `predict`. It does not need that library."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.group import Group
+from rlserve_runtime.noise import checked_seed
+from rlserve_runtime.policy import Policy, file_of
+
+
+class Predictor:
+    """Stands in for a Stable-Baselines3 model, as in `evaluate_policy(rlserve.Predictor(policy), env)`.
+
+    It takes raw observations, so leave VecNormalize out of the environment. It belongs to one thread at a time.
+
+    Args:
+        seed: For sampled actions. None picks one, which `.seed` shows.
+    """
+
+    def __init__(self, policy: Policy, seed: int | None = None) -> None:
+        if not isinstance(policy, Policy):
+            raise InputError(f"A Predictor takes a policy, not a {type(policy).__name__}. Pass rlserve.load(path).")
+        self._policy, self._seed = policy, checked_seed(seed)
+        self._manifest = file_of(policy).manifest
+        self._group: Group = policy.group(0, self._seed)
+        self._state: bytes | None = None
+        self._calls = 0
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    def predict(
+        self,
+        observation: Any,
+        state: bytes | None = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> tuple[Any, bytes | None]:
+        """The action for one observation, or for a batch, and the state to pass to the next call.
+
+        Args:
+            state: What the last call returned. None begins an episode in every row.
+            episode_start: True in the rows that begin an episode.
+            action_masks: True where a choice is allowed, as MaskablePPO takes them.
+        """
+        entry, first = self._manifest.observations[0], observation
+        try:
+            for key in entry.path:
+                first = first[key]
+        except (KeyError, IndexError, TypeError):
+            raise InputError(f"The observation has nothing at {list(entry.path)}, where the policy reads.") from None
+        lone = np.ndim(first) <= len(entry.shape)
+        rows = 1 if lone else len(first)
+        if state is not None and state is not self._state:
+            self._group, self._state = self._policy.restore(state), None
+        elif state is None and len(self._group.ids) != rows:
+            self._group = self._policy.group(rows, self._seed, t=self._calls)
+        reset = np.ones(rows, np.bool_) if state is None else episode_start
+        knob = 0.0 if deterministic else None
+        decision = self._group.act(
+            _each(lambda x: np.asarray(x)[None], observation) if lone else observation,
+            mask=None if action_masks is None else _each(lambda x: np.reshape(x, (rows, -1)), action_masks),
+            reset=None if reset is None else np.ravel(reset).astype(np.bool_),
+            temperature=knob,
+            epsilon=knob,
+        )
+        self._calls += 1
+        self._state = self._group.snapshot() if self._manifest.state else None
+        return _each(lambda x: x[0, ...], decision.action) if lone else decision.action, self._state
+
+
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    """Of every array in an observation, mask or action."""
+    if isinstance(value, Mapping):
+        return {key: _each(function, each) for key, each in value.items()}
+    return tuple(_each(function, each) for each in value) if isinstance(value, tuple) else function(value)
