@@ -1,0 +1,2 @@
+include(${CMAKE_CURRENT_LIST_DIR}/rlserveDependencies.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/rlserveTargets.cmake)

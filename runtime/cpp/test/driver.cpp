@@ -1,0 +1,179 @@
+// Lets the tests in tests/hosts use the C++ host. Each mode prints JSON.
+//   driver play POLICY VECTORS    Every step's results, or the error that it threw.
+//   driver cost POLICY VECTORS    Allocations and time for a step, beside those of the bare onnxruntime call.
+//   driver sha256 TEXT...
+#define ORT_API_MANUAL_INIT
+#include <rlserve/rlserve.hpp>
+
+#include <chrono>
+#include <cstdlib>
+#include <iostream>
+
+using nlohmann::json;
+
+static std::size_t allocations = 0, allocations_in_run = 0;
+
+[[gnu::noinline]] void *operator new(std::size_t size) {
+    ++allocations;
+    if (void *memory = std::malloc(size ? size : 1)) return memory;
+    throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void *memory) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void *memory, std::size_t) noexcept { std::free(memory); }
+
+// onnxruntime's own table of functions, but with a Run that counts what is allocated inside it.
+void count_allocations_in_run() {
+    static const OrtApi *const real = OrtGetApiBase()->GetApi(ORT_API_VERSION);
+    static OrtApi counting = *real;
+    counting.Run = [](auto... arguments) noexcept {
+        const auto before = allocations;
+        auto *status = real->Run(arguments...);
+        allocations_in_run += allocations - before;
+        return status;
+    };
+    Ort::InitApi(&counting);
+}
+
+// One agent's inputs for a step. In JSON, null stands for NaN.
+struct Inputs {
+    std::map<std::string, std::vector<double>> reals, masks;
+    std::map<std::string, std::vector<std::int64_t>> integers;
+
+    Inputs(const json &step, std::size_t row) {
+        for (const auto &[name, rows] : step["obs"].items()) {
+            for (const auto &value : rows[row]) {
+                if (rows[row][0].is_number_integer()) integers[name].push_back(value);
+                else reals[name].push_back(value.is_null() ? NAN : value.get<double>());
+            }
+        }
+        for (const auto &[name, rows] : step["mask"].items()) {
+            for (const auto &value : rows[row]) masks[name].push_back(value.is_null() ? NAN : value.get<double>());
+        }
+    }
+
+    void act(rlserve::Agent &agent) const {
+        for (const auto &[name, values] : reals) agent.observe(name, values);
+        for (const auto &[name, values] : integers) agent.observe(name, values);
+        for (const auto &[name, values] : masks) agent.mask(name, values);
+        agent.act();
+    }
+};
+
+template <class Work> json or_error(Work work) {
+    const auto described = [](const char *kind, const std::exception &error) {
+        return json{{"error", kind}, {"message", error.what()}};
+    };
+    try {
+        return work();
+    } catch (const rlserve::InputError &error) {
+        return described("InputError", error);
+    } catch (const rlserve::InvalidModelError &error) {
+        return described("InvalidModelError", error);
+    } catch (const rlserve::IncompatibleModelError &error) {
+        return described("IncompatibleModelError", error);
+    }
+}
+
+json play(const rlserve::Policy &policy, const json &vectors) {
+    std::vector<rlserve::Agent> agents;
+    for (const auto &id : vectors["ids"]) {
+        rlserve::AgentOptions options;
+        options.seed = vectors["seed"], options.t = vectors["t"];
+        options.id = id.is_string() ? rlserve::AgentId(id.get<std::string>()) : id.get<std::int64_t>();
+        if (vectors.contains("temperature")) options.temperature = vectors["temperature"];
+        if (vectors.contains("epsilon")) options.epsilon = vectors["epsilon"];
+        options.extras = vectors.value("extras", std::vector<std::string>{});
+        agents.emplace_back(policy, options);
+    }
+    auto results = json::array();
+    for (const auto &step : vectors["steps"]) {
+        results.push_back(or_error([&] {
+            json result;
+            for (std::size_t row = 0; row < agents.size(); ++row) {
+                auto &agent = agents[row];
+                if (step["reset"][row]) agent.reset();
+                Inputs(step, row).act(agent);
+                const auto listed = [](auto view) { return json(std::vector(view.begin(), view.end())); };
+                for (const auto &action : policy.manifest()["actions"]) {
+                    const std::string name = action["name"];
+                    result["action"][name][row] = action["kind"] == "discrete"
+                                                      ? listed(agent.action<std::int32_t>(name))
+                                                      : listed(agent.action<float>(name));
+                }
+                for (const std::string name : vectors.value("extras", json::array())) {
+                    result["extras"][name][row] = listed(agent.extra<float>(name));
+                }
+                result["log_prob"][row] = agent.log_prob();
+            }
+            return result;
+        }));
+    }
+    return results;
+}
+
+// The bare call has its tensors made beforehand, and asks for the same outputs.
+json cost(const char *path, const json &vectors) {
+    const rlserve::Policy policy(path);
+    rlserve::Agent agent(policy);
+    const Inputs inputs(vectors["steps"][0], 0);
+
+    Ort::Env env(ORT_LOGGING_LEVEL_FATAL, "bare");
+    Ort::SessionOptions options;
+    options.SetIntraOpNumThreads(1).SetInterOpNumThreads(1);
+    Ort::Session session(env, path, options);
+    const auto &recorded = policy.manifest()["reference"]["steps"][0];
+    const auto &extras = policy.manifest()["extras"];
+    std::array<std::vector<const char *>, 2> names;
+    std::array<std::vector<Ort::Value>, 2> values;
+    for (const int side : {0, 1}) {
+        for (const auto &[name, stored] : recorded[side ? "outputs" : "inputs"].items()) {
+            if (std::count(extras.begin(), extras.end(), name)) continue;
+            using namespace rlserve::detail;
+            TensorType type{stored["dtype"] == "int32"   ? int32
+                            : stored["dtype"] == "uint8" ? uint8
+                                                         : float32,
+                            stored["shape"]};
+            type.shape[0] = 1;
+            names[side].push_back(name.c_str());
+            auto &value = values[side].emplace_back(new_tensor(type));
+            const auto bytes = from_base64(stored["data"].get<std::string>());
+            std::memcpy(value.GetTensorMutableRawData(), bytes.data(), value.GetTensorSizeInBytes());
+        }
+    }
+    const Ort::RunOptions run_options;
+    const std::array<std::function<void()>, 2> steps{[&] { inputs.act(agent); },
+                                                     [&] {
+                                                         session.Run(run_options, names[0].data(), values[0].data(),
+                                                                     names[0].size(), names[1].data(), values[1].data(),
+                                                                     names[1].size());
+                                                     }};
+
+    json result;
+    for (int round = 0; round < vectors.value("rounds", 5); ++round) {
+        for (const int side : {0, 1}) {
+            const auto start = std::chrono::steady_clock::now();
+            allocations = allocations_in_run = 0;
+            for (int call = 0; call < 20; ++call) steps[side]();
+            const std::chrono::duration<double, std::micro> elapsed = std::chrono::steady_clock::now() - start;
+            const auto own = allocations - allocations_in_run, in_run = allocations_in_run;
+            result[side ? "bare" : "rlserve"]["allocations"] = {{"own", own}, {"onnxruntime", in_run}};
+            result[side ? "bare" : "rlserve"]["us"].push_back(elapsed.count() / 20);
+        }
+    }
+    return result;
+}
+
+int main(int count, char **arguments) {
+    const std::string mode = arguments[1];
+    count_allocations_in_run();
+    std::cout << or_error([&] {
+                     if (mode == "sha256") {
+                         json digests;
+                         for (int i = 2; i < count; ++i)
+                             digests.push_back(rlserve::detail::to_hex(rlserve::detail::sha256(arguments[i])));
+                         return digests;
+                     }
+                     const auto vectors = json::parse(std::ifstream(arguments[3]));
+                     return mode == "cost" ? cost(arguments[2], vectors) : play(rlserve::Policy(arguments[2]), vectors);
+                 }).dump(-1, ' ', false, json::error_handler_t::replace);
+}

@@ -1,0 +1,190 @@
+/** The breaking rules of `rlserve check --against`, under the same ids. Its warnings and notes are left to it. */
+
+import { brief, checkKeys, IncompatibleModelError, InputError, isRecord } from "./errors.js";
+import { type Action, KNOBS, type Knobs, type Manifest, sizeOf } from "./manifest.js";
+import { waivedRules } from "./waivers.js";
+
+/** As `rlserve inspect --contract` writes it. A key that is left out is not checked. */
+export interface Contract {
+  observations?: object[];
+  actions?: object[];
+  extras?: string[];
+  defaults?: Knobs;
+  control_period?: number;
+  recurrent?: boolean;
+  formats?: number[];
+  trainer?: string;
+  trainer_version?: string;
+  /** A reason for each rule, by id, whose findings are accepted. */
+  waivers?: Record<string, string>;
+}
+
+type Stated = Partial<Action>;
+type Finding = [rule: string, place: string, expected?: unknown, actual?: unknown];
+
+const LISTS = ["path", "shape", "sizes", "start", "low", "high", "labels", "units"] as const;
+const KINDS = {
+  contract: {
+    object: "observations actions defaults waivers",
+    string: "extras trainer trainer_version",
+    number: "control_period formats",
+    boolean: "recurrent",
+  },
+  observations: { string: "name tensor dtype labels units path", number: "shape sizes start low high path" },
+  actions: {
+    string: "name tensor dtype labels units path kind distribution",
+    number: "shape sizes start low high path",
+    boolean: "masked",
+  },
+  defaults: { number: "temperature epsilon" },
+};
+
+export function requireFit(name: string, contract: Contract, manifest: Manifest): void {
+  checkKinds("The contract", contract, KINDS.contract);
+  const { waivers, ...asked } = contract;
+  if (!Object.values(asked).some((each) => (isRecord(each) ? Object.keys(each) : listOf(each))?.length)) {
+    throw new InputError("The contract asks for nothing. Write one with `rlserve inspect --contract`.");
+  }
+  const waived = waivedRules(waivers ?? {});
+  const shown = (value: unknown) => (value === undefined ? "nothing" : brief(value));
+  const broken = [...findings(contract, manifest)]
+    .filter(([rule]) => !waived.includes(rule))
+    .map(([rule, place, expected, actual]) => `${rule} at ${place} (${shown(expected)} -> ${shown(actual)}).`);
+  if (broken.length) {
+    const advice = "`rlserve check --against` says what to do about each.";
+    throw new IncompatibleModelError(`${name} does not fit the contract. ${broken.join(" ")} ${advice}`);
+  }
+}
+
+function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
+  yield* compareEntries("observations", listOf(contract.observations) ?? [], manifest.observations as Action[]);
+  yield* compareEntries("actions", listOf(contract.actions) ?? [], manifest.actions);
+  const [period, actual] = [contract.control_period, manifest.control_period];
+  if (period != null && !(actual && isClose(period, actual))) {
+    yield [actual ? "CONTROL_PERIOD_CHANGED" : "KEY_MISSING", "control_period", period, actual];
+  }
+  for (const name of listOf(contract.extras) ?? []) {
+    if (!manifest.extras.includes(name)) yield ["EXTRA_REMOVED", "extras", name];
+  }
+  checkKinds("The contract's defaults", contract.defaults ?? {}, KINDS.defaults);
+  for (const knob of KNOBS) {
+    const wanted = contract.defaults?.[knob];
+    if (wanted != null && manifest.defaults[knob] === undefined) yield ["KNOB_REMOVED", `defaults.${knob}`, wanted];
+  }
+  if (contract.recurrent === false && manifest.state.length) yield ["STATE_NOT_ACCEPTED", "state", false, true];
+  if (listOf(contract.formats)?.includes(manifest.model_format_version) === false) {
+    yield ["FORMAT_NOT_ACCEPTED", "model_format_version", contract.formats, manifest.model_format_version];
+  }
+  if (differ(contract.trainer, manifest.source.trainer)) {
+    yield ["TRAINER_NOT_ACCEPTED", "source.trainer", contract.trainer, manifest.source.trainer];
+  } else if (contract.trainer_version && !isInRange(manifest.trainer_version, contract.trainer_version)) {
+    yield ["TRAINER_VERSION_OUT_OF_RANGE", "trainer_version", contract.trainer_version, manifest.trainer_version];
+  }
+}
+
+/** Pairs entries by name. Of those left over, the next of the same shape is the same entry. */
+function* compareEntries(role: "observations" | "actions", given: object[], actual: Action[]): Generator<Finding> {
+  if (!given.length) return;
+  const one = role.slice(0, -1).toUpperCase();
+  const expected = given.map((entry, index) => {
+    checkKinds(`The contract's ${role}[${index}]`, entry, KINDS[role]);
+    return { ...entry, ...Object.fromEntries(LISTS.map((key) => [key, listOf((entry as Stated)[key])])) } as Stated;
+  });
+  const matches = expected.map(({ name }) => actual.findIndex((entry) => entry.name === name));
+  for (const [index, { name, shape }] of expected.entries()) {
+    const fits = (entry: Action, at: number) => !matches.includes(at) && (name == null || !differ(shape, entry.shape));
+    if (matches[index] < 0) matches[index] = actual.findIndex(fits);
+    if (matches[index] < 0) yield [`${one}_REMOVED`, `${role}[${index}]`, name];
+  }
+  for (const [at, { name }] of actual.entries())
+    if (!matches.includes(at)) yield [`${one}_ADDED`, role, undefined, name];
+  const order = matches.filter((at) => at >= 0);
+  if (order.some((at, index) => at < order[index - 1])) {
+    yield [`${one}S_REORDERED`, role, order.map((at) => actual[at].name), actual.map(({ name }) => name)];
+  }
+  for (const [index, old] of expected.entries()) {
+    const now = actual[matches[index]];
+    for (const [rule, key] of now ? compareEntry(one, old, now) : []) {
+      yield [rule, `${role}[${brief(now.name)}].${key}`, old[key], now[key]];
+    }
+  }
+}
+
+function* compareEntry(one: string, old: Stated, now: Action): Generator<[string, keyof Action]> {
+  if (differ(old.name, now.name)) yield [`${one}_RENAMED`, "name"];
+  else if (differ(old.path, now.path)) yield ["PATH_CHANGED", "path"];
+  else if (differ(old.tensor, now.tensor)) yield ["TENSOR_RENAMED", "tensor"];
+  const kind = old.kind ?? (old.sizes ? "discrete" : old.low || old.high ? "continuous" : undefined);
+  if (differ(kind, now.sizes ? "discrete" : "continuous")) return yield ["KIND_CHANGED", "sizes"];
+  if (differ(old.dtype, now.dtype)) yield ["DTYPE_CHANGED", "dtype"];
+  if (old.masked === false && now.masked) yield ["MASK_REQUIRED", "masked"];
+  if (old.distribution && !now.distribution) yield ["KIND_CHANGED", "distribution"];
+  if (differ(old.shape, now.shape)) return yield ["SHAPE_CHANGED", "shape"];
+
+  const size = sizeOf(now.shape);
+  const spread = <T>(list?: T[]) => (list?.length === 1 ? Array<T>(size).fill(list[0]) : list);
+  for (const key of ["low", "high"] as const) {
+    const [before, after] = [spread(old[key]), now[key]];
+    const reach = (bound?: number | null) => (bound == null ? Infinity : key === "low" ? -bound : bound);
+    const grew = (bound: number | null, i: number) =>
+      reach(after?.[i]) > reach(bound) && !isClose(reach(after?.[i]), reach(bound));
+    if (before && before.length !== size) yield ["SHAPE_CHANGED", key];
+    else if (one === "ACTION" && before?.some(grew)) yield ["ACTION_BOUNDS_WIDENED", key];
+    else if (one !== "ACTION" && !after && before?.some(Number.isFinite)) yield ["KEY_MISSING", key];
+  }
+  const lists = {
+    sizes: old.shape ? spread(old.sizes) : old.sizes,
+    start: spread(old.start),
+    units: spread(old.units),
+  };
+  for (const key of ["sizes", "start", "labels", "units"] as const) {
+    const [before, after] = [key === "labels" ? old.labels : lists[key], now[key]];
+    if (!before || !differ(before, after)) continue;
+    const grew = before.length === after?.length && before.every((each, i) => each <= after[i]);
+    if (!after) yield ["KEY_MISSING", key];
+    else if (key === "labels" && !differ(before.toSorted(), after.toSorted())) yield ["LABELS_REORDERED", key];
+    else if (key !== "sizes" || one === "ACTION" || !grew) yield [`${key.toUpperCase()}_CHANGED`, key];
+  }
+}
+
+/** PEP 440 ranges over release numbers, such as ">=1.2,<2", "~=1.2" or "1.*". */
+function isInRange(version: string, range: string): boolean {
+  const own = version.split(".").map(Number);
+  return String(range)
+    .split(",")
+    .every((clause) => {
+      const [, op = "==", digits, star] = /^\s*(~=|[=!<>]=|[<>])?\s*(\d+(?:\.\d+)*)(\.\*)?\s*$/.exec(clause) ?? [];
+      if (!digits) throw new InputError(`The contract's trainer_version, ${brief(range)}, is not like ">=1.2,<2".`);
+      const parts = digits.split(".").map(Number);
+      const orderOver = (count: number) =>
+        Array.from({ length: count }, (_, i) => (own[i] ?? 0) - (parts[i] ?? 0)).find(Boolean) ?? 0;
+      const order = orderOver(star ? parts.length : Math.max(3, parts.length));
+      if (op === "~=") return order >= 0 && !orderOver(parts.length - 1);
+      return op === "!=" ? order !== 0 : op.includes(order < 0 ? "<" : order > 0 ? ">" : "=");
+    });
+}
+
+/** A key that is misspelt, or `"false"` for `false`, would otherwise go unchecked. */
+function checkKinds(what: string, table: object, keysByKind: Record<string, string>): void {
+  checkKeys(what, table, [...new Set(Object.values(keysByKind).flatMap((keys) => keys.split(" ")))]);
+  for (const [key, value] of Object.entries(table)) {
+    const kinds = Object.keys(keysByKind).filter((kind) => keysByKind[kind].split(" ").includes(key));
+    if (listOf(value)?.some((each) => each !== null && !kinds.includes(typeof each))) {
+      throw new InputError(`${what} has ${key}: ${brief(value)}, but it must be of type ${kinds.join(" or ")}.`);
+    }
+  }
+}
+
+/** One value stands for a list of it. */
+function listOf<T>(value: T | T[] | undefined): T[] | undefined {
+  return value == null ? undefined : Array.isArray(value) ? value : [value];
+}
+
+function differ(expected: unknown, actual: unknown): boolean {
+  return expected != null && JSON.stringify(expected) !== JSON.stringify(actual);
+}
+
+/** Equal but for a trip through float32, or for being typed with six digits. */
+function isClose(one: number, other: number): boolean {
+  return Number.isFinite(one - other) && Math.abs(one - other) <= 1e-5 * Math.max(Math.abs(one), Math.abs(other));
+}

@@ -1,0 +1,68 @@
+import { checkKeys } from "./errors.js";
+import type { AgentId } from "./noise.js";
+import { listed, type Roster } from "./roster.js";
+import { carried, decode } from "./snapshot.js";
+import type { GroupDecision, Mask, Numbers, Observation, StateChoice } from "./types.js";
+
+const CALL_KEYS = ["mask", "ids", "reset", "temperature", "epsilon"];
+
+export interface GroupCall {
+  mask?: Mask;
+  /** The acting agents, in the order of the rows. The default is `group.ids`. */
+  ids?: Iterable<AgentId>;
+  /** True in the rows whose observation starts a new episode. */
+  reset?: Numbers;
+  /** For this call only: one number, or one for each row. */
+  temperature?: Numbers;
+  epsilon?: Numbers;
+}
+
+/** Many agents that act in one batch, each exactly as it would alone. Made by `Policy.group`. */
+export class Group<A = unknown> {
+  readonly #roster: Roster;
+
+  constructor(roster: Roster) {
+    this.#roster = roster;
+  }
+
+  get seed(): number {
+    return this.#roster.seed;
+  }
+
+  /** The agents, in the order in which they were added. */
+  get ids(): AgentId[] {
+    return [...this.#roster.members.keys()];
+  }
+
+  /** Decides for every agent, or for `ids` alone. A failed call changes no agent. */
+  async act(obs: Observation, call: GroupCall = {}): Promise<GroupDecision<A>> {
+    checkKeys("The second argument of act", call, CALL_KEYS);
+    return this.#roster.act(obs, call, call.ids) as Promise<GroupDecision<A>>;
+  }
+
+  /** Starts a new episode for every agent, or for `ids` alone. */
+  reset(ids?: Iterable<AgentId>): void {
+    this.#roster.reset(ids);
+  }
+
+  /** Adds new agents at decision `t`. */
+  add(ids: Iterable<AgentId>, options: { t?: number } = {}): void {
+    checkKeys("The second argument of add", options, ["t"]);
+    this.#roster.create(ids, options.t ?? 0);
+  }
+
+  /** Adds a snapshot's agents, which go on with their own seed, `t`, knobs and state. */
+  addSnapshot(snapshot: Uint8Array, options: { state?: StateChoice } = {}): void {
+    checkKeys("The second argument of addSnapshot", options, ["state"]);
+    this.#roster.join(carried(decode(snapshot), this.#roster.graph.manifest, options.state));
+  }
+
+  remove(ids: Iterable<AgentId>): void {
+    for (const { id } of this.#roster.find(listed(ids))) this.#roster.members.delete(id);
+  }
+
+  /** All that `Policy.restore` or another group needs for every agent, or `ids` alone, to go on. */
+  snapshot(ids?: Iterable<AgentId>): Uint8Array {
+    return this.#roster.snapshot(ids);
+  }
+}

@@ -1,0 +1,87 @@
+/** What every number that enters or leaves a policy means. docs/format.md defines it. */
+
+export interface Entry {
+  name: string;
+  tensor: string;
+  path: (string | number)[];
+  dtype: string;
+  shape: number[];
+  sizes?: number[];
+  start?: number[];
+  low?: (number | null)[];
+  high?: (number | null)[];
+  labels?: string[];
+  units?: string[];
+}
+
+export interface Action extends Entry {
+  kind: "discrete" | "continuous";
+  masked: boolean;
+  distribution?: string;
+}
+
+export interface Knobs {
+  temperature?: number;
+  epsilon?: number;
+}
+
+export interface StoredTensor {
+  dtype: string;
+  shape: number[];
+  data: string;
+  atol?: number;
+  rtol?: number;
+}
+
+export interface Manifest {
+  model_format_version: number;
+  requires: string[];
+  trainer_version: string;
+  id: string;
+  sha256: string;
+  source: Record<string, unknown>;
+  observations: Entry[];
+  actions: Action[];
+  state: { name: string; tensor: string; shape: number[] }[];
+  noise: number;
+  defaults: Knobs;
+  extras: string[];
+  control_period?: number;
+  metadata: Record<string, unknown>;
+  reference: { steps: { inputs: Record<string, StoredTensor>; outputs: Record<string, StoredTensor> }[] };
+}
+
+export const KNOBS = ["temperature", "epsilon"] as const;
+export const KNOB_LIMITS = { temperature: 1e30, epsilon: 1 };
+
+export function sizeOf(shape: readonly number[]): number {
+  return shape.reduce((product, size) => product * size, 1);
+}
+
+export function choicesOf(entry: Entry): number {
+  return (entry.sizes ?? []).reduce((sum, size) => sum + size, 0);
+}
+
+/** The type of an observation's graph input. */
+export function inputType(entry: Entry): "int32" | "uint8" | "float32" {
+  return entry.sizes ? "int32" : entry.dtype === "uint8" ? "uint8" : "float32";
+}
+
+/** Every input of the graph, with the shape of one row. */
+export function inputShapes(manifest: Manifest): Map<string, number[]> {
+  const shapes = new Map<string, number[]>();
+  for (const entry of manifest.observations) shapes.set(`obs__${entry.tensor}`, entry.shape);
+  for (const entry of manifest.state) shapes.set(`state__${entry.tensor}`, entry.shape);
+  for (const action of manifest.actions) if (action.sizes) shapes.set(`mask__${action.tensor}`, [choicesOf(action)]);
+  if (manifest.noise) shapes.set("noise", [manifest.noise]);
+  for (const knob of KNOBS) if (manifest.defaults[knob] !== undefined) shapes.set(knob, []);
+  return shapes;
+}
+
+/** The outputs that every decision needs, with the shape of one row. */
+export function outputShapes(manifest: Manifest): Map<string, number[]> {
+  const shapes = new Map<string, number[]>([["log_prob", []]]);
+  for (const action of manifest.actions) shapes.set(`action__${action.tensor}`, action.shape);
+  for (const entry of manifest.state) shapes.set(`next_state__${entry.tensor}`, entry.shape);
+  return shapes;
+}

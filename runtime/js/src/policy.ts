@@ -1,0 +1,87 @@
+import { Agent } from "./agent.js";
+import { type Contract, requireFit } from "./contract.js";
+import { brief, checkKeys, InputError } from "./errors.js";
+import { readBytes, readManifest, type Source } from "./file.js";
+import { type Graph, inTurn, openGraph } from "./graph.js";
+import { Group } from "./group.js";
+import type { Manifest } from "./manifest.js";
+import { type AgentId, checkedCounter, freshSeed } from "./noise.js";
+import { Roster } from "./roster.js";
+import { carried, decode } from "./snapshot.js";
+import type { Options, StateChoice } from "./types.js";
+
+const OPTION_KEYS = ["seed", "t", "deterministic", "temperature", "epsilon", "extras"];
+
+/**
+ * Opens a policy: a URL, a path in Node, a `File`, or bytes.
+ *
+ * @param options.expect A contract, as parsed JSON. A policy that breaks it is refused.
+ * @param options.verify Check the checksum, and replay the file's reference trajectory here. True by default.
+ */
+export async function load(source: Source, options: { expect?: Contract; verify?: boolean } = {}): Promise<Policy> {
+  checkKeys("The second argument of load", options, ["expect", "verify"]);
+  const { expect, verify = true } = options;
+  const name = typeof source === "string" || source instanceof URL ? String(source) : "The policy";
+  const bytes = await readBytes(source);
+  const manifest = readManifest(bytes, { verify, name });
+  if (expect !== undefined) requireFit(name, expect, manifest);
+  return new Policy(await inTurn(() => openGraph(bytes, manifest, name, verify)));
+}
+
+/** Made by `load`. Any number of agents and groups may share it. */
+export class Policy {
+  readonly #graph: Graph;
+
+  constructor(graph: Graph) {
+    this.#graph = graph;
+  }
+
+  /** A copy of the file's manifest. */
+  get manifest(): Manifest {
+    return structuredClone(this.#graph.manifest);
+  }
+
+  /**
+   * An agent at the start of an episode. It samples as the manifest's `defaults` say, unless told.
+   * The same seed, id and `t` give the same noise, so keep an agent for as long as it lives.
+   */
+  agent<A = unknown>(options: Options & { id?: AgentId } = {}): Agent<A> {
+    checkKeys("The argument of agent", options, [...OPTION_KEYS, "id"]);
+    return new Agent(this.#roster("agent", [options.id ?? 0], options));
+  }
+
+  /** Agents that act in one batch. `ids` is their ids, or a count for the ids 0, 1, and so on. */
+  group<A = unknown>(ids: number | Iterable<AgentId>, options: Options = {}): Group<A> {
+    checkKeys("The second argument of group", options, OPTION_KEYS);
+    const listed = typeof ids === "number" ? Array(checkedCounter("The number of agents", ids)).keys() : ids;
+    return new Group(this.#roster("group", listed, options));
+  }
+
+  /** The agent or group that made this snapshot. `state` is needed when another policy made it in mid-episode. */
+  restore<T extends Agent | Group = Agent>(snapshot: Uint8Array, options: { state?: StateChoice } = {}): T {
+    checkKeys("The second argument of restore", options, ["state"]);
+    const saved = decode(snapshot);
+    const roster = new Roster(this.#graph, saved.kind, saved.seed, saved.wishes);
+    roster.join(carried(saved, this.#graph.manifest, options.state));
+    return (saved.kind === "agent" ? new Agent(roster) : new Group(roster)) as T;
+  }
+
+  /** Frees the weights, which garbage collection cannot reach. Its agents can no longer act. */
+  async release(): Promise<void> {
+    if (this.#graph.released) return;
+    this.#graph.released = true;
+    await inTurn(() => this.#graph.session.release());
+  }
+
+  #roster(kind: Roster["kind"], ids: unknown, options: Options): Roster {
+    const { seed = freshSeed(), t = 0, deterministic = false, temperature, epsilon, extras = [] } = options;
+    if (typeof deterministic !== "boolean" || (deterministic && (temperature || epsilon))) {
+      throw new InputError("deterministic is true or false, and means temperature 0 and epsilon 0. Pass it or them.");
+    }
+    if (!Array.isArray(extras)) throw new InputError(`extras is ${brief(extras)}, but must be a list of names.`);
+    const knobs = deterministic ? { temperature: 0, epsilon: 0 } : { temperature, epsilon };
+    const roster = new Roster(this.#graph, kind, checkedCounter("seed", seed), { ...knobs, extras: [...extras] });
+    roster.create(ids, t);
+    return roster;
+  }
+}

@@ -1,0 +1,106 @@
+/** Agents by id, with their options. `Agent` and `Group` are two faces of this. */
+
+import { brief, InputError } from "./errors.js";
+import { type Graph, inTurn } from "./graph.js";
+import { checkKnob } from "./inputs.js";
+import { KNOBS, type Knobs } from "./manifest.js";
+import { type AgentId, agentKey, checkedCounter, checkedId } from "./noise.js";
+import { encode, type Member, type Wishes, zeroState } from "./snapshot.js";
+import { accept, type Call, feedsFor, type Live, noResults } from "./step.js";
+import type { GroupDecision } from "./types.js";
+
+export class Roster {
+  readonly members = new Map<AgentId, Live>();
+  readonly #fetches: string[];
+  #acting = false;
+
+  constructor(
+    readonly graph: Graph,
+    readonly kind: "agent" | "group",
+    readonly seed: number,
+    readonly wishes: Wishes,
+  ) {
+    const offered = graph.manifest.extras;
+    const unknown = wishes.extras.find((name) => !offered.includes(name));
+    if (unknown !== undefined) {
+      throw new InputError(`The policy has no extra named ${brief(unknown)}. Choose from: ${offered.join(", ")}.`);
+    }
+    this.#checkKnobs(wishes);
+    this.#fetches = [...new Set([...graph.outputs, ...wishes.extras])];
+  }
+
+  async act(obs: unknown, call: Call, ids?: unknown): Promise<GroupDecision> {
+    if (this.graph.released) throw new InputError("The policy has been released. Load it again.");
+    const members = this.find(ids);
+    const rows = { ids: members.map(({ id }) => id), lone: this.kind === "agent" };
+    const feeds = feedsFor(this.graph, members, rows, obs, call);
+    let results: typeof feeds;
+    this.#acting = true;
+    try {
+      results = members.length
+        ? await inTurn(() => this.graph.session.run(feeds, this.#fetches))
+        : noResults(this.graph, this.#fetches);
+    } catch (error) {
+      throw new InputError(`The policy's graph failed on these observations: ${error}`, rows.ids);
+    } finally {
+      this.#acting = false;
+    }
+    return accept(this.graph, members, rows, results, this.wishes.extras);
+  }
+
+  reset(ids?: unknown): void {
+    for (const member of this.find(ids)) for (const values of member.state) values.fill(0);
+  }
+
+  /** New agents, each at the start of an episode. */
+  create(ids: unknown, t: unknown): void {
+    const { temperature, epsilon } = this.wishes;
+    const shared = { seed: this.seed, t: checkedCounter("t", t), temperature, epsilon };
+    this.join(listed(ids).map((id) => ({ id, ...shared, state: zeroState(this.graph.manifest) })));
+  }
+
+  join(members: Member[]): void {
+    this.#checkIdle();
+    const present = members.map(({ id }) => id).filter((id) => this.members.has(id));
+    if (present.length) {
+      throw new InputError(`The group already has the ids ${brief(present)}. Remove them first.`, present);
+    }
+    for (const member of members) this.#checkKnobs(member);
+    for (const member of members) this.members.set(member.id, { ...member, key: agentKey(member.seed, member.id) });
+  }
+
+  snapshot(ids?: unknown): Uint8Array {
+    const { id: policyId, state } = this.graph.manifest;
+    const shapes = state.map(({ tensor, shape }): [string, number[]] => [tensor, shape]);
+    return encode({ kind: this.kind, policyId, seed: this.seed, wishes: this.wishes, shapes, members: this.find(ids) });
+  }
+
+  /** The agents with these ids, or all of them. */
+  find(ids?: unknown): Live[] {
+    this.#checkIdle();
+    if (ids == null) return [...this.members.values()];
+    const wanted = listed(ids);
+    const unknown = wanted.filter((id) => !this.members.has(id));
+    if (unknown.length) throw new InputError(`The group lacks the ids ${brief(unknown)}. Add them first.`, unknown);
+    return wanted.map((id) => this.members.get(id) as Live);
+  }
+
+  #checkIdle(): void {
+    if (this.#acting) throw new InputError(`The ${this.kind} is in the middle of a step. Await act() first.`);
+  }
+
+  #checkKnobs(knobs: Knobs): void {
+    for (const name of KNOBS) if (knobs[name] !== undefined) checkKnob(this.graph.manifest, name, knobs[name]);
+  }
+}
+
+export function listed(ids: unknown): AgentId[] {
+  if (typeof ids !== "object" || !ids || !(Symbol.iterator in ids)) {
+    throw new InputError(`ids is ${brief(ids)}, but must be a list of ids, such as [${brief(ids)}].`);
+  }
+  const list = Array.from(ids as Iterable<unknown>, checkedId);
+  const seen = new Set<AgentId>();
+  const repeated = list.filter((id) => seen.has(id) || !seen.add(id));
+  if (repeated.length) throw new InputError(`The ids ${brief(repeated)} are repeated. Name each agent once.`, repeated);
+  return list;
+}
