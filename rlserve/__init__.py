@@ -4,7 +4,7 @@
     agent = policy.agent(seed=7)
     action = agent.act(obs).action
 
-Only the names in `__all__` are public. Importing this package does not import TensorFlow.
+Only the names in `__all__` are public. Importing this package does not import TensorFlow or PyTorch.
 """
 
 import importlib
@@ -26,8 +26,10 @@ from rlserve_runtime.policy import Policy, load
 from rlserve_runtime.versions import RELEASE as _RELEASE
 
 if TYPE_CHECKING:
+    from rlserve.adopting import Adoption, adopt
     from rlserve.checking import check
     from rlserve.exporting import export
+    from rlserve.stable_baselines.predictor import Predictor
     from rlserve.training.checkpoint import Checkpoint
     from rlserve.training.start import train
     from rlserve_runtime.compatibility.report import Finding, Report
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 __version__ = _RELEASE
 
 __all__ = [
+    "Adoption",
     "Agent",
     "Checkpoint",
     "Decision",
@@ -46,8 +49,10 @@ __all__ = [
     "InputError",
     "InvalidModelError",
     "Policy",
+    "Predictor",
     "Report",
     "VersionWarning",
+    "adopt",
     "check",
     "export",
     "load",
@@ -56,6 +61,9 @@ __all__ = [
 
 # An application that only acts does not pay for importing these.
 _ON_DEMAND = {
+    "adopt": "rlserve.adopting",
+    "Adoption": "rlserve.adopting",
+    "Predictor": "rlserve.stable_baselines.predictor",
     "check": "rlserve.checking",
     "Finding": "rlserve_runtime.compatibility.report",
     "Report": "rlserve_runtime.compatibility.report",

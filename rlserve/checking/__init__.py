@@ -10,13 +10,19 @@ from typing import Any
 
 from rlserve.checking.drift import DriftSettings, drift_settings, measure
 from rlserve.training.run_folder import checkpoint_at
-from rlserve_runtime.compatibility.compare import against_contract, against_policy, is_contract, read_contract
+from rlserve_runtime.compatibility.compare import (
+    against_contract,
+    against_policy,
+    is_contract,
+    passed_over,
+    read_contract,
+)
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
 from rlserve_runtime.compatibility.rules import Rule
-from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError
-from rlserve_runtime.executor import Executor, open_engine
+from rlserve_runtime.errors import DeviceError, IncompatibleModelError, InputError, InvalidModelError
+from rlserve_runtime.executor import Executor, checked_device, open_engine, open_executor
 from rlserve_runtime.optional import prepare_tensorflow, require_extra
-from rlserve_runtime.policy import Policy, file_of, load
+from rlserve_runtime.policy import Policy, file_of
 from rlserve_runtime.policy_file import PolicyFile, Source, read_policy_file
 from rlserve_runtime.spec import Spec, SpecSource
 
@@ -37,6 +43,7 @@ def check(
     strict: bool = False,
     waivers: Mapping[str, str] | None = None,
     spec: SpecSource | None = None,
+    device: str = "cpu",
 ) -> Report:
     """Checks that a policy is whole and replays here, and reports each difference that matters to a caller.
 
@@ -50,8 +57,9 @@ def check(
         strict: Fail on warnings too.
         waivers: A reason for each rule, by id, whose findings are accepted.
         spec: For a checkpoint, the spec that it will be exported with.
+        device: Where it must also load and replay. It is an error if this machine lacks that device.
     """
-    waived = checked_waivers(waivers)
+    waived, device = checked_waivers(waivers), checked_device(device)
     old: Spec | PolicyFile | None = None
     if against is not None:
         old = read_contract(against) if is_contract(against) else _policy_file(against)  # type: ignore[arg-type]
@@ -66,13 +74,17 @@ def check(
     policy = None if source is None else _opened(source, progress)
     if policy:
         manifest = file_of(policy).manifest
+        if device != "cpu":
+            _try_on(device, file_of(policy), progress)
         if isinstance(old, Spec):
             progress.findings += against_contract(old, manifest)
         elif old:
             progress.findings += against_policy(old.manifest, manifest)
         if old:
             unnamed = "the contract" if isinstance(old, Spec) else "the older policy"
-            progress.checked.append(f"against {against if isinstance(against, str | os.PathLike) else unnamed}")
+            named = against if isinstance(against, str | os.PathLike) else unnamed
+            but = " and ".join(passed_over(old)) if isinstance(old, Spec) else ""
+            progress.checked.append(f"against {named}" + (but and f" except for its {but}"))
         if env is not None or settings:
             _play(policy, env, old, settings, progress)
     findings = judged(progress.findings, waived if policy else {})
@@ -104,21 +116,37 @@ def _exported(file: Source | Policy, spec: SpecSource | None, progress: _Progres
 
 def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
     """The same steps as `load`, with the rule that each one's failure breaks."""
-    progress.checked += ["file", "replay"]
+    progress.checked.append("file")
     rule = Rule.FILE_DAMAGED
     try:
         file = _policy_file(source)
         rule = Rule.GRAPH_MISMATCH
         executor = Executor(file, open_engine(file), verify=True)
         rule = Rule.REPLAY_FAILED
+        progress.checked.append("replay")
         executor.replay()
         policy = Policy(executor)
-        policy.agent(), policy.agent(deterministic=True)  # Each replays the pruned graph that it would run.
+        _replay_usual_calls(policy)
     except (InvalidModelError, IncompatibleModelError) as error:
         rule = Rule.FORMAT_UNSUPPORTED if isinstance(error, IncompatibleModelError) else rule
         progress.findings.append(found(rule, "file", detail=str(error)))
         return None
     return policy
+
+
+def _try_on(device: str, file: PolicyFile, progress: _Progress) -> None:
+    engine = open_engine(file, device=device)  # A missing device is no fault of the file's.
+    progress.checked.append(f"on {device}")
+    try:
+        executor = Executor(file, engine, verify=True)
+        executor.replay()
+        _replay_usual_calls(Policy(executor))
+    except DeviceError as error:
+        progress.findings.append(found(Rule.DEVICE_UNSUPPORTED, "file", detail=str(error)))
+
+
+def _replay_usual_calls(policy: Policy) -> None:
+    policy.agent(), policy.agent(deterministic=True)  # Each replays the pruned graph that it would run.
 
 
 def _play(
@@ -145,6 +173,7 @@ def _play(
             ]
             progress.checked.append(f"against {label}")
         if settings and isinstance(old, PolicyFile):
-            progress.drift, findings = measure(load(old.content), policy, opened, settings)
+            older = Policy(open_executor(old, device="cpu", engine="auto", threads=1, verify=True))
+            progress.drift, findings = measure(older, policy, opened, settings)
             progress.findings += findings
             progress.checked.append("drift")

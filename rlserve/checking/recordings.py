@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rlserve_runtime import limits
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import MASK, OBSERVATION, Manifest
@@ -43,6 +44,7 @@ def read_recording(path: str | os.PathLike[str], manifest: Manifest) -> list[Mom
     lengths = {key: len(array) if array.ndim else 0 for key, array in arrays.items()}
     if len(set(lengths.values())) != 1 or 0 in lengths.values() or np.ndim(arrays.get("reset", [])) != 1:
         raise InputError(f"The arrays in {path} must each have one row for every step, but their rows are {lengths}.")
+    limits.RECORDED_STEPS.check(max(lengths.values()), str(path))
     layout = layout_of(manifest.observations)
     return [
         Moment(
@@ -58,10 +60,13 @@ def _arrays(path: str | os.PathLike[str]) -> dict[str, Array]:
     try:
         with Path(path).open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
-            return {"": loaded} if isinstance(loaded, np.ndarray) else {k: np.asarray(v) for k, v in loaded.items()}
+            if isinstance(loaded, np.ndarray):
+                return {"": loaded}
+            limits.RECORDING.check(sum(member.file_size for member in loaded.zip.infolist()), str(path))
+            return {key: np.asarray(value) for key, value in loaded.items()}
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}. Check the path.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+    except (ValueError, EOFError, MemoryError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error):
         raise InputError(
             f"{path} is damaged, or is not an .npz of plain arrays: pickled objects are never loaded. "
             "Write it with np.savez, one numeric array for each observation."

@@ -9,6 +9,7 @@ PATH = click.Path(path_type=Path, readable=False)  # The code that opens a path 
 
 policy_path = click.argument("path", metavar="FILE", type=PATH)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+ray_address = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, or on a `local` one.")
 
 
 def find_local_modules() -> None:

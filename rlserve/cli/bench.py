@@ -13,11 +13,18 @@ from rlserve_runtime.policy import Policy, file_of, load
 from rlserve_runtime.structure import layout_of, pack
 
 
-@click.command("bench")
+@click.command("bench", context_settings={"show_default": True})
 @policy_path
-@click.option("--batch", metavar="N", type=click.IntRange(1), multiple=True, default=[1, 64, 4096], show_default=True)
-@click.option("--device", metavar="D", default="cpu", help="cpu or auto.")
-@click.option("--engine", metavar="E", default="auto", help="onnxruntime, tensorflow or auto.")
+@click.option(
+    "--batch",
+    metavar="N",
+    type=click.IntRange(1),
+    multiple=True,
+    default=[1, 64, 4096],
+    help="Agents in one call. May be repeated.",
+)
+@click.option("--device", metavar="D", default="cpu", help="cpu, cuda[:N], webgpu or auto.")
+@click.option("--engine", metavar="E", default="auto", help="native, onnxruntime, tensorflow or auto.")
 @click.option("--threads", metavar="N", type=int, default=1, help="Threads for one call.")
 @click.option("--seconds", metavar="S", type=click.FloatRange(0), default=1.0, help="Time for each batch size.")
 @as_json

@@ -5,18 +5,23 @@ from typing import Any
 import click
 
 from rlserve.cli.arguments import PATH, find_local_modules
+from rlserve.cli.output import COULD_NOT_RUN, FOUND_A_FAULT, print_error
 from rlserve_runtime.errors import Error, InputError
-
-FOUND_A_FAULT = 1
 
 
 @click.command("check")
 @click.argument("paths", metavar="FILE...", type=PATH, nargs=-1, required=True)
 @click.option("--against", metavar="OLD_OR_CONTRACT", type=PATH, help="An older policy, or a contract.")
 @click.option("--env", metavar="ID", help="A Gymnasium id that it must fit.")
+@click.option("--device", metavar="D", default="cpu", help="A GPU that it must run on: cuda[:N] or webgpu.")
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 @click.option("--waive", metavar="RULE=REASON", multiple=True, help="Accept a rule's findings. May be repeated.")
-@click.option("--format", type=click.Choice(["text", "json", "junit", "github"], case_sensitive=False), default="text")
+@click.option(
+    "--format",
+    type=click.Choice(["text", "json", "junit", "github"], case_sensitive=False),
+    default="text",
+    help="Of the report. The default is text.",
+)
 @click.option("--spec", metavar="FILE", type=PATH, help="The spec to export a checkpoint with.")
 @click.option("--drift", is_flag=True, help="Compare its behaviour with the older policy's, as set below.")
 @click.option("--observations", metavar="FILE.npz", type=PATH, help="Recorded observations to play.")
@@ -31,6 +36,7 @@ def command(
     paths: tuple[Path, ...],
     against: Path | None,
     env: str | None,
+    device: str,
     strict: bool,
     waive: tuple[str, ...],
     format: str,
@@ -63,15 +69,17 @@ def command(
     waivers = {rule: reason for rule, _, reason in (each.partition("=") for each in waive)}
     if env:
         find_local_modules()
-    results = []
-    try:
-        for path in paths:
-            results.append(
-                check(path, against, env=env, drift=drift and settings, strict=strict, waivers=waivers, spec=spec)
-            )
-    except Error:  # A file that cannot be checked does not hide the faults of those before it.
-        if not all(results):
-            printers[format](results)
-        raise
-    printers[format](results)
+    options: dict[str, Any] = {"env": env, "strict": strict, "waivers": waivers, "spec": spec, "device": device}
+    results, errors = [], []
+    for path in paths:
+        try:
+            results.append(check(path, against, drift=drift and settings, **options))
+        except Error as error:
+            errors.append(str(error))
+    if not (errors and all(results)):  # A partial report must not read as a pass.
+        printers[format](results)
+    for message in dict.fromkeys(errors):  # A fault of the contract or the flags comes up for every file.
+        print_error(message)
+    if errors:
+        sys.exit(COULD_NOT_RUN)
     sys.exit(0 if all(results) else FOUND_A_FAULT)

@@ -1,43 +1,109 @@
+import dataclasses
 import statistics
+import sys
 import warnings
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from rlserve.cli.arguments import PATH, as_json, find_local_modules, policy_path
-from rlserve.cli.output import print_json, printable
+from rlserve.cli.arguments import PATH, as_json, find_local_modules, policy_path, ray_address
+from rlserve.cli.logged import log_options, refuse_given, take_rewards
+from rlserve.cli.output import print_json, printable, table
 from rlserve_runtime.optional import require_extra
+from rlserve_runtime.options import Wishes, grant, wishes_of
 from rlserve_runtime.policy import file_of, load
+from rlserve_runtime.policy_file import read_policy_file
+
+if TYPE_CHECKING:
+    from rlserve.logs.rewards import Rewards
+
+_FOR_EPISODES = ("env", "episodes", "seed", "max_steps", "video", "ray")
+_ESTIMATES = {"ips": "IPS", "snips": "self-normalised", "logged": "as logged", "gain": "gain over the log"}
 
 
 @click.command("eval")
 @policy_path
 @click.option("--env", metavar="ID", help="A Gymnasium id. The default is the one that it was trained on.")
-@click.option("--episodes", metavar="N", type=click.IntRange(1), default=20, show_default=True)
+@click.option(
+    "--episodes", metavar="N", type=click.IntRange(1), default=20, show_default=True, help="How many to play."
+)
 @click.option("--seed", metavar="S", type=click.IntRange(0), default=0, help="Episode i is reset with seed S + i.")
 @click.option("--deterministic", is_flag=True, help="Do not sample.")
+@click.option("--temperature", metavar="X", type=float, help="In place of the policy's default.")
+@click.option("--epsilon", metavar="X", type=float, help="In place of the policy's default.")
 @click.option("--max-steps", metavar="N", type=click.IntRange(1), default=100_000, help="Cut an episode off here.")
 @click.option("--video", metavar="FILE.gif", type=PATH, help="Record the first episode.")
+@ray_address
+@log_options
 @as_json
 def command(
+    path: Path, deterministic: bool, temperature: float | None, epsilon: float | None, as_json: bool, **flags: Any
+) -> None:
+    """Play episodes and report the mean return, or estimate a one-step policy's value from a log.
+
+    \b
+    Example:
+      rlserve eval cartpole.onnx --episodes 100 --deterministic --video cartpole.gif
+      rlserve eval next.onnx --logs decisions.jsonl --rewards rewards.csv --epsilon 0.1
+    """
+    wishes = wishes_of(deterministic, temperature, epsilon, ())
+    rewards, logs = take_rewards(flags), flags.pop("logs")
+    if rewards:
+        refuse_given(_FOR_EPISODES, "is for episodes, and --logs plays none")
+        _estimate(path, wishes, logs, rewards, as_json)
+    else:
+        _play(path, wishes, deterministic=deterministic, as_json=as_json, **flags)
+
+
+def _estimate(path: Path, wishes: Wishes, logs: tuple[Path, ...], rewards: "Rewards", as_json: bool) -> None:
+    from rlserve.logs.estimates import estimate
+    from rlserve.logs.joining import Counts, joined
+    from rlserve_runtime.stateless import open_for_rows
+
+    executor, counts = open_for_rows(read_policy_file(path)), Counts()
+    knobs = grant(executor, wishes).knobs
+    found = estimate(executor, wishes, joined(logs, rewards, counts))
+    found = dataclasses.replace(found, doubts=found.doubts + counts.doubts)
+    if as_json:
+        head = {"policy_id": executor.manifest.id, **knobs, "supported": not found.doubts}
+        tallies = {key: dataclasses.asdict(tally) for key, tally in counts.notes.items()}
+        print_json(head | dataclasses.asdict(found) | {"decisions": counts.decisions, "used": counts.used} | tallies)
+    else:
+        intervals = {label: each for key, label in _ESTIMATES.items() if (each := getattr(found, key))}
+        rows = [[label, f"{x.value:.5g}", f"{x.low:.5g} to {x.high:.5g}"] for label, x in intervals.items()]
+        print(printable(f"{path} at " + " and ".join(f"{name} {value:g}" for name, value in knobs.items())))
+        print(table([["", "mean reward", "95% interval"], *rows], "<><"))
+        lines = [
+            f"The effective sample size is {found.effective_sample_size:,.0f}. "
+            f"The weights average {found.mean_weight:.3g}, and reach {found.max_weight:.3g}.",
+            *counts.lines(rewards),
+            *(f"The log cannot support an answer. {doubt}" for doubt in found.doubts),
+        ]
+        print(*map(printable, lines), sep="\n")
+    if found.doubts:
+        sys.exit(1)
+
+
+def _play(
     path: Path,
+    wishes: Wishes,
+    *,
     env: str | None,
     episodes: int,
     seed: int,
     deterministic: bool,
     max_steps: int,
     video: Path | None,
+    ray: str | None,
     as_json: bool,
 ) -> None:
-    """Play episodes through the runtime, and report the mean return and its spread.
-
-    \b
-    Example:
-      rlserve eval cartpole.onnx --episodes 100 --deterministic --video cartpole.gif
-    """
+    if ray is not None:
+        refuse_given(["video"], "records in this process, and --ray plays elsewhere")
     require_extra("gym", "rlserve eval")
+    from rlserve.cluster import connected
     from rlserve.environments import policy_env
-    from rlserve.evaluation import play, require_playable
+    from rlserve.evaluation import play, play_on_ray, require_playable
     from rlserve.video import Recorder
 
     policy = load(path)
@@ -47,17 +113,13 @@ def command(
     with opened:
         require_playable(policy, opened)
         recorder = Recorder(opened, video) if video else None
-        played = list(
-            play(
-                policy,
-                opened,
-                episodes=episodes,
-                seed=seed,
-                deterministic=deterministic,
-                max_steps=max_steps,
-                watch=recorder.capture if recorder else None,
-            )
-        )
+        options: dict[str, Any] = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
+        options |= {"deterministic": deterministic, "temperature": wishes.temperature, "epsilon": wishes.epsilon}
+        if ray is None:
+            played = list(play(policy, opened, watch=recorder.capture if recorder else None, **options))
+        else:
+            with connected(ray):
+                played = play_on_ray(policy, env_id, **options)
     if recorder:
         recorder.save()
     if cut := sum(episode.cut_short for episode in played):
@@ -69,6 +131,7 @@ def command(
         "episodes": episodes,
         "seed": seed,
         "deterministic": deterministic,
+        **{name: value for name in ("temperature", "epsilon") if (value := getattr(wishes, name)) is not None},
         "mean_return": statistics.fmean(returns),
         "std_return": statistics.pstdev(returns),
         "min_return": min(returns),

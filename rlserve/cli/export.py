@@ -11,7 +11,12 @@ from rlserve_runtime.policy_file import read_policy_file
 @click.command("export")
 @click.argument("run", metavar="RUN_OR_CHECKPOINT", type=PATH)
 @click.option("--out", "-o", metavar="OUT", type=PATH, required=True, help="The file or folder to write.")
-@click.option("--format", type=click.Choice(["onnx", "savedmodel"], case_sensitive=False), default="onnx")
+@click.option(
+    "--format",
+    type=click.Choice(["onnx", "savedmodel"], case_sensitive=False),
+    default="onnx",
+    help="One file (the default), or a folder.",
+)
 @click.option("--spec", metavar="FILE", type=PATH, help="Labels, units and the control period.")
 @click.option("--best", is_flag=True, help="Take the best checkpoint, not the last.")
 def command(run: Path, out: Path, format: Format, spec: Path | None, best: bool) -> None:

@@ -7,6 +7,7 @@ import click
 from rlserve.cli.arguments import as_json, policy_path
 from rlserve.cli.output import file_size, print_json, printable, table
 from rlserve_runtime import schema
+from rlserve_runtime.executor import open_native
 from rlserve_runtime.manifest import (
     ACTION,
     MASK,
@@ -18,7 +19,9 @@ from rlserve_runtime.manifest import (
     Entry,
     Manifest,
 )
+from rlserve_runtime.native import UnsupportedError
 from rlserve_runtime.policy_file import PolicyFile, read_policy_file
+from rlserve_runtime.versions import UNKNOWN_TRAINER_VERSION
 
 _SHOWN = 16  # Elements of one entry that get a line each.
 _PARAMETERS = {
@@ -33,7 +36,7 @@ _PARAMETERS = {
 @as_json
 @click.option("--contract", is_flag=True, help="Print a contract to commit, as JSON.")
 def command(path: Path, as_json: bool, contract: bool) -> None:
-    """Show a policy's inputs, outputs, versions and size.
+    """Show a policy's inputs, outputs, versions, size and engine.
 
     \b
     Example:
@@ -62,13 +65,28 @@ def _summary(file: PolicyFile) -> Iterator[tuple[str, str]]:
     kind = "ONNX" if isinstance(file.content, bytes) else "SavedModel"
     yield "  policy", manifest.id
     yield "  file", f"{kind}, {file_size(file.size)}, model format {manifest.model_format_version}"
-    yield "  trainer", f"{manifest.source.get('trainer', 'unknown')} {manifest.trainer_version}"
+    yield "  engine", _engine(file)
+    version = "" if manifest.trainer_version == UNKNOWN_TRAINER_VERSION else f" {manifest.trainer_version}"
+    yield "  trainer", f"{manifest.source.get('trainer', 'unknown')}{version}"
     if source:
         yield "  source", ", ".join(f"{key} {value}" for key, value in source.items())
     if manifest.control_period:
         yield "  period", f"{manifest.control_period:g} s ({1 / manifest.control_period:.4g} Hz)"
     if manifest.metadata:
         yield "  metadata", json.dumps(manifest.metadata, ensure_ascii=False)
+
+
+def _engine(file: PolicyFile) -> str:
+    """What `engine="auto"` takes on this machine's CPU, and why."""
+    if not isinstance(file.content, bytes):
+        return "tensorflow, because it is a SavedModel"
+    try:
+        open_native(file, 1, verify=True, only_if_faster=True)
+    except UnsupportedError as reason:
+        return f"onnxruntime, not native, because {reason}"
+    from rlserve_runtime.native._core import instruction_sets
+
+    return f"native ({instruction_sets()[0]}), which can run the whole graph"
 
 
 def _inputs(manifest: Manifest) -> Iterator[Sequence[object]]:

@@ -1,14 +1,22 @@
 """Plain-text output that the commands share."""
 
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
+
+FOUND_A_FAULT, COULD_NOT_RUN = 1, 2
+"""Exit statuses."""
 
 
 def printable(text: str) -> str:
     """Escapes control characters, so that text from a file cannot forge a line or drive the terminal."""
     escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
     return escaped.replace("##[", r"##\x5b")  # CI runners take this for a command anywhere in a line.
+
+
+def print_error(message: str) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
 
 
 def table(rows: Sequence[Sequence[object]], align: str = "") -> str:

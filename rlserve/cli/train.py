@@ -1,12 +1,13 @@
 import sys
-import tomllib
 from pathlib import Path
 from typing import Any
 
 import click
 
-from rlserve.cli.arguments import PATH, find_local_modules
+from rlserve.cli.arguments import PATH, find_local_modules, ray_address
+from rlserve.cli.logged import log_options, refuse_given, take_rewards
 from rlserve.cli.output import printable
+from rlserve_runtime.documents import parse_toml
 from rlserve_runtime.errors import InputError
 
 
@@ -23,6 +24,9 @@ from rlserve_runtime.errors import InputError
 @click.option("--resume", is_flag=True, help="Go on from the last checkpoint.")
 @click.option("--force", is_flag=True, help="Replace a run that has this id.")
 @click.option("--dir", metavar="FOLDER", type=PATH, default=".", help="Where models/ and summaries/ go.")
+@ray_address
+@log_options
+@click.option("--like", metavar="FILE", type=PATH, help="With --logs: the policy whose spaces to keep.")
 def command(
     algorithm: str,
     env: str | None,
@@ -32,26 +36,41 @@ def command(
     resume: bool,
     force: bool,
     dir: Path,
-    **flags: int | None,
+    ray: str | None,
+    like: Path | None,
+    **flags: Any,
 ) -> None:
     """Train a policy into models/RUN_ID.
 
     \b
     Example:
-      rlserve train ppo --env CartPole-v1 --set memory=lstm --set hidden=[128,128]
+      rlserve train ppo --env CartPole-v1 --set memory=lstm --set 'hidden=[128,128]'
+      rlserve train bandit --logs decisions.jsonl --rewards rewards.csv
     """
     from rlserve.training.config import config_class, merged, read_settings
     from rlserve.training.interrupts import Stopped
     from rlserve.training.run_folder import checkpoints
-    from rlserve.training.start import train
+    from rlserve.training.start import Place, train, train_from_logs
 
+    rewards, logs = take_rewards(flags), flags.pop("logs")
     given = {key: value for key, value in flags.items() if value is not None}
     chosen = merged(read_settings(config), *map(_setting, settings), given)
-    folder = dir / "models" / (config_class(algorithm).algorithm if run_id is None else run_id)
+    folder = Place.of(algorithm, run_id, dir, resume, force).folder
     before = checkpoints(folder) if resume else None
     find_local_modules()
     try:
-        train(algorithm, env, config=chosen, run_id=run_id, dir=dir, resume=resume, force=force)
+        if rewards is None:
+            refuse_given(["like"], "is for --logs")
+            train(algorithm, env, config=chosen, run_id=run_id, dir=dir, resume=resume, force=force, ray=ray)
+        elif config_class(algorithm).algorithm != "bandit":
+            raise InputError(f"{algorithm} learns from whole episodes, so it needs --env. Only bandit takes --logs.")
+        else:
+            refuse_given(["ray"], "spreads environments, and --logs steps none")
+            chosen |= {"env": env} if env else {}
+            counts = train_from_logs(
+                logs, rewards, chosen, like=like, run_id=run_id, dir=dir, resume=resume, force=force
+            )
+            print(*map(printable, counts.lines(rewards)), sep="\n", file=sys.stderr)
     except Stopped:
         print("Stopped and saved. Go on with --resume.", file=sys.stderr)
     if checkpoints(folder) == before:
@@ -65,8 +84,8 @@ def _setting(text: str) -> dict[str, Any]:
     if not (key and equals):
         raise InputError(f"--set takes KEY=VALUE, as in --set memory=lstm, but got {text!r}.")
     try:
-        value = tomllib.loads(f"value = {raw.lower() if raw in ('True', 'False') else raw}")["value"]
-    except tomllib.TOMLDecodeError:
+        value = parse_toml(f"value = {raw.lower() if raw in ('True', 'False') else raw}")["value"]
+    except (ValueError, RecursionError):
         value = raw
     for part in reversed(key.split(".")):
         value = {part: value}

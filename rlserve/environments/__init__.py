@@ -3,6 +3,7 @@
 import contextlib
 import os
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -37,9 +38,11 @@ def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
     try:
         # Gymnasium's checker only warns. The faults that matter here are errors where they are met.
         return gym.make(env_id, disable_env_checker=True, **arguments)
-    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+    except Exception as error:  # Gymnasium passes on whatever the module or the constructor raises.
+        worded = isinstance(error, gym.error.Error | ImportError | TypeError | ValueError)
         hint = " For your own environment, pass module:Id." * isinstance(error, gym.error.UnregisteredEnv)
-        raise InputError(f"Cannot make the environment {brief(env_id)}: {error}{hint}") from error
+        reason = f"{error}{hint}" if worded else explained(error)
+        raise InputError(f"Cannot make the environment {brief(env_id)}: {reason}") from error
 
 
 @contextlib.contextmanager
@@ -52,10 +55,22 @@ def blaming_env(when: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
-        advice = _INTERFACE if ours else f"See {frame.filename}, line {frame.lineno}."
-        raise InputError(f"{when} the environment went wrong. {type(error).__name__}: {error}. {advice}") from error
+        raise InputError(f"{when} the environment went wrong. {explained(error)}") from error
+
+
+def explained(error: Exception) -> str:
+    """What an environment raised, and where."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
+    advice = _INTERFACE if ours else f"See {frame.filename}, line {frame.lineno}."
+    return f"{type(error).__name__}: {error}. {advice}"
+
+
+def layers(env: Env) -> Iterator[Env]:
+    """Each wrapper from the outermost in, and last the environment itself."""
+    yield env
+    if isinstance(env, gym.Wrapper):
+        yield from layers(env.env)
 
 
 def from_factory(factory: Callable[[], Any]) -> Env:
@@ -70,7 +85,14 @@ def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: boo
     trained_on, arguments = manifest.source.get("env"), manifest.source.get("env_args")
     env_id = stored_env_id(trained_on, name) if env_id is None else env_id
     arguments = dict(arguments) if env_id == trained_on and isinstance(arguments, dict) else {}
-    return env_id, make_env(env_id, arguments | ({"render_mode": "rgb_array"} if render else {}))
+    if render:  # What cannot be drawn gets an error, here or at its first frame.
+        warnings.filterwarnings("ignore", ".*not in the possible render_modes")
+    try:
+        return env_id, make_env(env_id, arguments | ({"render_mode": "rgb_array"} if render else {}))
+    except InputError as error:
+        if render and isinstance(error.__cause__, TypeError) and "argument 'render_mode'" in str(error):
+            raise InputError(f"The environment {brief(env_id)} cannot draw itself. Leave out --video.") from error
+        raise
 
 
 def stored_env_id(env_id: object, holder: str) -> str:

@@ -33,7 +33,7 @@ class _Bandit(gym.Env[Array, Any]):
     def step(self, action: Any) -> StepResult:
         reward = self._means[action] + _NOISE_STDDEV * self.np_random.standard_normal()
         return (
-            self._context,
+            self._context.copy(),
             float(reward),
             True,
             False,

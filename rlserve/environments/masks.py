@@ -36,12 +36,12 @@ def read_masks(env: Env, info: Mapping[str, Any], actions: Sequence[Action]) -> 
         return {}
     if isinstance(given, Mapping) or (isinstance(given, tuple) and actions[0].path):
         parts = {action.name: _part(given, action) for action in discrete}
-        masks = {a.name: _flat(parts[a.name], a.choices, a.name) for a in discrete if parts[a.name] is not None}
+        masks = {a.name: _flat(parts[a.name], [a]) for a in discrete if parts[a.name] is not None}
         if not masks:
             raise InputError(f"The environment's mask covers none of its discrete actions, {list(parts)}.")
         return masks
     widths = [action.choices for action in discrete]
-    whole = _flat(given, sum(widths), " and ".join(action.name for action in discrete))
+    whole = _flat(given, discrete)
     return dict(zip((action.name for action in discrete), np.split(whole, np.cumsum(widths)[:-1]), strict=True))
 
 
@@ -56,9 +56,17 @@ def _part(given: Any, action: Action) -> Any:
     return given if action.path else None
 
 
-def _flat(mask: Any, width: int, name: str) -> Array:
-    flat = np.concatenate([np.ravel(each) for each in mask]) if isinstance(mask, tuple | list) else np.ravel(mask)
+def _raveled(mask: Any) -> Array:
+    return np.concatenate([*map(_raveled, mask)]) if isinstance(mask, tuple | list) and mask else np.ravel(mask)
+
+
+def _flat(mask: Any, actions: Sequence[Action]) -> Array:
+    flat, width = _raveled(mask), sum(action.choices for action in actions)
+    is_binary = all(action.dtype == "int8" and set(action.sizes or ()) == {2} for action in actions)
+    if is_binary and 2 * len(flat) == width and np.isin(flat, (0, 1, 2)).all():
+        return np.column_stack([flat != 1, flat != 0]).ravel()  # As MultiBinary.sample takes it: 2 leaves a bit free.
     if flat.shape != (width,) or ((flat != 0) & (flat != 1)).any():
+        name = " and ".join(action.name for action in actions)
         raise InputError(
             f"The environment's mask for {name} is {flat.tolist()[:20]}, but must be {width} values: "
             "1 or True for each allowed choice, 0 or False for each other."

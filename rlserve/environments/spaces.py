@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlserve.environments import Env
+from rlserve.environments import Env, layers
 from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.manifest import Action, Entry, tensor_keys
@@ -14,6 +14,8 @@ from rlserve_runtime.schema import SchemaError
 from rlserve_runtime.structure import Path
 
 _MOST_OBSERVATION_BOUNDS = 1024  # Beyond this, a bound for each element would bloat the manifest.
+# Gymnasium's wrappers that take several steps for one action, and where each keeps the count.
+_REPEATS = {"RepeatAction": "num_repeats", "MaxAndSkipObservation": "_skip"}
 
 
 def describe_observations(space: Space[Any]) -> tuple[Entry, ...]:
@@ -39,9 +41,13 @@ def describe_actions(space: Space[Any]) -> tuple[Action, ...]:
 
 
 def control_period(env: Env) -> float | None:
-    """Seconds between decisions, where the environment has the usual `dt` attribute."""
-    dt = getattr(env.unwrapped, "dt", None)
-    return float(dt) if isinstance(dt, float | np.floating) and 0 < dt < np.inf else None
+    """Seconds between decisions, where the environment or a wrapper has the usual `dt` attribute."""
+    repeats = 1
+    for layer in layers(env):
+        if isinstance(dt := getattr(layer, "dt", None), float | np.floating) and 0 < dt < np.inf:
+            return repeats * float(dt)
+        repeats *= int(getattr(layer, _REPEATS.get(type(layer).__name__, ""), 1))
+    return None
 
 
 def _entries(space: Space[Any], lone_name: str, role: str) -> list[dict[str, Any]]:

@@ -120,7 +120,9 @@ class LinearBandit:
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         collector.actor.use(self._read())
-        rollout = _play(collector, self._config, self._blueprint, self._blueprint.epsilon)
+        return self.learn(_play(collector, self._config, self._blueprint, self._blueprint.epsilon))
+
+    def learn(self, rollout: Rollout) -> dict[str, float]:
         steps = rollout.inputs | rollout.draws | {"rewards": rollout.rewards}
         return dict(self._update(as_rows(steps)))
 
@@ -160,12 +162,17 @@ class NeuralBandit:
         collector.actor.use(self._read())
         epsilon = 1.0 if before < config.warmup_steps else self._blueprint.epsilon
         rollout = _play(collector, config, self._blueprint, epsilon)
+        return self.learn(rollout, rng, before, before / config.steps) | {"Policy/Epsilon": epsilon}
+
+    def learn(self, rollout: Rollout, rng: np.random.Generator, before: int, progress: float) -> dict[str, float]:
+        """`before` steps came earlier, which were that share of the schedule."""
+        config = self._config
         if before < config.warmup_steps:  # Only now, so that the network's units hold still afterwards.
             self._observe(rollout.inputs, rollout.rewards)
         self._replay.add(rollout)
-        learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, before / config.steps)
+        learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, progress)
         metrics = self._update(self._replay.sample(rng, (config.updates, config.batch_size)), np.float32(learning_rate))
-        return dict(metrics) | {"Policy/Learning Rate": learning_rate, "Policy/Epsilon": epsilon}
+        return dict(metrics) | {"Policy/Learning Rate": learning_rate}
 
     def _observe_warmup(self, inputs: Mapping[str, Tensor], rewards: Tensor) -> None:
         normalizer.observe_inputs(self._variables, inputs)

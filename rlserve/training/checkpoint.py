@@ -100,8 +100,8 @@ def opened(prefix: Path) -> Iterator[tuple[Path, Any]]:
     if not prefix.with_name(f"{prefix.name}.index").is_file():
         raise InputError(f"There is no checkpoint at {prefix}. Pass its prefix, without .index.")
     try:
-        with readable(prefix.parent, files_of(prefix)) as folder:
-            yield folder / prefix.name, tf.train.load_checkpoint(str(folder / prefix.name))
+        with readable(prefix, files_of(prefix)) as safe:
+            yield safe, tf.train.load_checkpoint(str(safe))
     except (tf.errors.OpError, IndexError, RuntimeError) as error:  # A truncated data file gives IndexError.
         raise InvalidModelError(
             f"The checkpoint {prefix} is damaged: {getattr(error, 'message', error)}. "

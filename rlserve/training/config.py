@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from rlserve_runtime import schema
-from rlserve_runtime.documents import read_document, without_numpy
+from rlserve_runtime import limits, schema
+from rlserve_runtime.documents import plain_document, read_document
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.noise import LIMIT
 from rlserve_runtime.schema import Count, Fraction, Natural, NonNegative, Positive, Range, SchemaError
@@ -18,6 +18,7 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Schedule = Literal["constant", "linear", "cosine"]
 Activation = Literal["tanh", "relu", "elu", "silu"]
 Cell = Literal["lstm", "gru"]
+Envs = Annotated[int, Range(1, limits.ENVIRONMENTS)]
 
 MOST_LESSON_EPISODES = 1000
 
@@ -54,7 +55,7 @@ class Config:
 
     env: str | None = None
     env_args: dict[str, Any] = field(default_factory=dict)
-    envs: Count = 8
+    envs: Envs = 8
     subprocess: bool = False
     steps: Count = 100_000
     seed: Annotated[int, Range(0, LIMIT - 1)] = 0
@@ -64,7 +65,7 @@ class Config:
     eval_freq: Natural = 20_000
     eval_episodes: Count = 10
     eval_max_steps: Count = 10_000
-    threads: Count = 1
+    threads: Annotated[int, Range(1, limits.THREADS)] = 1
     jit: bool = True
     lessons: tuple[Lesson, ...] = ()
 
@@ -127,7 +128,7 @@ class PPOConfig(Config):
 class DQNConfig(Config):
     algorithm: ClassVar[str] = "dqn"
 
-    envs: Count = 4
+    envs: Envs = 4
     eval_freq: Natural = 5_000
     hidden: tuple[Count, ...] = (128, 128)
     activation: Activation = "relu"
@@ -206,7 +207,7 @@ def config_class(algorithm: object) -> type[AnyConfig]:
 
 def read_settings(source: ConfigSource | None) -> dict[str, Any]:
     if source is None or isinstance(source, Mapping):
-        return dict(source or {})
+        return dict(plain_document(source or {}, "config"))
     return read_document(source, "config")
 
 
@@ -228,6 +229,6 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 def build_config(kind: type[AnyConfig], settings: Mapping[str, Any]) -> AnyConfig:
     try:
-        return schema.parse(kind, without_numpy(settings), by_hand=True)
+        return schema.parse(kind, plain_document(settings, "config"), by_hand=True)
     except SchemaError as error:
         raise InputError(f"In the {kind.algorithm} config, {error}") from None

@@ -1,16 +1,14 @@
 """An environment in the graph's own terms: flat dicts of tensors, with the masks among the observations."""
 
 import math
-import multiprocessing
-import signal
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from rlserve.environments import Env, blaming_env
+from rlserve.environments import Env, blaming_env, layers
 from rlserve.environments.bandits import REGRET
 from rlserve.environments.masks import masked_actions, read_masks
 from rlserve.environments.spaces import control_period, describe_observations
@@ -24,8 +22,6 @@ from rlserve_runtime.manifest import ACTION, MASK, OBSERVATION, Action, TensorTy
 from rlserve_runtime.schema import suggest
 from rlserve_runtime.structure import layout_of, pack, unpack
 
-EnvFactory = Callable[[], Env]
-
 
 def probe(env: Env, config: Config) -> Spaces:
     """Tries the environment for one step, so that a fault shows before anything is written."""
@@ -34,6 +30,12 @@ def probe(env: Env, config: Config) -> Spaces:
         if not env.has_wrapper_attr(name):
             known = [key for key in vars(env.unwrapped) if not key.startswith("_")]
             raise InputError(f"A lesson sets {name!r}, which the environment lacks. {suggest(name, known)}")
+    if any(isinstance(layer, gym.wrappers.NormalizeObservation) for layer in layers(env)):
+        warnings.warn(
+            "NormalizeObservation keeps its statistics outside the policy, so the export will misread raw "
+            "observations. Remove that wrapper: the trainer normalises inside the policy.",
+            stacklevel=1,
+        )
     spaces = Spaces(observations, masked_actions(env), control_period(env))
     flat = FlatEnv(env, spaces)
     with blaming_env("On a trial step"):
@@ -50,20 +52,6 @@ def _mild_action(action: Action, inputs: Mapping[str, Array]) -> Array:
         return np.reshape(np.clip(0, *Head(action).bounds), action.shape)
     branches = np.split(inputs.get(MASK + action.tensor, np.ones(action.choices)), action.branch_starts[1:])
     return np.reshape([branch.argmax() for branch in branches] + np.array(action.start), action.shape)
-
-
-def distinct(factory: EnvFactory) -> EnvFactory:
-    """Refuses a function that returns one environment again, which would then play several episodes at once."""
-    made: list[Env] = []
-
-    def make() -> Env:
-        env = factory()
-        if any(env.unwrapped is other for other in made):
-            raise InputError("The env function returned the same environment twice. Make a new one at each call.")
-        made.append(env.unwrapped)
-        return env
-
-    return make
 
 
 class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
@@ -121,23 +109,6 @@ class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
                 mask = np.ones_like(mask)  # Nobody acts on an episode's last observation.
             flat[MASK + action.tensor] = mask.astype(np.float32)
         return flat
-
-
-def vectorize(factory: EnvFactory, spaces: Spaces, count: int, subprocess: bool) -> Any:
-    """`count` environments that step together. One that ends starts again within the same step."""
-
-    def make() -> Env:
-        return FlatEnv(factory(), spaces)
-
-    def make_in_worker() -> Env:
-        if multiprocessing.parent_process():  # Ctrl-C is the trainer's to handle: it still needs its workers.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return make()
-
-    if not subprocess:
-        return SyncVectorEnv([make] * count, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
-    # A forked child would inherit TensorFlow's threads in whatever state they were.
-    return AsyncVectorEnv([make_in_worker] * count, copy=False, context="spawn", autoreset_mode=AutoresetMode.SAME_STEP)
 
 
 def _boxes(types: Mapping[str, TensorType]) -> gym.spaces.Dict:

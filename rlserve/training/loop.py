@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +14,13 @@ from rlserve.training.checkpoint import opened, stored_value
 from rlserve.training.collector import Collector, naming_step
 from rlserve.training.config import AnyConfig
 from rlserve.training.evaluator import Evaluator
-from rlserve.training.flat_env import EnvFactory, FlatEnv, distinct, vectorize
+from rlserve.training.flat_env import FlatEnv
 from rlserve.training.interrupts import Stopped, deferred_interrupt
 from rlserve.training.progress import Display
 from rlserve.training.run_state import RunState
 from rlserve.training.spaces import Spaces
 from rlserve.training.statistics import Statistics, remove_summaries
+from rlserve.training.vector_envs import EnvFactory, distinct, vectorize
 from rlserve_runtime import atomic, schema
 from rlserve_runtime.errors import Error
 
@@ -36,14 +36,13 @@ class Job:
 
     config: AnyConfig
     spaces: Spaces
-    factory: EnvFactory
     folder: Path
     summaries: Path
     resume_from: Path | None
     replace: bool
 
 
-def run(job: Job) -> None:
+def run(job: Job, make_env: EnvFactory, on_ray: bool) -> None:
     config = job.config
     state = RunState(config, job.spaces, job.resume_from)
     start = int(state.step)
@@ -52,8 +51,14 @@ def run(job: Job) -> None:
     actor = Actor(state.network, state.variables, config.threads)
     rng = np.random.default_rng([config.seed, start])
     with contextlib.ExitStack() as stack:
-        factory = distinct(job.factory)
-        envs = vectorize(job.factory if config.subprocess else factory, job.spaces, config.envs, config.subprocess)
+        factory = distinct(make_env)
+        with naming_step(start):
+            if on_ray:
+                from rlserve.training.ray_envs import RayEnvs
+
+                envs = RayEnvs(make_env, job.spaces, config.envs)
+            else:
+                envs = vectorize(make_env if config.subprocess else factory, job.spaces, config.envs, config.subprocess)
         stack.callback(envs.close)
         envs.call("configure", curriculum.parameters(config.lessons, int(state.lesson)))
         evaluator = None
@@ -67,8 +72,8 @@ def run(job: Job) -> None:
 
         # All that could be refused has been tried. Only now may an earlier run be replaced.
         stop_if_asked = stack.enter_context(deferred_interrupt())
-        _prepare_folders(job, state)
-        statistics = stack.enter_context(contextlib.closing(Statistics(job.summaries, start)))
+        prepare_folders(job, state)
+        statistics = Statistics(job.summaries, start)
         display = stack.enter_context(contextlib.closing(Display(job.folder.name, start, config.steps)))
         collector = Collector(envs, actor, statistics, rng, start, stop_if_asked)
         try:
@@ -119,7 +124,7 @@ def _iterate(
         statistics.add({"Evaluation/Return": score})
         if score >= state.best_return:
             state.best_return = score
-            state.save(job.folder / run_folder.BEST, step, keep=1)
+            state.save_as_best(job.folder, step)
     if due(config.save_freq):
         state.save(job.folder, step, config.keep_checkpoints)
     if due(config.save_freq) or due(config.summary_freq):
@@ -127,16 +132,14 @@ def _iterate(
     display.advance(step, collector.recent_returns)
 
 
-def _prepare_folders(job: Job, state: RunState) -> None:
-    try:
+def prepare_folders(job: Job, state: RunState) -> None:
+    with atomic.writing(job.summaries):
         job.summaries.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=job.summaries).close()
-    except OSError as error:
-        raise Error(f"Cannot write {job.summaries}: {error.strerror}. Choose another place with --dir.") from error
+        atomic.probe(job.summaries)
+        if job.replace:  # While a checkpoint is left, so that no later run can take them for its own.
+            remove_summaries(job.summaries)
     if job.replace:
-        run_folder.remove_checkpoints(job.folder / run_folder.BEST)
         run_folder.remove_checkpoints(job.folder)
-        remove_summaries(job.summaries)
     if job.resume_from is None:
         state.save(job.folder, 0, keep=1)
     atomic.write_bytes(job.folder / "config.json", json.dumps(schema.plain(job.config), indent=2).encode() + b"\n")

@@ -6,12 +6,12 @@ checkpoint that can be seen is whole, whenever the process was killed.
 
 import contextlib
 import re
-import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rlserve_runtime import atomic
 from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.locks import locked
 from rlserve_runtime.schema import brief
 
 BEST = "best"
@@ -81,40 +81,52 @@ def add_checkpoint(folder: Path, step: int, write: Callable[[Path], object], kee
     atomic.write_bytes(folder / "checkpoint", f'model_checkpoint_path: "{prefix.name}"\n'.encode())
     others = [each for number, each in checkpoints(folder).items() if number != step]
     for old in others[: max(0, len(others) + 1 - keep)]:
-        _remove(old)
+        with contextlib.suppress(OSError):  # On Windows, one that is being exported stays until the next time.
+            _remove(old)
+
+
+def add_best(folder: Path, step: int, write: Callable[[Path], object]) -> None:
+    """Replaces a run's best checkpoint.
+
+    A killed run may have found its best past the step that it is resumed from. The new one is then numbered after
+    that one, so that no name is used twice, and the better of two is the later. The step inside it is the true one.
+    """
+    last = max(checkpoints(folder / BEST), default=-1)
+    add_checkpoint(folder / BEST, max(step, last + 1), write, keep=1)
 
 
 def remove_checkpoints(folder: Path) -> None:
-    """Whatever else the user keeps in the folder stays."""
-    for prefix in checkpoints(folder).values():
-        _remove(prefix)
-    (folder / "checkpoint").unlink(missing_ok=True)
+    """The run's last checkpoint goes last. Whatever else the user keeps in the folder stays."""
+    with atomic.writing(folder):
+        for each in (folder / BEST, folder):
+            (each / "checkpoint").unlink(missing_ok=True)
+            for prefix in checkpoints(each).values():
+                _remove(prefix)
 
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Makes this process the run's only writer, and clears what a killed one left half written."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(folder / ".lock")  # The system releases it when its holder dies.
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise Error(f"Another trainer is writing {folder}. Wait for it, or choose another --run-id.") from None
-    except OSError as error:
-        raise Error(f"Cannot write {folder}: {error.strerror}. Choose another place with --dir.") from error
-    try:
-        for each in (folder, folder / BEST):
-            whole = {path for prefix in checkpoints(each).values() for path in files_of(prefix)}
-            for path in each.iterdir() if each.is_dir() else ():
-                if path.name.startswith(atomic.STAGING_PREFIX):
-                    shutil.rmtree(path, ignore_errors=True)
-                elif re.fullmatch(r"ckpt-[0-9]+\.data-[0-9]+-of-[0-9]+", path.name) and path not in whole:
-                    path.unlink()
+    with contextlib.ExitStack() as stack:
+        with atomic.writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context((folder / ".lock").open("ab", buffering=0))
+            try:
+                stack.enter_context(locked(file, wait=False))
+            except BlockingIOError:
+                raise Error(f"Another trainer is writing {folder}. Wait for it, or choose another --run-id.") from None
+            atomic.probe(folder)  # The lock may be writable in a folder that is not.
+            _sweep(folder)
+            _sweep(folder / BEST)
         yield
-    finally:
-        lock.release()
+
+
+def _sweep(folder: Path) -> None:
+    atomic.sweep(folder)
+    whole = {path for prefix in checkpoints(folder).values() for path in files_of(prefix)}
+    for path in set(folder.glob("ckpt-*")) - whole:
+        if re.fullmatch(r"ckpt-[0-9]+\.data-[0-9]+-of-[0-9]+", path.name):
+            path.unlink()
 
 
 def _remove(prefix: Path) -> None:

@@ -1,5 +1,6 @@
 """Everything that a run's checkpoint keeps."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from rlserve.training.network import create_variables
 from rlserve.training.spaces import Spaces
 from rlserve.training.stored_run import encode_run, read_run, run_checkpoint
 from rlserve.training.weights import reader
+from rlserve_exporters.tf_graph.saved_model import file_errors
 from rlserve_runtime import schema
 from rlserve_runtime.arrays import all_finite
 from rlserve_runtime.errors import Error, IncompatibleModelError
@@ -35,16 +37,17 @@ class RunState:
         description.assign(encode_run(config, spaces))
 
     def save(self, folder: Path, step: int, keep: int) -> None:
+        run_folder.add_checkpoint(folder, step, functools.partial(self._write, step), keep)
+
+    def save_as_best(self, folder: Path, step: int) -> None:
+        run_folder.add_best(folder, step, functools.partial(self._write, step))
+
+    def _write(self, step: int, prefix: Path) -> None:
         if not all(map(all_finite, self.read_weights().values())):
             raise Error(f"At step {step:,} the weights became NaN or infinite. Lower learning_rate.")
         self.step.assign(step)
-        run_folder.add_checkpoint(folder, step, self._write, keep)
-
-    def _write(self, prefix: Path) -> None:
-        try:
+        with file_errors(prefix):
             self._checkpoint.write(str(prefix))
-        except tf.errors.OpError as error:
-            raise OSError(error.message) from error
 
 
 def _require_same_network(trained: AnyConfig, config: AnyConfig) -> None:

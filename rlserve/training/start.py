@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rlserve.training import run_folder
 from rlserve.training.config import (
     AnyConfig,
+    BanditConfig,
     ConfigSource,
     build_config,
     config_class,
@@ -19,9 +21,14 @@ from rlserve.training.config import (
     read_settings,
 )
 from rlserve.training.spaces import Spaces
-from rlserve_runtime import schema
+from rlserve_runtime import atomic, schema
 from rlserve_runtime.errors import IncompatibleModelError, InputError
 from rlserve_runtime.optional import prepare_tensorflow
+
+if TYPE_CHECKING:
+    from rlserve.logs.joining import Counts
+    from rlserve.logs.rewards import Rewards
+    from rlserve.training.loop import Job
 
 
 def train(
@@ -33,6 +40,7 @@ def train(
     dir: str | os.PathLike[str] = ".",
     resume: bool = False,
     force: bool = False,
+    ray: str | None = None,
     **settings: Any,
 ) -> Path:
     """Trains a policy, and returns the run's folder, `dir/models/run_id`, which `export` takes.
@@ -46,42 +54,113 @@ def train(
         run_id: The default is the algorithm's name.
         resume: Go on from the run's last checkpoint, with its settings under those given here.
         force: Replace a run that has this id.
+        ray: Step the environments on the Ray cluster at this address, or on a "local" one.
         settings: Config keys, such as `steps` and `seed`. They win over `config`.
     """
     kind = config_class(algorithm)
-    if resume and force:
-        raise InputError("--resume goes on with a run, and --force replaces it. Pass only one.")
     if env is not None and not isinstance(env, str) and not callable(env):
         raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
-    run_id = run_folder.checked_run_id(kind.algorithm if run_id is None else run_id)
-    folder = Path(dir, "models", run_id)
+    if ray is not None and not isinstance(ray, str):
+        raise InputError(f"ray is {schema.brief(ray)}, but must be a cluster's address or 'local'.")
+    place = Place.of(algorithm, run_id, Path(dir), resume, force)
     given = merged(read_settings(config), settings, {"env": env} if isinstance(env, str) else {})
     given |= {"env": None} if callable(env) else {}
-    prepare_tensorflow("Training")
-    _check_folder(folder, resume, force)
-
-    stored = _stored_run(folder, kind) if resume else None
-    base = schema.plain(stored.config) if stored else preset(kind.algorithm, given.get("env"))
-    settled = build_config(kind, merged(base, given))
+    settled, trained_on = _settled(kind, given, place)
     if callable(env) and given.get("env_args"):
         raise InputError("env_args are for a Gymnasium id. With an env function, pass them inside it.")
-    factory = env if callable(env) else _factory(settled, given, folder if resume else None)
+    factory = env if callable(env) else _factory(settled, given, place.folder if resume else None)
     spaces = _probe(factory, settled)
-    if stored and dataclasses.replace(stored.spaces, control_period=spaces.control_period) != spaces:
+    _require_trainable(settled, spaces, trained_on, place)
+    from rlserve.cluster import connected
+    from rlserve.training import loop
+
+    with contextlib.nullcontext() if ray is None else connected(ray), _job(settled, spaces, place) as job:
+        loop.run(job, factory, on_ray=ray is not None)
+    return place.folder
+
+
+def train_from_logs(
+    logs: Sequence[Path],
+    rewards: "Rewards",
+    given: Mapping[str, Any],
+    *,
+    like: Path | None,
+    run_id: str | None,
+    dir: Path,
+    resume: bool,
+    force: bool,
+) -> "Counts":
+    """`rlserve train bandit --logs`. Returns what the join found."""
+    from rlserve.training.logged_steps import LoggedSteps, logged_spaces
+
+    place = Place.of(BanditConfig.algorithm, run_id, dir, resume, force)
+    spaces = logged_spaces(logs, like)
+    settled, trained_on = _settled(BanditConfig, given, place)
+    _require_trainable(settled, spaces, trained_on, place)
+    from rlserve.training import from_logs
+
+    with atomic.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as scratch:
+        steps = LoggedSteps(logs, rewards, spaces, scratch)
+        scratch.flush()  # So that a full disk shows before a run is replaced.
+        with _job(settled, spaces, place) as job:
+            from_logs.run(job, steps)
+    return steps.counts
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a run goes, and what may become of one that is there."""
+
+    dir: Path
+    run_id: str
+    resume: bool
+    force: bool
+
+    @classmethod
+    def of(cls, algorithm: str, run_id: str | None, dir: Path, resume: bool, force: bool) -> "Place":
+        return cls(dir, config_class(algorithm).algorithm if run_id is None else run_id, resume, force)
+
+    def __post_init__(self) -> None:
+        if self.resume and self.force:
+            raise InputError("--resume goes on with a run, and --force replaces it. Pass only one.")
+        run_folder.checked_run_id(self.run_id)
+
+    @property
+    def folder(self) -> Path:
+        return self.dir / "models" / self.run_id
+
+
+def _settled(kind: type[AnyConfig], given: Mapping[str, Any], place: Place) -> tuple[AnyConfig, Spaces | None]:
+    """The config, and the spaces of a run that is resumed."""
+    prepare_tensorflow("Training")
+    _check_folder(place.folder, place.resume, place.force)
+    stored = _stored_run(place.folder, kind) if place.resume else None
+    base = schema.plain(stored.config) if stored else preset(kind.algorithm, given.get("env"))
+    return build_config(kind, merged(base, given)), stored.spaces if stored else None
+
+
+def _require_trainable(config: AnyConfig, spaces: Spaces, trained_on: Spaces | None, place: Place) -> None:
+    """A refusal must come before the folder is made."""
+    if trained_on and dataclasses.replace(trained_on, control_period=spaces.control_period) != spaces:
         raise IncompatibleModelError(
-            f"The environment's spaces or masks are not those that {folder} was trained on. "
+            f"The environment's spaces or masks are not those that {place.folder} was trained on. "
             "Resume with the same environment, or start another --run-id."
         )
+    _pin_threads(config.threads)
+    from rlserve.training import algorithms
 
-    _pin_threads(settled.threads)
-    from rlserve.training import algorithms, loop
+    algorithms.build_network(config, spaces)
 
-    algorithms.build_network(settled, spaces)  # A refusal must come before the folder is made.
+
+@contextlib.contextmanager
+def _job(config: AnyConfig, spaces: Spaces, place: Place) -> Iterator["Job"]:
+    from rlserve.training.loop import Job
+
+    folder = place.folder
     with run_folder.claimed(folder):
-        _check_folder(folder, resume, force)  # Again, now that no other trainer can change the answer.
-        resume_from = run_folder.find_checkpoint(folder) if resume else None
-        loop.run(loop.Job(settled, spaces, factory, folder, Path(dir, "summaries", run_id), resume_from, force))
-    return folder
+        _check_folder(folder, place.resume, place.force)  # Again, now that no other trainer can change the answer.
+        resume_from = run_folder.find_checkpoint(folder) if place.resume else None
+        yield Job(config, spaces, folder, place.dir / "summaries" / place.run_id, resume_from, place.force)
 
 
 def _check_folder(folder: Path, resume: bool, force: bool) -> None:

@@ -8,16 +8,22 @@ from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-_EVENT_FILES = "events.out.tfevents.*"
+from rlserve_runtime import atomic
+
+_EVENTS = "events.out.tfevents."
 
 
 class Statistics:
+    """It writes the records itself: on a full disk, the thread of TensorBoard's own writer dies with a traceback."""
+
     def __init__(self, folder: Path, step: int) -> None:
         self._totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
-        self._writer = EventFileWriter(str(folder))
+        # TensorBoard reads a run's files in the order of their names.
+        self._path = folder / "{}{:010}.{:09}".format(_EVENTS, *divmod(time.time_ns(), 10**9))
         self._last = (step, time.perf_counter())
+        self._emit(0, file_version="brain.Event:2")
         # Tells TensorBoard to drop what a killed trainer wrote past the checkpoint that this one resumes.
         self._emit(step + 1, session_log=SessionLog(status=SessionLog.START))
 
@@ -40,16 +46,14 @@ class Statistics:
         self._totals.clear()
         values = [Summary.Value(tag=tag, simple_value=mean) for tag, mean in means.items()]
         self._emit(step, summary=Summary(value=values))
-        self._writer.flush()
         return means
 
-    def close(self) -> None:
-        self._writer.close()
-
     def _emit(self, step: int, **content: Any) -> None:
-        self._writer.add_event(Event(wall_time=time.time(), step=step, **content))
+        event = Event(wall_time=time.time(), step=step, **content)
+        with atomic.writing(self._path), self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
 
 
 def remove_summaries(folder: Path) -> None:
-    for path in folder.glob(_EVENT_FILES):
+    for path in folder.glob(f"{_EVENTS}*"):
         path.unlink()

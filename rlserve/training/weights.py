@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from rlserve.training.compiled import compiled
 from rlserve_exporters.tf_graph.distributions import Tensor
+from rlserve_runtime import limits
 from rlserve_runtime.arrays import Array
 
 Shape = tuple[int, ...]
@@ -33,9 +34,13 @@ def create(use: Callable[[Weights], object], seed: int) -> Variables:
     """Runs `use` once, and makes a variable for each weight that it asks for."""
     rng = np.random.default_rng(seed)
     variables: Variables = {}
+    size = 0
 
     def weights(name: str, shape: Shape, init: Init) -> Tensor:
+        nonlocal size
         if name not in variables:
+            size += 4 * limits.size_of(shape)
+            limits.MODEL.check(size, f"With its weights {name} of shape {list(shape)}, the network")
             value = init(rng, shape).astype(np.float32)
             variables[name] = tf.Variable(value, trainable=not name.startswith(STATISTIC), name=name)
         return variables[name]

@@ -1,14 +1,17 @@
 import json
 import os
 import re
+import shlex
 from importlib import resources, util
 
+import click
 import gymnasium as gym
 import numpy as np
 import pytest
 from PIL import Image
 
 import rlserve
+from rlserve.cli import app
 from rlserve.training.config import build_config, config_class
 from rlserve_runtime.documents import read_document
 from tests.support.cli import python
@@ -36,8 +39,8 @@ def test_settings_layer_as_defaults_preset_file_set_and_flags(cli, tmp_path):
 
     assert (result.status, result.out) == (0, f"{tmp_path}/models/ppo is at step 64.\n")
     config = json.loads((tmp_path / "models/ppo/config.json").read_text())
-    keys = ["value_weight", "gamma", "epochs", "hidden", "memory_size", "clip", "memory", "seed"]
-    assert [config[key] for key in keys] == [0.5, 0.98, 2, [4], 10, 0.3, "gru", 3]
+    keys = ["value_weight", "clip_schedule", "epochs", "hidden", "memory_size", "clip", "memory", "seed"]
+    assert [config[key] for key in keys] == [0.5, "linear", 2, [4], 10, 0.3, "gru", 3]
     assert "taken all its steps" in cli("train", "ppo", "--resume", "--dir", tmp_path).err
 
 
@@ -76,6 +79,11 @@ def test_inspect_shows_what_each_tensor_means(cli, cartpole):
     ]:
         assert expected in text
     assert json.loads(cli("inspect", cartpole, "--json").out) == rlserve.load(cartpole).manifest
+
+
+def test_inspect_gives_no_number_for_an_unknown_trainer_version(cli, cartpole, tmp_path):
+    path = edited(cartpole, tmp_path / "p", manifest=lambda m: m.update(trainer_version="0.0.0"))
+    assert re.search(r"trainer +rlserve\n", cli("inspect", path).out)
 
 
 def test_a_files_text_cannot_drive_the_terminal(cli, cartpole, tmp_path):
@@ -147,6 +155,7 @@ def test_bench_times_each_batch_size(cli, exported):
         ("inspect nothing.onnx", "Cannot read nothing.onnx"),
         ("eval POLICY --env Acrobot-v1", "does not fit"),
         ("eval POLICY --video a.mp4", "writes a GIF"),
+        ("eval POLICY --env rlserve/LinearBandit-v0 --video a.gif", "cannot draw itself"),
         ("bench POLICY --device cuda", "not available"),
     ],
 )
@@ -164,10 +173,16 @@ def test_a_missing_extra_is_named(cli, monkeypatch, arguments, extra):
     assert f"Install rlserve's [{extra}] extra" in cli(*arguments.split()).err
 
 
-@pytest.mark.parametrize("command", ["", "train", "export", "inspect", "check", "eval", "bench"])
-def test_help_has_an_example(cli, command):
-    result = cli(*command.split(), "--help")
-    assert (result.status, f"Example:\n    rlserve {command}" in result.out) == (0, True)
+@pytest.mark.parametrize("name", ["", *app.commands])
+def test_help_has_examples_that_parse_and_explains_every_flag(cli, name):
+    result = cli(*name.split(), "--help")
+    examples = re.findall(r"^    rlserve (.*?)(?: > \S+)?$", result.out.partition("Example:\n")[2], re.MULTILINE)
+    assert (result.status, bool(examples)) == (0, True)
+    for command, *arguments in map(shlex.split, examples):
+        assert command == name or not name
+        app.commands[command].make_context(command, arguments)  # It parses, and runs nothing.
+    options = [each for each in app.commands.get(name, app).params if isinstance(each, click.Option)]
+    assert [each.name for each in options if not each.help] == []
 
 
 def test_help_and_the_file_commands_import_neither_tensorflow_nor_onnx(cartpole):

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import rlserve
 from tests.support.editing import edited
 
 NASTY = '<b a="1">&]]>\n::error::x%0A\r\x1b[2J\x00##[error]\u2028'
@@ -75,3 +76,19 @@ def test_no_format_lets_a_label_start_a_line_or_reach_the_terminal(cli, argument
 def test_a_check_that_cannot_run_exits_with_2(cli, exported, more, message):
     result = cli("check", exported("arm"), *more.split())
     assert (result.status, result.out, message in result.err) == (2, "", True)
+
+
+def test_a_file_that_cannot_be_read_does_not_stop_the_others(cli, arguments, tmp_path):
+    _, good, bad, *flags = arguments
+    absent = [tmp_path / "one.onnx", tmp_path / "two.onnx"]
+    result = cli("check", absent[0], good, absent[1], bad, *flags, "json")
+    assert (result.status, [file["ok"] for file in json.loads(result.out)["files"]]) == (2, [True, False])
+    assert [str(path) in line for path, line in zip(absent, result.err.splitlines(), strict=True)] == [True, True]
+    assert cli("check", good, bad, "--against", absent[0]).err.count("error:") == 1
+
+
+def test_it_says_which_keys_of_a_spec_it_could_not_compare(exported):
+    policy, action = exported("gaussian"), {"kind": "continuous"}
+    assert rlserve.check(policy, {"actions": [action]}).checked[-1] == "against the contract"
+    report = rlserve.check(policy, {"actions": [action | {"scale": 57.3, "offset": 0}]}, strict=True)
+    assert (report.ok, report.checked[-1]) == (True, "against the contract except for its scale and offset")

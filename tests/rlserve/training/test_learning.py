@@ -15,6 +15,8 @@ from rlserve.training.parameter_noise import ParameterNoise
 from tests.support.envs import Aim, Recall, Treadmill
 from tests.support.training import curves, mean_return, stored, train_and_load
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"hidden": [16], "rollout_steps": 32, "learning_rate": 1e-2}
 
 

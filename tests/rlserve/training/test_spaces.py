@@ -1,12 +1,9 @@
 """Whatever trains exports to both formats and acts alike in the runtime. What cannot is refused by name."""
 
-import copy
-from collections import OrderedDict
-
 import numpy as np
 import pytest
 import tensorflow as tf
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text
 
 import rlserve
 from rlserve.environments.masks import read_masks
@@ -15,70 +12,17 @@ from rlserve.training import weights
 from rlserve.training.config import PPOConfig, SequenceEncoder
 from rlserve.training.encoder import encode
 from tests.support.envs import Spaces
-from tests.support.graphs import assert_fit_for_a_gpu
+from tests.support.graphs import assert_fit_for_a_gpu, assert_stored_for_gpu_tests
+from tests.support.kinds import ARMS, CASES, SEQUENCES, VECTOR, WINDOWS, train
 from tests.support.training import TINY, stored
-
-VECTOR = Box(-1, 1, (3,))
-NESTED = Dict(
-    OrderedDict(
-        [
-            ("Pos/xy", Box(-5, 5, (2, 2), np.float64)),
-            ("camera", Box(0, 255, (6, 7, 3), np.uint8)),
-            ("pos_xy", Tuple([Discrete(3, start=-1), MultiDiscrete([2, 4], start=[5, 0]), MultiBinary(2)])),
-            ("count", Box(0, 9, (), np.int32)),
-        ]
-    )
-)
-MIXED = Dict(
-    OrderedDict(
-        [
-            ("turn", Box(-0.1, 0.3, (2,), np.float64)),
-            ("keys", MultiBinary([2, 2])),
-            (
-                "arm",
-                Tuple([Discrete(3, start=10), Box(0, 10, (2, 1), np.float16), MultiDiscrete([3, 2], start=[-1, 1])]),
-            ),
-        ]
-    )
-)
-WINDOWS = Dict({"prices": Box(-1, 1, (4, 2)), "words": MultiDiscrete([5, 5, 5])})
-SEQUENCES = {"prices": {"cell": "lstm", "size": 4}, "words": {"cell": "gru", "size": 3, "outputs": "all"}}
-ARMS = Discrete(4, start=2)
-OFF_POLICY = {"warmup_steps": 16, "updates": 2}
-
-
-def two_of_four(rng):
-    return rng.permutation([1, 1, 0, 0]).astype(np.int8)
-
-
-CASES = {
-    "nested": ("ppo", (NESTED, MIXED), {"curiosity": 0.1, "layer_norm": True}),
-    "beta lstm": ("ppo", (VECTOR, MIXED), {"distribution": "beta", "memory": "lstm", "sequence_length": 4}),
-    "tanh gru": (
-        "ppo",
-        (VECTOR, Box(-2, 2, ())),
-        {"distribution": "tanh_gaussian", "memory": "gru", "activation": "elu"},
-    ),
-    "sequences": ("ppo", (WINDOWS, ARMS, 5, two_of_four), {"sequences": SEQUENCES, "activation": "silu"}),
-    "stacked frames": ("dqn", (Box(0, 255, (2, 40, 40), np.uint8), ARMS), OFF_POLICY),
-    "c51": ("dqn", (NESTED, ARMS, 5, two_of_four), {"distributional": True, "exploration": "soft_q", **OFF_POLICY}),
-    "noisy": (
-        "dqn",
-        (WINDOWS, ARMS, 5, two_of_four),
-        {"exploration": "parameter_noise", "sequences": SEQUENCES, **OFF_POLICY},
-    ),
-    "linucb": ("bandit", (Tuple([VECTOR, Discrete(2)]), ARMS, 1, two_of_four), {}),
-    "thompson": ("bandit", (VECTOR, ARMS, 1, two_of_four), {"agent": "thompson"}),
-    "boltzmann": ("bandit", (Box(0, 255, (5, 5), np.uint8), ARMS, 1), {"agent": "boltzmann", **OFF_POLICY}),
-}
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_what_trains_acts_alike_in_both_formats(tmp_path, case):
-    algorithm, arguments, settings = CASES[case]
-    run = rlserve.train(algorithm, lambda: Spaces(*copy.deepcopy(arguments)), dir=tmp_path, **TINY | settings)
+    run, arguments = train(case, tmp_path), CASES[case][1]
     paths = [rlserve.export(run, tmp_path / format, format=format) for format in ("onnx", "savedmodel")]
     assert_fit_for_a_gpu(paths[0])
+    assert_stored_for_gpu_tests(paths[0], case)
     policies = [rlserve.load(path) for path in paths]
     assert policies[0].manifest["id"] == policies[1].manifest["id"]
 

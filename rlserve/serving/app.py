@@ -1,0 +1,267 @@
+"""The routes."""
+
+import asyncio
+import contextlib
+import hmac
+import json
+import time
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from importlib import resources
+from typing import Any, Protocol
+
+import orjson
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rlserve.serving import inference, openapi
+from rlserve.serving.batching import Batcher
+from rlserve.serving.metrics import Metrics
+from rlserve.serving.model import Model
+from rlserve.serving.refusal import Refusal
+from rlserve.serving.settings import Settings
+from rlserve.serving.watching import logger
+from rlserve_runtime.decision import decision_id
+from rlserve_runtime.decision_log import LogError, open_log
+from rlserve_runtime.schema import brief, suggest
+
+_Headers = list[tuple[bytes, bytes]]
+_Handler = Callable[[Scope, bytes], Awaitable[tuple[bytes, _Headers]]]
+
+_JSON: _Headers = [(b"content-type", b"application/json")]
+_JSON_LENGTH = "inference-header-content-length"
+_FIELDS = frozenset(openapi.FIELDS)
+_OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/docs")  # For probes. The page asks for the token itself.
+
+
+class Source(Protocol):
+    """Where the policy comes from. `look` may block, and may change the other two."""
+
+    model: Model
+    refused: int
+
+    def look(self) -> None: ...
+
+
+def make_app(source: Source, settings: Settings) -> ASGIApp:
+    service = _Service(source, settings)
+    page = (resources.files(__package__) / "docs.html").read_text(encoding="utf-8")
+    act, infer = _Deciding("act", service.act, service), _Deciding("infer", service.infer, service)
+    routes = [
+        Route("/act", act, methods=["POST"]),
+        *(_get(path, lambda _: inference.SERVER) for path in ("/v2", "/v2/")),  # The protocol's documents have both.
+        _get("/v2/health/live", lambda _: {"live": True}),
+        _get("/v2/health/ready", lambda _: {"ready": True}),
+        _get("/manifest", lambda _: {key: x for key, x in service.model.document.items() if key != "reference"}),
+        _get("/metrics", lambda _: Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)),
+        _get("/openapi.json", lambda _: openapi.document(service.model, settings)),
+        _get("/docs", lambda _: HTMLResponse(page)),
+    ]
+    for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        routes += [
+            Route(f"{path}/infer", infer, methods=["POST"]),
+            _get(path, lambda scope: inference.metadata(service.named(scope), settings.name)),
+            _get(f"{path}/ready", lambda scope: {"name": settings.name, "ready": bool(service.named(scope))}),
+        ]
+    router = Starlette(
+        routes=routes, exception_handlers={Refusal: _refuse, HTTPException: _refuse}, lifespan=service.watching
+    )
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        """`/act` goes round the router and its middleware, which cost a third of what a decision does."""
+        await (act if scope.get("path") == "/act" and scope.get("method") == "POST" else router)(scope, receive, send)
+
+    return _Guarded(app, settings.token) if settings.token else app
+
+
+class _Service:
+    def __init__(self, source: Source, settings: Settings) -> None:
+        self.model, self.metrics, self.settings, self._source = source.model, Metrics(), settings, source
+        self.metrics.policy_id = self.model.manifest.id
+        self._batcher = Batcher(settings, open_log(settings.log) if settings.log else None, self.metrics)
+
+    async def act(self, scope: Scope, body: bytes) -> tuple[bytes, _Headers]:
+        fields, model = _object(body), self.model
+        if not _FIELDS.issuperset(fields):
+            unknown = min(fields.keys() - _FIELDS)
+            raise Refusal("body", f"There is no field named {brief(unknown)}. {suggest(unknown, openapi.FIELDS)}")
+        ask = model.ask(fields)
+        batch, row = await self._batcher.submit(model, (ask,))
+        form, id, t, _, reset, _, _, _, extras = ask
+        seed = form.header.seed
+        reply = {
+            "action": batch.actions[row],
+            "log_prob": batch.log_probs[row],
+            "decision_id": decision_id(seed, id, t),
+            "policy_id": model.manifest.id,
+            "seed": seed,
+            "id": id,
+            "t": t,
+            "reset": reset,
+            "snapshot": batch.snapshots[row],
+        }
+        if extras:
+            reply["extras"] = {name: batch.outcome.extras[name][row].tolist() for name in extras}
+        return orjson.dumps(reply), _JSON
+
+    async def infer(self, scope: Scope, body: bytes) -> tuple[bytes, _Headers]:
+        model, headers = self.named(scope), Headers(scope=scope)
+        body = _inflated(body, headers.get("content-encoding", "identity").lower(), self.settings.max_body)
+        length = headers.get(_JSON_LENGTH, str(len(body)))
+        if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
+            raise Refusal(_JSON_LENGTH, f"It is {brief(length)}, but the whole body has {len(body):,} bytes.")
+        most = min(self.settings.max_batch, self.settings.max_queue)
+        request = inference.read_request(model, _object(body[: int(length)]), body[int(length) :], most)
+        batch, row = await self._batcher.submit(model, request.asks)
+        text, binary = inference.write_reply(model, self.settings.name, request, batch, row)
+        if not binary:
+            return text, _JSON
+        return text + binary, [
+            (b"content-type", b"application/octet-stream"),
+            (_JSON_LENGTH.encode(), b"%d" % len(text)),
+        ]
+
+    def named(self, scope: Scope) -> Model:
+        """Version 1 always means the policy in force, as clients that need a number send that."""
+        model, given = self.model, scope["path_params"]
+        if given["name"] != self.settings.name:
+            raise Refusal(None, f"There is no model {brief(given['name'])}. This is {self.settings.name!r}.", 404)
+        if given.get("version", "1") not in ("1", model.manifest.id):
+            raise Refusal(None, f"There is no version {brief(given['version'])}. This is {model.manifest.id!r}.", 404)
+        return model
+
+    @contextlib.asynccontextmanager
+    async def watching(self, _: object) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            task.cancel()
+
+    async def _watch(self) -> None:
+        while self.settings.poll:
+            await asyncio.sleep(self.settings.poll)
+            try:
+                await asyncio.to_thread(self._source.look)
+            except Exception as error:  # The next file may be good, so the watch must outlive any fault.
+                logger.error(
+                    "Still serving policy %s, as the look for a new one failed: %r", self.metrics.policy_id, error
+                )
+            self.metrics.swaps["refused"] = self._source.refused
+            if self._source.model is not self.model:
+                self.model = self._source.model
+                self.metrics.policy_id = self.model.manifest.id
+                self.metrics.swaps["swapped"] += 1
+
+
+class _Deciding:
+    """An endpoint that reads a bounded body and is counted. It speaks ASGI itself, which spares two objects a call."""
+
+    def __init__(self, route: str, handle: _Handler, service: _Service) -> None:
+        self._route, self._handle, self._metrics, self._most = route, handle, service.metrics, service.settings.max_body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status = time.perf_counter(), 500
+        try:
+            parts, size, more = [], 0, True
+            while more:
+                message = await receive()
+                if message["type"] != "http.request":
+                    raise Refusal(None, "The client left.", 499)
+                parts.append(message.get("body", b""))
+                size, more = size + len(parts[-1]), message.get("more_body", False)
+                if size > self._most:
+                    raise _too_long(self._most)
+            try:
+                body, headers = await self._handle(scope, b"".join(parts))
+            except LogError as error:
+                logger.error("%s", error)
+                raise Refusal(None, "The decision could not be logged, so it is not given. Try again.", 503) from None
+            except RecursionError:  # The parser takes more depth than Python can walk.
+                raise Refusal("body", "It is nested too deeply. Send what /openapi.json describes.") from None
+            except Refusal:
+                raise
+            except Exception:  # Left to the web server, it would be answered in plain text.
+                logger.exception("A request to %s failed.", self._route)
+                raise Refusal(None, "The server failed on this request. Its log says why.", 500) from None
+            status, headers = 200, [*headers, (b"content-length", b"%d" % len(body))]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
+        except Refusal as refusal:
+            status = refusal.status
+            await _refusal(refusal)(scope, receive, send)
+        finally:
+            self._metrics.requests[self._route, status] += 1
+            self._metrics.seconds.observe(time.perf_counter() - began)
+
+
+class _Guarded:
+    def __init__(self, app: ASGIApp, token: str) -> None:
+        self._app, self._token = app, token.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan" and scope["path"] not in _OPEN_PATHS:
+            scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._token):
+                app = _refusal(Refusal("authorization", "Send the server's token, as 'Bearer TOKEN'.", 401))
+        await app(scope, receive, send)
+
+
+def _get(path: str, answer: Callable[[Scope], Any]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        result = answer(request.scope)
+        return result if isinstance(result, Response) else Response(json.dumps(result), media_type="application/json")
+
+    return Route(path, endpoint)
+
+
+def _object(body: bytes) -> dict[str, Any]:
+    try:
+        try:
+            value = orjson.loads(body)
+        except ValueError:  # Python's clients write NaN, which should be refused with its field's name.
+            value = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise Refusal("body", f"It is not valid JSON: {error}.") from None
+    if type(value) is not dict:
+        raise Refusal("body", f"It is a {type(value).__name__}, but must be a JSON object.")
+    return value
+
+
+def _inflated(body: bytes, encoding: str, most: int) -> bytes:
+    if encoding == "identity":
+        return body
+    if encoding not in ("gzip", "deflate"):
+        raise Refusal("content-encoding", f"It is {brief(encoding)}, but must be gzip or deflate.", 415)
+    try:
+        body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, most + 1)
+    except zlib.error as error:
+        raise Refusal("body", f"It is not {encoding}: {error}.") from None
+    if len(body) > most:
+        raise _too_long(most)
+    return body
+
+
+def _too_long(most: int) -> Refusal:
+    return Refusal("body", f"It is longer than --max-body, {most:,} bytes. Send less at once.", 413)
+
+
+def _refusal(refusal: Refusal) -> Response:
+    headers = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(refusal.status)
+    text = json.dumps({"error": str(refusal), "field": refusal.field})
+    return Response(text, refusal.status, headers, "application/json")
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refusal):
+        return _refusal(error)
+    assert isinstance(error, HTTPException)
+    message = f"{error.detail}. /docs lists the routes."
+    return JSONResponse({"error": message, "field": None}, error.status_code, error.headers)

@@ -1,0 +1,91 @@
+"""Joins the requests that are waiting into one batch. It never waits for more."""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from rlserve.serving.metrics import Metrics
+from rlserve.serving.model import Answers, Ask, Model
+from rlserve.serving.refusal import Refusal
+from rlserve.serving.settings import Settings
+from rlserve_runtime.decision_log import DecisionLog, LogError, by_row
+
+_MOST_TURNS = 4
+
+
+class Batch:
+    """What one call of the policy decided, for all the requests that shared it."""
+
+    def __init__(self, model: Model, answers: Answers) -> None:
+        self.rows, self.outcome, self.snapshots = answers
+        self.actions = by_row(model.manifest.actions, self.outcome.actions)
+        self.log_probs = self.outcome.log_prob.tolist()
+
+
+class _Job(NamedTuple):
+    model: Model
+    asks: Sequence[Ask]
+    done: "asyncio.Future[tuple[Batch, int]]"
+
+
+class Batcher:
+    """A batch runs on the event loop, as soon as the requests that have already arrived are read.
+
+    So a lone request is a batch of one at once, and what arrives during a batch is the next one.
+    """
+
+    def __init__(self, settings: Settings, log: DecisionLog | None, metrics: Metrics) -> None:
+        self._most, self._room, self._log, self._metrics = settings.max_batch, settings.max_queue, log, metrics
+        self._jobs: deque[_Job] = deque()
+
+    def submit(self, model: Model, asks: Sequence[Ask]) -> "asyncio.Future[tuple[Batch, int]]":
+        """The batch that answers these, and the row at which they begin."""
+        if len(asks) > self._room:
+            raise Refusal(None, "The queue is full. Try again shortly, or serve with a higher --max-queue.", 429)
+        loop = asyncio.get_running_loop()
+        if not self._jobs:
+            loop.call_soon(self._gather, 0, _MOST_TURNS)
+        done = loop.create_future()
+        self._jobs.append(_Job(model, asks, done))
+        self._room -= len(asks)
+        return done
+
+    def _gather(self, before: int, turns: int) -> None:
+        """Gives the loop another turn for as long as each one finds more requests in the sockets."""
+        if turns and before < len(self._jobs) < self._most:
+            asyncio.get_running_loop().call_soon(self._gather, len(self._jobs), turns - 1)
+        else:
+            self._run_next()
+
+    def _run_next(self) -> None:
+        waiting = self._jobs
+        jobs = [waiting.popleft()]
+        model, rows = jobs[0].model, len(jobs[0].asks)
+        while waiting and waiting[0].model is model and rows + len(waiting[0].asks) <= self._most:
+            jobs.append(waiting.popleft())
+            rows += len(jobs[-1].asks)
+        self._room += rows
+        if waiting:
+            asyncio.get_running_loop().call_soon(self._run_next)
+        if jobs := [job for job in jobs if not job.done.cancelled()]:
+            self._run(model, jobs)
+
+    def _run(self, model: Model, jobs: Sequence[_Job]) -> None:
+        """A batch that fails is halved until the requests at fault stand alone."""
+        asks = [ask for job in jobs for ask in job.asks]
+        try:
+            batch = Batch(model, model.decide(asks, self._log))
+        except Exception as error:  # Whatever it is, the requests that wait must hear of it.
+            if len(jobs) > 1 and not isinstance(error, LogError):
+                self._run(model, jobs[: len(jobs) // 2])
+                self._run(model, jobs[len(jobs) // 2 :])
+            else:
+                for job in jobs:
+                    job.done.set_exception(error)
+            return
+        self._metrics.batch_size.observe(len(asks))
+        row = 0
+        for _, own, done in jobs:
+            done.set_result((batch, row))
+            row += len(own)

@@ -1,0 +1,60 @@
+"""Runs the app in this process."""
+
+import gc
+import signal
+import socket
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from rlserve.serving.app import make_app
+from rlserve.serving.settings import Settings
+from rlserve.serving.watching import Watcher, logger
+from rlserve_runtime.errors import Error
+
+GRACE = 20
+"""Seconds that a stop gives to the requests under way."""
+
+
+def serve(path: Path, settings: Settings, host: str, port: int) -> None:
+    """Until SIGINT or SIGTERM."""
+    watcher = Watcher(path, settings)
+    app = make_app(watcher, settings)
+    with listening(host, port) as listener:
+        announce(watcher, settings, host, listener.getsockname()[1])
+        run(app, listener)
+
+
+def run(app: ASGIApp, listener: socket.socket) -> None:
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=GRACE,
+    )
+    server = uvicorn.Server(config)
+    for number in (signal.SIGINT, signal.SIGTERM):  # After its stop, uvicorn raises the signal again.
+        signal.signal(number, server.handle_exit)
+    gc.freeze()  # A full collection of all that is imported would hold up a batch for tens of milliseconds.
+    gc.set_threshold(20_000)  # The requests that wait for a batch are not garbage, but would set off a search.
+    server.run([listener])
+
+
+def listening(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except (OSError, UnicodeError, TypeError) as error:
+        raise Error(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+
+
+def announce(watcher: Watcher, settings: Settings, host: str, port: int) -> None:
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    logger.info(
+        "Serving %r, policy %s, with seed %d at %s/docs", settings.name, watcher.file.manifest.id, settings.seed, url
+    )

@@ -1,0 +1,196 @@
+"""The OpenAPI document, with the schemas of the policy in force."""
+
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from rlserve.serving import inference
+from rlserve.serving.model import LONGEST_ID, Model
+from rlserve.serving.settings import Settings
+from rlserve_runtime.manifest import MASK, OBSERVATION, Entry
+from rlserve_runtime.noise import LIMIT
+from rlserve_runtime.structure import Layout, layout_of, pack
+from rlserve_runtime.versions import RELEASE
+
+Schema = dict[str, Any]
+
+FIELDS = {
+    "obs": "The raw observation, in the environment's structure.",
+    "mask": "1 or true for each allowed choice: one list, or an object of them by action name.",
+    "snapshot": "From this agent's last reply. Without it, the agent is new.",
+    "reset": "This observation starts a new episode.",
+    "id": "Unique to a new agent, or to a lone decision. Without it, the server picks one.",
+    "seed": "For a new agent, in place of the server's.",
+    "t": "The number of a new agent's first decision.",
+    "temperature": "For this decision only.",
+    "epsilon": "For this decision only.",
+    "extras": "Further outputs to compute.",
+}
+
+_TEXT, _OBJECT = {"type": "string"}, {"type": "object"}
+_COUNTER = {"type": "integer", "minimum": 0, "maximum": LIMIT - 1}
+_ID = {"oneOf": [_TEXT | {"maxLength": LONGEST_ID}, _COUNTER]}
+_REFUSALS = {
+    "400": "The request is wrong. `field` says where.",
+    "401": "The bearer token is missing or wrong.",
+    "409": "Another policy made the snapshot, in mid-episode.",
+    "413": "The body or the batch is too large.",
+    "415": "The content encoding is unknown.",
+    "429": "The queue is full.",
+    "500": "The server itself failed.",
+    "503": "The decision log cannot be written.",
+}
+_LARGEST_EXAMPLE = 4096
+
+
+def document(model: Model, settings: Settings) -> Schema:
+    base = f"/v2/models/{quote(settings.name)}"
+    pages = {
+        "/manifest": "What every number means.",
+        "/v2": "The server's name and version.",
+        "/v2/health/live": "Whether the server runs.",
+        "/v2/health/ready": "Whether it can decide.",
+        base: "The model's inputs and outputs.",
+        f"{base}/ready": "Whether the model can decide.",
+    }
+    paths = {
+        "/act": _post("One decision.", _act_request(model), _act_reply(model)),
+        f"{base}/infer": _post("A batch, in the Open Inference Protocol.", _infer_request(model), _OBJECT),
+        **{
+            path: {"get": {"summary": text, "responses": {"200": _json("OK", _OBJECT)}}} for path, text in pages.items()
+        },
+        "/metrics": {"get": {"summary": "For Prometheus.", "responses": {"200": {"description": "OK"}}}},
+    }
+    info = {"title": f"rlserve: {settings.name}", "version": RELEASE, "description": f"Policy {model.manifest.id}."}
+    guard = {
+        "security": [{"token": []}],
+        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+    }
+    return {"openapi": "3.1.0", "info": info, "paths": paths} | (guard if settings.token else {})
+
+
+def _act_request(model: Model) -> Schema:
+    manifest = model.manifest
+    masks = {a.name: _list({"enum": [0, 1, False, True]}, a.choices) for a in model.discrete}
+    masked = [action for action in model.discrete if action.masked]
+    by_name = _table(masks, [action.name for action in masked])
+    schemas = {
+        "obs": _structured(manifest.observations),
+        "mask": {"oneOf": [*masks.values(), by_name]} if len(masks) == 1 else masks and by_name,
+        "snapshot": _TEXT | {"contentEncoding": "base64"},
+        "reset": {"type": "boolean"},
+        "id": _ID,
+        "seed": _COUNTER,
+        "t": _COUNTER,
+        "temperature": "temperature" in manifest.knobs and {"type": "number", "minimum": 0},
+        "epsilon": "epsilon" in manifest.knobs and {"type": "number", "minimum": 0, "maximum": 1},
+        "extras": manifest.extras and {"type": "array", "items": {"enum": manifest.extras}},
+    }
+    fields = {
+        name: schema | {"description": FIELDS[name]}
+        for name, schema in schemas.items()
+        if isinstance(schema, dict) and schema
+    }
+    request = _table(fields, ["obs", *["mask"] * bool(masked)])
+    if sum(entry.size for entry in manifest.observations) <= _LARGEST_EXAMPLE:
+        example = {"obs": pack(layout_of(manifest.observations), [_plain(each) for each in manifest.observations])}
+        request["examples"] = [example | ({"mask": {a.name: [1] * a.choices for a in masked}} if masked else {})]
+    return request
+
+
+def _act_reply(model: Model) -> Schema:
+    fields = {
+        "action": (_structured(model.manifest.actions), "In the environment's structure and units."),
+        "log_prob": ({"type": "number"}, "Of the action, under the mask and knobs in force."),
+        "decision_id": (_TEXT, "Keep it with the reward, to join that to the log."),
+        "policy_id": (_TEXT, "The policy that decided."),
+        "seed": (_COUNTER, "With the id and t, it gave the noise."),
+        "id": (_ID, "The agent's."),
+        "t": (_COUNTER, "This decision's number."),
+        "reset": ({"type": "boolean"}, "The state was cleared first, as asked or after a swap."),
+        "snapshot": (_TEXT, "Send it with the agent's next observation."),
+        "extras": (_OBJECT, "Those that were asked for."),
+    }
+    described = {name: schema | {"description": text} for name, (schema, text) in fields.items()}
+    return {"type": "object", "properties": described, "required": list(fields)[:-1]}
+
+
+def _infer_request(model: Model) -> Schema:
+    tensor = {
+        "name": {"enum": list(inference.input_types(model))},
+        "shape": {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": 1},
+        "datatype": {"enum": list(inference.DATATYPES)},
+        "data": {"type": "array"},
+        "parameters": _OBJECT,
+    }
+    output = {"name": {"enum": list(inference.output_types(model))}, "parameters": _OBJECT}
+    fields = {
+        "inputs": {"type": "array", "items": _table(tensor, list(tensor)[:3]), "description": "By the graph's names."},
+        "outputs": {"type": "array", "items": _table(output, ["name"]), "description": "Without it, all of them."},
+        "id": _TEXT | {"description": "Echoed in the reply. An agent's id is an input."},
+        "parameters": _OBJECT | {"description": "binary_data_output asks for binary tensors."},
+    }
+    request: Schema = {"type": "object", "properties": fields, "required": ["inputs"]}
+    observations = model.manifest.observations
+    if sum(entry.size for entry in observations) <= _LARGEST_EXAMPLE:
+        data = {OBSERVATION + entry.tensor: np.ravel(_plain(entry)).tolist() for entry in observations}
+        data |= {MASK + action.tensor: [1] * action.choices for action in model.discrete if action.masked}
+        inputs = [each for each in inference.metadata(model, "")["inputs"] if each["name"] in data]
+        request["examples"] = [
+            {"inputs": [x | {"shape": [1, *x["shape"][1:]], "data": data[x["name"]]} for x in inputs]}
+        ]
+    return request
+
+
+def _post(summary: str, request: Schema, reply: Schema) -> Schema:
+    error = _table({"error": _TEXT, "field": {"type": ["string", "null"]}}, ["error", "field"])
+    responses = {"200": _json("OK", reply)} | {status: _json(text, error) for status, text in _REFUSALS.items()}
+    return {
+        "post": {
+            "summary": summary,
+            "requestBody": _json(summary, request) | {"required": True},
+            "responses": responses,
+        }
+    }
+
+
+def _json(description: str, schema: Schema) -> Schema:
+    return {"description": description, "content": {"application/json": {"schema": schema}}}
+
+
+def _table(fields: Schema, required: Sequence[str]) -> Schema:
+    return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
+
+
+def _list(item: Schema, length: int) -> Schema:
+    return {"type": "array", "items": item, "minItems": length, "maxItems": length}
+
+
+def _structured(entries: Sequence[Entry]) -> Schema:
+    def part(layout: Layout) -> Schema:
+        if isinstance(layout, dict):
+            return _table({key: part(child) for key, child in layout.items()}, list(layout))
+        if isinstance(layout, tuple):
+            return _list({}, len(layout)) | {"prefixItems": [part(child) for child in layout]}
+        return _array(entries[layout])
+
+    return part(layout_of(entries))
+
+
+def _array(entry: Entry) -> Schema:
+    schema: Schema = {"type": "number"}
+    if entry.sizes and entry.start:
+        ends = np.add(entry.start, entry.sizes)
+        schema = {"type": ["integer", "boolean"] if entry.dtype == "bool" else "integer"}
+        schema |= {"minimum": min(entry.start), "maximum": int(ends.max()) - 1}
+    elif entry.dtype == "uint8":
+        schema = {"type": "integer", "minimum": 0, "maximum": 255}
+    for length in reversed(entry.shape):
+        schema = _list(schema, length)
+    return schema | ({"title": ", ".join(entry.labels)} if entry.labels else {})
+
+
+def _plain(entry: Entry) -> Any:
+    return np.reshape(entry.start or [0] * entry.size, entry.shape).tolist()

@@ -1,0 +1,34 @@
+"""What an operator chooses. Every replica gets the same."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+OldState = Literal["refuse", "reset", "keep"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The flags of `rlserve serve`.
+
+    Attributes:
+        name: The model's name in the Open Inference Protocol.
+        temperature, epsilon: In place of the policy's defaults.
+        state: What becomes of a snapshot that another policy made in mid-episode.
+        max_body: In bytes.
+        max_batch, max_queue: In decisions: of one request or batch, and waiting in all.
+        poll: Seconds between looks for a new policy, or 0 for none.
+    """
+
+    name: str
+    seed: int = 0
+    temperature: float | None = None
+    epsilon: float | None = None
+    state: OldState = "refuse"
+    log: Path | None = None
+    token: str | None = field(default=None, repr=False)
+    max_body: int = 8 * 2**20
+    max_batch: int = 256
+    max_queue: int = 4096
+    poll: float = 1.0
+    threads: int = 1

@@ -1,0 +1,59 @@
+"""Trains a bandit on logged decisions, with no environment.
+
+Every agent regresses an arm's reward on the context. The logging policy chose the arm from that context alone, so
+the regression needs no importance weights.
+"""
+
+import contextlib
+import warnings
+
+import numpy as np
+
+from rlserve.training import loop
+from rlserve.training.bandits import LinearBandit, NeuralBandit
+from rlserve.training.collector import Rollout
+from rlserve.training.config import BanditConfig
+from rlserve.training.logged_steps import ARM, REWARD, LoggedSteps
+from rlserve.training.progress import Display
+from rlserve.training.run_state import RunState
+from rlserve.training.statistics import Statistics
+from rlserve_exporters.onnx_graph.sampler import DRAW
+
+_LINEAR_BATCH = 4096
+
+
+def run(job: loop.Job, steps: LoggedSteps) -> None:
+    """A linear agent takes each decision once. A network goes round until it has had `config.steps` too.
+
+    Only the end is saved, so a run that is stopped and resumed counts no decision twice.
+    """
+    config, action, used = job.config, job.spaces.actions[0], steps.counts.used
+    assert isinstance(config, BanditConfig)
+    if unseen := (np.flatnonzero(steps.pulls == 0) + np.array(action.start)).tolist():
+        warnings.warn(f"The log has no reward for the arms {unseen}. Log with a higher epsilon.", stacklevel=1)
+    state = RunState(config, job.spaces, job.resume_from)
+    learner, start = state.learner, int(state.step)
+    assert isinstance(learner, LinearBandit | NeuralBandit)
+    total = used if config.is_linear else max(used, config.steps)
+    size = _LINEAR_BATCH if config.is_linear else config.envs * config.rollout_steps
+    total += 0 if config.is_linear else -total % size
+    rng, done = np.random.default_rng([config.seed, start]), 0
+    loop.prepare_folders(job, state)
+    statistics = Statistics(job.summaries, start)
+    with contextlib.closing(Display(job.folder.name, start, start + total)) as display:
+        for batch in steps.batches(size, total):
+            columns = 1 if config.is_linear else config.envs
+            shaped = {name: x.reshape(-1, columns, *x.shape[1:]) for name, x in batch.items()}
+            arms, rewards = shaped.pop(ARM), shaped.pop(REWARD)
+            ended = np.ones(rewards.shape, np.bool_)
+            rollout = Rollout(shaped, {}, {DRAW + action.tensor: arms}, rewards, ended, ended)
+            before, done = done, done + rewards.size
+            if isinstance(learner, LinearBandit):
+                statistics.add(learner.learn(rollout))
+            else:
+                statistics.add(learner.learn(rollout, rng, start + before, before / total))
+            every = config.summary_freq or config.save_freq
+            if done // every > before // every or done == total:
+                display.log(start + done, statistics.write(start + done))
+            display.advance(start + done, ())
+        state.save(job.folder, start + total, config.keep_checkpoints)

@@ -1,0 +1,158 @@
+"""Judging and learning a policy from a log."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+import rlserve
+from rlserve.logs.estimates import Moments
+from tests.support.bandit_logs import value_and_regret, write_log
+from tests.support.training import stored
+
+
+@pytest.fixture(scope="module")
+def novice(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("novice")
+    run = rlserve.train("bandit", "rlserve/LinearBandit-v0", dir=folder, steps=32, eval_freq=0)
+    return rlserve.export(run, folder / "novice.onnx")
+
+
+def report(cli, *arguments):
+    result = cli("eval", *arguments, "--json")
+    found = json.loads(result.out)
+    assert result.status == (not found["supported"])
+    return found
+
+
+def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_path):
+    rng, count, sizes = np.random.default_rng(0), 3000, [2, 3, 3, 4]
+    obs, mask = rng.normal(size=(count, 12)), np.tile([1] * 11 + [0], (count, 1))
+    decision = loaded("branches").group(count, 1, log=tmp_path / "log").act(obs, mask)
+    rewards, new = rng.normal(decision.action[:, 0], 1), np.ones(count)
+    rows = (json.dumps({"id": id, "reward": reward}) for id, reward in zip(decision.id, rewards, strict=True))
+    (tmp_path / "rewards").write_text("\n".join(rows))
+    chosen = (decision.action - [0, -1, 5, 0]).T
+    for logits, taken in zip(np.split(obs[:, :11], np.cumsum(sizes)[:-1], axis=1), chosen, strict=True):
+        new *= (0.9 * special.softmax(logits / 0.8, axis=1) + 0.1 / logits.shape[1])[np.arange(count), taken]
+    w = new / np.exp(decision.log_prob)
+    snips = np.average(rewards, weights=w)
+
+    flags = ["--logs", tmp_path / "log", "--rewards", tmp_path / "rewards", "--temperature", 0.8, "--epsilon", 0.1]
+    found = report(cli, exported("branches"), *flags)
+    influence = w * (rewards - snips) / w.mean()
+    expected = {"ips": w * rewards, "snips": snips + influence, "logged": rewards, "gain": snips + influence - rewards}
+    for key, terms in expected.items():
+        interval = stats.norm.interval(0.95, terms.mean(), stats.sem(terms))
+        np.testing.assert_allclose(list(found[key].values()), [terms.mean(), *interval], atol=1e-5)
+    assert found["effective_sample_size"] == pytest.approx(w.sum() ** 2 / (w @ w), 1e-5)
+    assert found["supported"]
+
+
+@given(st.lists(st.integers(1, 50), min_size=2, max_size=6), st.floats(-1e9, 1e9))
+def test_chunks_and_a_large_offset_cost_no_precision(sizes, offset):
+    rewards, moments = np.random.default_rng(0).normal(size=sum(sizes)), Moments()
+    for part in np.split(rewards + offset, np.cumsum(sizes)[:-1]):
+        moments.add(np.ones(len(part)), part)
+    assert moments.error([0, 0, 1]) == pytest.approx(stats.sem(rewards), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("knobs", "count", "doubt"),
+    [
+        ({}, 1000, "without exploration"),
+        ({"epsilon": 1e-6}, 1000, "weights average"),
+        ({"epsilon": 1}, 50, "sample size"),
+    ],
+)
+def test_a_log_that_cannot_support_an_answer_says_so(novice, cli, tmp_path, knobs, count, doubt):
+    result = cli("eval", novice, *write_log(rlserve.load(novice), tmp_path, 0, count, **knobs), "--epsilon", 0.5)
+    assert (result.status, doubt in result.out) == (1, True), result.out
+
+
+def test_a_second_run_that_reuses_the_ids_leaves_the_rewards_in_doubt(novice, cli, tmp_path):
+    flags = write_log(rlserve.load(novice), tmp_path, 0, 2000, epsilon=0.5)
+    write_log(rlserve.load(novice), tmp_path, 0, 2000, epsilon=0.5)  # Retries alone.
+    assert cli("eval", novice, *flags).status == 0
+    write_log(rlserve.load(novice), tmp_path, 0, 2000, epsilon=1)
+    result = cli("eval", novice, *flags)
+    assert (result.status, "cannot support an answer. 2,000 lines reuse" in result.out) == (1, True), result.out
+
+
+def test_unmatched_and_duplicate_ids_are_counted_and_shown(exported, loaded, cli, tmp_path):
+    log, rewards = tmp_path / "log", tmp_path / "rewards"
+    for id, obs in (("a", 0), ("b", 0), ("b", 0), ("c", 0), ("c", 1), ("d", 0)):
+        loaded("ten_classes").decide([obs] * 10, id=id, seed=0, log=log)
+    rewards.write_text("decision_id,reward\ns0-t0-a,1\ns0-t0-a,4\nb,2\nb,2\nc,3\nlost,9\nd,\n")
+    flags = [exported("ten_classes"), "--logs", log, "--rewards", rewards]
+    found = report(cli, *flags)
+    assert (found["decisions"], found["used"], found["logged"]["value"]) == (4, 3, 3)
+    assert {key: x["examples"] for key, x in found.items() if isinstance(x, dict) and x.get("count")} == {
+        "without_reward": ["'s0-t0-d'"],
+        "unmatched_rewards": ["'lost'"],
+        "empty_rewards": ["'d'"],
+        "duplicate_rewards": ["'b'", "'s0-t0-a'"],
+        "conflicting_rewards": ["'s0-t0-a'"],
+        "duplicate_decisions": ["'s0-t0-b'"],
+        "conflicting_decisions": ["'s0-t0-c'"],
+    }
+    assert "For example: 'lost'" in cli("eval", *flags).out
+    for more, mean in ((["--duplicates", "first"], 2), (["--duplicates", "sum"], 4), (["--missing-reward", -1], 2)):
+        assert report(cli, *flags, *more)["logged"]["value"] == mean
+    rewards.write_text("id,reward\nother,1\n")
+    assert "No reward matches" in cli("eval", *flags).err
+
+
+def test_an_id_that_is_reused_with_other_knobs_is_no_retry(exported, loaded, cli, tmp_path):
+    log, rewards = tmp_path / "log", tmp_path / "rewards"
+    for knobs in ({}, {}, {"epsilon": 0.5}, {"temperature": 0}):
+        loaded("ten_classes").decide([0] * 10, id="a", seed=0, log=log, **knobs)
+    rewards.write_text("id,reward\na,1\n")
+    found = report(cli, exported("ten_classes"), "--logs", log, "--rewards", rewards)
+    assert (found["duplicate_decisions"]["count"], found["conflicting_decisions"]["count"]) == (1, 2)
+
+
+def test_what_a_log_cannot_do_is_refused_by_name(novice, exported, cli, tmp_path):
+    flags = write_log(rlserve.load(novice), tmp_path, 0, 10)
+    for arguments, cause in [
+        (["eval", exported("recurrent"), *flags], "recurrent"),
+        (["eval", exported("gaussian"), *flags], "continuous"),
+        (["eval", exported("ten_classes"), *flags], "does not fit line 1 of"),
+        (["eval", novice, *flags[:2]], "go together"),
+        (["eval", novice, *flags, "--episodes", 3], "--episodes is for episodes"),
+        (["eval", novice, "--logs", flags[3], "--rewards", flags[3]], "no decision in line 1 of"),
+        (["train", "ppo", *flags, "--dir", tmp_path], "Only bandit"),
+        (["train", "bandit", *flags, "--like", exported("ten_classes"), "--dir", tmp_path], "does not fit line 1 of"),
+    ]:
+        result = cli(*arguments)
+        assert (result.status, cause in result.err) == (2, True), result.err
+    assert not (tmp_path / "models").exists()
+
+
+@pytest.mark.parametrize("settings", [[], ["--set", "agent=epsilon_greedy", "--set", "jit=false", "--steps", 4000]])
+def test_a_round_of_log_train_and_check_lowers_regret(novice, cli, tmp_path, settings):
+    old, new = rlserve.load(novice), tmp_path / "new.onnx"
+    flags = write_log(old, tmp_path, 0, 3000, epsilon=0.5)
+    assert "3,000 of 3,000 decisions" in cli("train", "bandit", *flags, "--dir", tmp_path, *settings).err
+    rlserve.export(tmp_path / "models/bandit", new)
+    assert rlserve.check(new, against=novice).ok
+    value, regret = value_and_regret(rlserve.load(new), 20_000, deterministic=True)
+    assert regret < value_and_regret(old, 20_000)[1] / 2
+    found = report(cli, new, *write_log(old, tmp_path, 1, 10_000, epsilon=0.5), "--deterministic")
+    assert abs(found["snips"]["value"] - value) < found["snips"]["high"] - found["snips"]["low"]
+    assert found["gain"]["low"] > 0
+
+
+def test_a_linear_agent_is_the_ridge_regression_of_all_its_logs(novice, cli, tmp_path):
+    for seed, resume in enumerate([[], ["--resume"]]):
+        flags = write_log(rlserve.load(novice), tmp_path, seed, 100, epsilon=1)
+        assert cli("train", "bandit", *flags, "--dir", tmp_path, *resume).status == 0
+    lines = [json.loads(line) for seed in "01" for line in (tmp_path / f"{seed}.jsonl").read_text().splitlines()]
+    y = np.concatenate([np.loadtxt(tmp_path / f"{seed}.csv", delimiter=",", skiprows=1, usecols=1) for seed in "01"])
+    x, arms = np.array([[*line["obs"], 1] for line in lines]), np.array([line["action"] for line in lines])
+    theta = [np.linalg.solve(x[own].T @ x[own] + np.eye(16), x[own].T @ y[own]) for own in arms == np.c_[:5]]
+    (found,) = (value for name, value in stored(tmp_path / "models/bandit").items() if name.endswith("theta"))
+    np.testing.assert_allclose(found.T, theta, atol=1e-3)
