@@ -1,6 +1,8 @@
 """Runs every example in the README and the manual, and holds their tables to the code."""
 
+import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import re
@@ -14,14 +16,18 @@ from pathlib import Path
 import pytest
 
 import rlserve
+from rlserve.cli import app
 from rlserve.training.config import PPOConfig, build_config, config_class
 from rlserve_runtime.compatibility.rules import Rule
-from rlserve_runtime.spec import read_spec
 from tests.support.cli import ROOT
-from tests.support.editing import edited
+from tests.support.needs import need
+from tests.support.server import served, until
 from tests.support.training import TINY
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FROM_A_CLONE = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
+"""These take nothing as given."""
+PAGES = [*FROM_A_CLONE, *sorted((ROOT / "docs").glob("*.md"))]
+ADOPTION_PAGES = sorted((ROOT / "docs/adopt").glob("*.md"))
 
 
 def text_of(name):
@@ -34,7 +40,7 @@ def blocks(page):
 
 @pytest.fixture(scope="module")
 def given_files(tmp_path_factory, cartpole, cartpole_run):
-    """What the manual's examples take as given."""
+    """What the reference's examples take as given."""
     folder = tmp_path_factory.mktemp("given")
     shutil.copytree(cartpole_run, folder / "models/ppo")
     for name in ("cartpole.onnx", "previous.onnx"):
@@ -45,46 +51,67 @@ def given_files(tmp_path_factory, cartpole, cartpole_run):
     return folder
 
 
+def run_line(line, cli, status):
+    """Runs a line of shell in this process. Returns what it showed."""
+    command, _, target = line.partition(" > ")
+    program, *arguments = shlex.split(command, comments=True)
+    if program != "rlserve":
+        {"cp": shutil.copy, "mv": os.replace, "python": runpy.run_path}[program](*arguments)
+        return ""
+    result = cli(*arguments)
+    assert result.status == status, result
+    if target:
+        Path(target.split()[0]).write_text(result.out)
+    return "" if target else result.out
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if {"sh", "python"} & dict(blocks(p)).keys()], ids=lambda p: p.name)
-def test_examples_run(page, given_files, cli, tmp_path, monkeypatch):
-    if page.name != "README.md":
-        shutil.copytree(given_files, tmp_path, dirs_exist_ok=True)
+def test_examples_run(page, cli, tmp_path, monkeypatch, request):
+    if page not in FROM_A_CLONE:
+        shutil.copytree(request.getfixturevalue("given_files"), tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for language, code in blocks(page):
-        if language == "python":
+    namespace, server, shown = {}, None, ""
+    for (language, code), (_, following) in itertools.pairwise([*blocks(page), ("", "")]):
+        if language == "console" and code.startswith("$ rlserve serve"):
+            words = shlex.split(code.splitlines()[0])[3:]
+            request.addfinalizer((stack := contextlib.ExitStack()).close)
+            server = stack.enter_context(
+                served(*(tmp_path / w if w.endswith((".onnx", ".jsonl")) else w for w in words))
+            )
+        elif language == "python":
+            code = code.replace("http://127.0.0.1:8000", server.url) if server else code
             exec(compile(code, str(page), "exec"), namespace)
+        elif language == "sh":
+            shown = "".join(run_line(line, cli, int(following.startswith("FAIL"))) for line in code.splitlines())
+        elif language == "text" and page.parent.name == "guides":
+            assert shown == code
+        elif language == "toml" and (named := re.match(r"# (\S+\.toml)", code)):
+            Path(named[1]).write_text(code)
         elif language == "toml" and page.name == "training.md":
             assert build_config(PPOConfig, tomllib.loads(code)) != PPOConfig()
         elif language == "toml" and page.name == "check.md":
             assert rlserve.check("cartpole.onnx", tomllib.loads(code)).ok
-        elif language == "toml":
-            assert read_spec(tomllib.loads(code)).actions
-            rlserve.export(lambda inputs: {"actions": inputs["obs"][:, 30:42]}, "robot.onnx", tomllib.loads(code))
-        for line in code.splitlines() if language == "sh" else ():
-            command, _, target = line.partition(" > ")
-            result = cli(*shlex.split(command, comments=True)[1:])
-            assert result.status == 0, result.err
-            if target:
-                Path(target.split()[0]).write_text(result.out)
+    if page.name == "backend.md":  # It ends by replacing the policy.
+        until(lambda: server.act(obs=[0] * 15)["policy_id"] != namespace["reply"]["policy_id"])
 
 
-def test_the_failure_shown_is_what_check_prints(cli, cartpole, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("contract.json").write_text(cli("inspect", cartpole, "--contract").out)
-    labels = ["x_dot", "x", "theta", "theta_dot"]
-    edited(cartpole, tmp_path / "swapped.onnx", manifest=lambda m: m["observations"][0].update(labels=labels))
-    assert cli("check", "swapped.onnx", "--against", "contract.json").out == dict(blocks("docs/check.md"))["text"]
+def test_every_page_can_be_reached_from_the_readme_and_every_command_is_listed():
+    pages = set(PAGES + ADOPTION_PAGES) - {ROOT / "README.md"}
+    for index in (ROOT / "README.md", ROOT / "docs/adopt/index.md"):
+        pages -= {index.parent / target for target in re.findall(r"\]\(([^)#]+)", text_of(index))}
+    assert pages == set()
+    assert set(re.findall(r"^\| \[`(\w+)`", text_of("docs/commands.md"), re.MULTILINE)) == app.commands.keys()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + ADOPTION_PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)(?:#([^)]+))?\)", text_of(page)):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall("^#+ (.*)", text_of(path), re.M)]
+            titles = re.findall("^#+ (.*)", text_of(path), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "bandit"])
@@ -114,13 +141,12 @@ def test_the_rules_page_is_current_and_every_rule_is_tested():
 def test_the_pre_commit_hook_runs_a_check_that_can_fail(cli, cartpole, tmp_path):
     hook = dict(re.findall(r"^[- ] (\w+): (.*)", text_of(".pre-commit-hooks.yaml"), re.MULTILINE))
     (tmp_path / "bad.onnx").touch()
-    assert f"id: {hook['id']}" in text_of("docs/check.md")
+    assert f"id: {hook['id']}" in text_of("docs/guides/ci.md")
     assert re.search(hook["files"], cartpole.name)
     assert [cli(*hook["entry"].split()[1:], path).status for path in (cartpole, tmp_path / "bad.onnx")] == [0, 1]
 
 
 def test_the_github_workflow_passes_actionlint():
-    if not shutil.which("actionlint"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Install actionlint to check the workflow.")
+    need(shutil.which("actionlint"), "Install actionlint to check the workflow.")
     result = subprocess.run(["actionlint", ROOT / "examples/github-actions.yml"], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "")

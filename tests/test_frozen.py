@@ -1,22 +1,31 @@
 """What users stored with a release opens in every later one. The samples are never regenerated."""
 
+import base64
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
+from starlette.testclient import TestClient
 
 import rlserve
+from rlserve.serving.app import make_app
+from rlserve.serving.settings import Settings
+from rlserve.serving.watching import Watcher
+from rlserve.training.config import build_config, config_class, read_settings
+from tests.support import vectors as judge
 
 pytestmark = [
     pytest.mark.parametrize("release", sorted(Path(__file__).with_name("frozen").iterdir()), ids=lambda p: p.name),
     pytest.mark.filterwarnings("ignore::rlserve.VersionWarning"),
 ]
+algorithms = pytest.mark.parametrize("algorithm", ["ppo", "dqn", "bandit"])
 
 
-def expected(release, key):
-    return json.loads((release / "expected.json").read_text())[key]
+def read(path):
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("file", ["policy.onnx", "saved"])
@@ -24,12 +33,26 @@ def expected(release, key):
 def test_a_policy_meets_its_contract_and_its_snapshots_go_on(release, file, kind, obs):
     policy = rlserve.load(release / file, expect=release / "contract.json")
     actor = policy.restore((release / f"{kind}.snapshot").read_bytes())
-    decisions = [actor.act(obs) for _ in range(6)]
-    np.testing.assert_array_equal([each.action for each in decisions], expected(release, kind)["actions"])
-    np.testing.assert_allclose([each.log_prob for each in decisions], expected(release, kind)["log_probs"], atol=1e-5)
+    decisions, expected = [actor.act(obs) for _ in range(6)], read(release / "expected.json")[kind]
+    np.testing.assert_array_equal([each.action for each in decisions], expected["actions"])
+    np.testing.assert_allclose([each.log_prob for each in decisions], expected["log_probs"], atol=1e-5)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "bandit"])
+def test_a_toml_contract_is_met_with_its_waiver(release):
+    report = rlserve.check(release / "policy.onnx", release / "contract.toml", strict=True)
+    assert (report.ok, [each.rule for each in report.findings if each.waived]) == (True, ["DEFAULT_CHANGED"])
+
+
+def test_a_servers_snapshot_goes_on_in_a_server_and_in_an_agent(release):
+    request, expected = (read(release / "served.json")[key] for key in ("request", "reply"))
+    settings = Settings(name="policy")
+    reply = TestClient(make_app(Watcher(release / "policy.onnx", settings), settings)).post("/act", json=request).json()
+    decision = rlserve.load(release / "policy.onnx").restore(base64.b64decode(request["snapshot"])).act(request["obs"])
+    for key in expected.keys() - {"snapshot", "reset"}:
+        assert [reply[key], getattr(decision, key)] == pytest.approx([expected[key]] * 2, abs=1e-5)
+
+
+@algorithms
 def test_a_checkpoint_exports_and_resumes_with_its_config(release, algorithm, tmp_path):
     run = shutil.copytree(release / "models" / algorithm, tmp_path / "models" / algorithm)
     policy = rlserve.load(
@@ -37,7 +60,61 @@ def test_a_checkpoint_exports_and_resumes_with_its_config(release, algorithm, tm
     )
     obs = np.full(policy.manifest["observations"][0]["shape"], 0.1)
     scores = policy.agent(extras="params__action").act(obs).extras["params__action"]
-    np.testing.assert_allclose(scores, expected(release, algorithm), atol=1e-5)
+    np.testing.assert_allclose(scores, read(release / "expected.json")[algorithm], atol=1e-5)
 
     rlserve.train(algorithm, dir=tmp_path, resume=True, config=release / "config.toml", steps=96)
     assert (run / "ckpt-96.index").exists()
+
+
+@algorithms
+def test_a_runs_own_config_is_a_config(release, algorithm):
+    config = build_config(config_class(algorithm), read_settings(release / "models" / algorithm / "config.json"))
+    assert (config.steps, config.hidden) == (64, (4,))
+
+
+def test_a_users_own_checkpoint_restores_with_its_version(release):
+    weights = tf.Variable([0.0, 0.0])
+    checkpoint = rlserve.Checkpoint(trainer="mine", version="3.0.0", weights=weights)
+    checkpoint.restore(tf.train.latest_checkpoint(release / "own_checkpoint"))
+    assert (weights.numpy().tolist(), checkpoint.trained_by) == ([1.5, -2.0], ("mine", "2.1.0"))
+
+
+def test_an_adopted_policy_acts_as_it_did_and_its_spec_adopts_it_again(release, tmp_path):
+    folder = release / "adopted"
+    expected = read(folder / "expected.json")
+    for path in (folder / "policy.onnx", rlserve.adopt(folder / "original.onnx", tmp_path / "p", folder / "spec.toml")):
+        agent = rlserve.load(path).agent(seed=7)
+        actions = [agent.act(obs).action for obs in expected["observations"]]
+        for name in ("gear", "wheel"):
+            np.testing.assert_allclose([each[name] for each in actions], expected[name], atol=1e-5)
+
+
+@pytest.mark.parametrize(("policy", "log", "count"), [("logs/bandit.onnx", "bandit", 24), ("policy.onnx", "memory", 4)])
+def test_a_log_replays(release, cli, policy, log, count):
+    result = cli("replay", release / policy, release / f"logs/{log}.jsonl")
+    assert result.out == f"{count} decisions replayed, 0 differ.\n"
+
+
+@pytest.mark.parametrize("rewards", ["rewards.csv", "rewards.jsonl"])
+def test_a_log_and_its_rewards_give_their_estimate(release, cli, rewards):
+    folder = release / "logs"
+    flags = ["--logs", folder / "bandit.jsonl", "--rewards", folder / rewards, "--epsilon", 0.5, "--json"]
+    mean = np.loadtxt(folder / "rewards.csv", delimiter=",", skiprows=1, usecols=1).mean()
+    assert json.loads(cli("eval", folder / "bandit.onnx", *flags).out)["ips"]["value"] == pytest.approx(mean, 1e-5)
+
+
+def test_a_run_that_learnt_from_a_log_takes_another(release, cli, tmp_path):
+    folder = release / "logs"
+    shutil.copytree(folder / "run", tmp_path / "models/bandit")
+    flags = ["--logs", folder / "bandit.jsonl", "--rewards", folder / "rewards.csv", "--dir", tmp_path]
+    assert cli("train", "bandit", "--resume", *flags).out.endswith("is at step 48.\n")
+
+
+def test_a_recording_plays(release):
+    drift = {"observations": str(release / "recording.npz")}
+    assert rlserve.check(release / "policy.onnx", release / "saved", drift=drift).drift["agreement"] == 1
+
+
+def test_vectors_pass(release):
+    policy, vectors = rlserve.load(release / "policy.onnx"), read(release / "vectors/1.json")
+    judge.worst_gap(vectors, judge.play(policy, judge.group_for(policy, vectors), vectors["steps"]))
