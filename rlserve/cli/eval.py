@@ -9,7 +9,7 @@ import click
 
 from rlserve.cli.arguments import PATH, as_json, find_local_modules, policy_path, ray_address
 from rlserve.cli.logged import log_options, refuse_given, take_rewards
-from rlserve.cli.output import print_json, printable, table
+from rlserve.cli.output import FOUND_A_FAULT, print_json, printable, table
 from rlserve_runtime.optional import require_extra
 from rlserve_runtime.options import Wishes, grant, wishes_of
 from rlserve_runtime.policy import file_of, load
@@ -82,7 +82,7 @@ def _estimate(path: Path, wishes: Wishes, logs: tuple[Path, ...], rewards: "Rewa
         ]
         print(*map(printable, lines), sep="\n")
     if found.doubts:
-        sys.exit(1)
+        sys.exit(FOUND_A_FAULT)
 
 
 def _play(

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from rlserve.cli.arguments import PATH, as_json, policy_path
-from rlserve.cli.output import print_json, printable
+from rlserve.cli.output import FOUND_A_FAULT, print_json, printable
 
 
 @click.command("replay")
@@ -48,4 +48,4 @@ def command(path: Path, logs: tuple[Path, ...], tolerance: float, as_json: bool)
         lines += [f"Lines cut short: {found.torn}."] * bool(found.torn)
         print(*map(printable, lines), sep="\n")
     if found.differ:
-        sys.exit(1)
+        sys.exit(FOUND_A_FAULT)
