@@ -63,7 +63,7 @@ def _steps(executor: Executor, knobs: Mapping[str, float], count: int, seed: int
         reset = rng.random(rows) < _RESET_CHANCE
         for values in state.values():
             values[reset] = 0
-        masks = [action for action in manifest.actions if action.sizes and (action.masked or number % 2)]
+        masks = [action for action in manifest.discrete_actions if action.masked or number % 2]
         fixed = {MASK + a.tensor: 1.0 for a in manifest.actions if a not in masks} | manifest.knobs | dict(knobs)
         uniforms = noise.uniforms(keys, np.full(rows, _FIRST_T + number, np.int64), manifest.noise)
         inputs = (

@@ -25,7 +25,7 @@ _REFERENCE_ROWS = 2
 
 def ways_of_calling(manifest: Manifest) -> list[Fixed]:
     """Each way in which the runtime may prune this policy, from the most fixed to none."""
-    masks = tuple((MASK + action.tensor, 1.0) for action in manifest.actions if action.sizes)
+    masks = tuple((MASK + action.tensor, 1.0) for action in manifest.discrete_actions)
     ways = itertools.product(
         [masks, ()], [(("temperature", 1.0),), (("temperature", 0.0),), ()], [(("epsilon", 0.0),), ()]
     )
@@ -128,7 +128,7 @@ def near_ties(
             elif action.distribution == "beta":  # Its draw jumps where a rejection test tips over.
                 width = np.array(action.high or 1, float) - np.array(action.low or 0, float)
                 tied |= (change > 0.01 * np.nan_to_num(width, nan=1)).any(axis=1)
-    for action in (action for action in manifest.actions if action.sizes):
+    for action in manifest.discrete_actions:
         scores, probs = outputs[PARAMS + action.tensor], outputs[PROBS + action.tensor]
         slack = 0.1 * margin * np.abs(_without_vetoes(scores)).max(axis=1, keepdims=True)
         allowed = np.where(inputs[MASK + action.tensor] > 0, scores, -np.inf)

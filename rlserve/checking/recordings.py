@@ -31,7 +31,7 @@ def read_recording(path: str | os.PathLike[str], manifest: Manifest) -> list[Mom
         arrays = {manifest.observations[0].name: next(iter(arrays.values()))}
     names = {OBSERVATION + entry.tensor: entry.name for entry in manifest.observations}
     arrays = {names.get(key, key): array for key, array in arrays.items()}
-    masks = {MASK + action.tensor: action.name for action in manifest.actions if action.sizes}
+    masks = {MASK + action.tensor: action.name for action in manifest.discrete_actions}
     known = [*names.values(), *masks, "reset"]
     for key in arrays:
         if key not in known:

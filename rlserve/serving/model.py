@@ -59,7 +59,7 @@ class Model:
 
     def __init__(self, executor: Executor, settings: Settings) -> None:
         self.manifest, self.types, self.document = executor.manifest, executor.types, executor.file.document
-        self.discrete = [action for action in self.manifest.actions if action.sizes]
+        self.discrete = self.manifest.discrete_actions
         self.layout, self._settings = executor.observation_layout, settings
         self._knobs = override(executor.knobs, settings.temperature, settings.epsilon, None)
         self._needs_mask = any(action.masked for action in self.discrete)

@@ -64,7 +64,7 @@ class Actor:
         return self._acts[key]
 
     def _bind(self, rows: int, fixed: Mapping[str, float]) -> Act:
-        unmasked = {MASK + a.tensor: 1.0 for a in self.manifest.actions if a.sizes and not a.masked}
+        unmasked = {MASK + a.tensor: 1.0 for a in self.manifest.discrete_actions if not a.masked}
         fixed = unmasked | dict(fixed)
         program = self._engine.prepare(fixed, self._outputs)
         arrays = {

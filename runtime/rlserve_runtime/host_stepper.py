@@ -44,7 +44,7 @@ class HostStepper(HostState):
         self._states = [[arrays[prefix + entry.tensor] for entry in entries] for prefix in (STATE, NEXT_STATE)]
         self._side = 0
         self._noise_buffers: dict[str, Array] = {}
-        self._discrete = [action for action in self._manifest.actions if action.sizes]
+        self._discrete = self._manifest.discrete_actions
         self._runs: dict[tuple[Fixed, int], list[Callable[[], None]]] = {}
         self._resize(self.capacity)
 

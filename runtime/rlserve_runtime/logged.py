@@ -151,7 +151,7 @@ def _write(
         write(entry, value, out[0, ...] if start.header.kind == "agent" else out, ids)
         return out
 
-    discrete = [action for action in manifest.actions if action.sizes]
+    discrete = manifest.discrete_actions
     observations = zip(manifest.observations, leaves(executor.observation_layout, obs, "obs"), strict=True)
     masks = zip(discrete, inputs.masks_by_action(discrete, mask), strict=True)
     actions = zip(manifest.actions, leaves(executor.action_layout, decision.action, "action"), strict=True)

@@ -160,6 +160,11 @@ class Manifest:
         return dict(schema.plain(self.defaults))
 
     @property
+    def discrete_actions(self) -> list[Action]:
+        """Those that take a mask."""
+        return [action for action in self.actions if action.sizes]
+
+    @property
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         return {entry.tensor: entry.shape for entry in self.state}
 
@@ -168,7 +173,7 @@ class Manifest:
         """Every input that the graph has."""
         types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in self.observations}
         types |= {STATE + entry.tensor: TensorType("float32", entry.shape) for entry in self.state}
-        types |= {MASK + a.tensor: TensorType("float32", (a.choices,)) for a in self.actions if a.sizes}
+        types |= {MASK + a.tensor: TensorType("float32", (a.choices,)) for a in self.discrete_actions}
         if self.noise:
             types["noise"] = TensorType("float32", (self.noise,))
         return types | dict.fromkeys(self.knobs, TensorType("float32", ()))

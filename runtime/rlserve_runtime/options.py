@@ -85,7 +85,7 @@ def prunable(knobs: Knobs) -> list[tuple[str, float]]:
 
 def usual_fixed(executor: Executor, options: Options) -> Fixed:
     """What is fixed in a call that has the options' knobs, and only the masks that it must."""
-    unmasked = [(MASK + each.tensor, 1.0) for each in executor.manifest.actions if each.sizes and not each.masked]
+    unmasked = [(MASK + each.tensor, 1.0) for each in executor.manifest.discrete_actions if not each.masked]
     return (*unmasked, *prunable(options.knobs))
 
 

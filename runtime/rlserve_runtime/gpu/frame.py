@@ -89,7 +89,7 @@ def state_types(manifest: Manifest) -> dict[str, TensorType]:
 
 def score_types(manifest: Manifest) -> dict[str, TensorType]:
     """The discrete actions' scores, which the pruned model must keep: WebGPU's Softmax turns NaN into 0."""
-    types = {PARAMS + each.tensor: TensorType("float32", (each.choices,)) for each in manifest.actions if each.sizes}
+    types = {PARAMS + each.tensor: TensorType("float32", (each.choices,)) for each in manifest.discrete_actions}
     return {name: kind for name, kind in types.items() if name in manifest.extras}
 
 

@@ -44,7 +44,7 @@ class GpuStepper:
         self._table = self._on_device(lambda: engine.take_table(self.capacity))
         weakref.finalize(self, engine.give_back, self._table)
         self._observations = {OBSERVATION + entry.tensor: entry for entry in self._manifest.observations}
-        self._discrete = {MASK + action.tensor: action for action in self._manifest.actions if action.sizes}
+        self._discrete = {MASK + action.tensor: action for action in self._manifest.discrete_actions}
         self._block: tuple[Array, Array] | None = None
         executor.program(usual_fixed(executor, options), options.extras)  # A refusal comes now, not in a step.
 

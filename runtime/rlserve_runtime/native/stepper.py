@@ -41,7 +41,7 @@ class NativeStepper(HostState):
             for entry in self._manifest.state
         }
         self._state = [sides[0] for sides in self._states.values()]
-        self._discrete = [action for action in self._manifest.actions if action.sizes]
+        self._discrete = self._manifest.discrete_actions
         self._checks: list[_Check] = []  # Not a cached_property, whose lock a forked child could find taken.
         self._acts: dict[Fixed, Act] = {}
         self._rules: dict[bool, tuple[Fixed, Act, list[Any]]] = {}
