@@ -20,7 +20,7 @@ from rlserve_runtime.compatibility.compare import (
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import DeviceError, IncompatibleModelError, InputError, InvalidModelError
-from rlserve_runtime.executor import Executor, checked_device, open_engine, open_executor
+from rlserve_runtime.executor import Executor, checked_device, open_engine
 from rlserve_runtime.optional import prepare_tensorflow, require_extra
 from rlserve_runtime.policy import Policy, file_of
 from rlserve_runtime.policy_file import PolicyFile, Source, read_policy_file
@@ -173,7 +173,9 @@ def _play(
             ]
             progress.checked.append(f"against {label}")
         if settings and isinstance(old, PolicyFile):
-            older = Policy(open_executor(old, device="cpu", engine="auto", threads=1, verify=True))
-            progress.drift, findings = measure(older, policy, opened, settings)
+            # On the reference engine, like the new policy: another engine's rounding would count as drift.
+            older = Executor(old, open_engine(old), verify=True)
+            older.replay()
+            progress.drift, findings = measure(Policy(older), policy, opened, settings)
             progress.findings += findings
             progress.checked.append("drift")

@@ -50,6 +50,14 @@ def test_a_policy_does_not_drift_from_itself_in_the_environment_that_it_names(ca
     assert (drift["agreement"], drift["kl"], drift["new_return"]) == (1, 0, drift["old_return"])
 
 
+def test_an_engines_rounding_is_not_drift(exported, tmp_path):
+    obs, mask = batch(np.random.default_rng(0), 200)
+    np.savez(tmp_path / "steps.npz", **obs, mask__move=mask)
+    settings = {"observations": tmp_path / "steps.npz", "max_distance": 0, "max_kl": 0}
+    report = rlserve.check(exported("recurrent"), exported("recurrent"), drift=settings)
+    assert (report.drift, rules(report)) == ({"steps": 200, "agreement": 1, "kl": 0, "distance": 0}, [])
+
+
 def test_agreement_and_kl_on_a_recording_equal_their_closed_forms(exported, tmp_path):
     logits, shift = np.random.default_rng(0).normal(size=(300, 10)), np.linspace(0, 1, 10, dtype=np.float32)
     new = rlserve.export(
