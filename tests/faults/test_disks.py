@@ -63,7 +63,8 @@ def test_a_read_only_folder_is_read_but_not_written(cli, copy_given, monkeypatch
         assert contents(folder) == before
 
 
-def test_a_run_that_cannot_be_replaced_keeps_its_statistics(cli, copy_given):
+def test_a_run_that_cannot_be_replaced_keeps_its_statistics(cli, copy_given, monkeypatch):
+    monkeypatch.setattr("rlserve.training.start.preset", lambda *_: {})  # The other user may not reach the presets.
     with reachable_folder() as folder:
         command = ["train", "bandit", "--env", "rlserve/WheelBandit-v0", "--steps", 32, "--force", "--dir", folder]
         (copy_given(folder) / "summaries/bandit").mkdir(parents=True)
