@@ -12,7 +12,7 @@ PORT ?= 8000
 install: $(READY)
 
 # Installs the extra that the name ends in. The demo needs no more than [train]; [dev] adds PyTorch, JAX and Ray.
-$(VENV)/.installed-%: pyproject.toml setup.py constraints.txt $(wildcard runtime/rlserve_runtime/native/c/*)
+$(VENV)/.installed-%: pyproject.toml setup.py constraints.txt $(wildcard runtime/rlserve_runtime/engines/native/c/*)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$*]'
 	touch $@

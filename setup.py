@@ -9,8 +9,8 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 CORE = Extension(
-    "rlserve_runtime.native._core",
-    sorted(path.as_posix() for path in Path("runtime/rlserve_runtime/native/c").glob("*.c")),
+    "rlserve_runtime.engines.native._core",
+    sorted(path.as_posix() for path in Path("runtime/rlserve_runtime/engines/native/c").glob("*.c")),
     extra_compile_args=[
         "-std=gnu11",
         "-O2",

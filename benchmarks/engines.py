@@ -13,8 +13,8 @@ import numpy as np
 
 import rlserve
 from benchmarks.timing import race
-from rlserve_runtime.optional import prepare_tensorflow
-from rlserve_runtime.policy import file_of
+from rlserve_runtime.acting.policy import file_of
+from rlserve_runtime.support.extras import prepare_tensorflow
 from tests.support.inputs import first_row
 from tests.support.policies import every_kind, random_inputs, stored
 

@@ -15,10 +15,10 @@ import onnxruntime as ort
 
 import rlserve
 from rlserve.cli.output import printable
-from rlserve_runtime.atomic import write_bytes
-from rlserve_runtime.gpu.discovery import open_device, survey
-from rlserve_runtime.policy import file_of
-from rlserve_runtime.pruning import prune
+from rlserve_exporters.atomic import write_bytes
+from rlserve_runtime.acting.policy import file_of
+from rlserve_runtime.engines.gpu.discovery import open_device, survey
+from rlserve_runtime.format.shortcuts import prune
 from tests.gpu.parity import compare
 from tests.support.policies import every_kind, stored
 

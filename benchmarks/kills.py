@@ -29,15 +29,16 @@ import tempfile
 import time
 from pathlib import Path
 
-from rlserve_runtime.optional import prepare_tensorflow
+from rlserve_runtime.support.extras import prepare_tensorflow
 
 prepare_tensorflow("This benchmark")
 
 from benchmarks import kill_jobs  # noqa: E402
-from rlserve_runtime import atomic, decision_log  # noqa: E402
+from rlserve_exporters import atomic  # noqa: E402
+from rlserve_runtime.acting import log  # noqa: E402
 from tests.support.faults import before_each_change, forked, leftovers  # noqa: E402
 
-SLOW_IMPORTS = ("tf2onnx", "rlserve.adopting", "rlserve.training.loop", "rlserve_runtime.native.lowering")
+SLOW_IMPORTS = ("tf2onnx", "rlserve.adopting", "rlserve.training.loop", "rlserve_runtime.compiler.from_onnx.walk")
 COLUMNS = ("kills", "temporary files", "torn line", "failed")
 
 
@@ -119,14 +120,14 @@ def sabotage():
         with destination.open("wb", buffering=0) as file, staged.open("rb") as source:
             shutil.copyfileobj(source, file, 16)
 
-    write, waiting = decision_log.DecisionLog.write, []
+    write, waiting = log.DecisionLog.write, []
 
     def write_late(*arguments):
         while waiting:
             write(*waiting.pop())
         waiting.append(arguments)
 
-    atomic.commit, decision_log.DecisionLog.write = commit, write_late
+    atomic.commit, log.DecisionLog.write = commit, write_late
 
 
 def main():

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import rlserve
-from rlserve_runtime.optional import prepare_tensorflow
+from rlserve_runtime.support.extras import prepare_tensorflow
 
 LOG_STDDEV = np.linspace(-1.0, -0.5, 12, dtype=np.float32)
 

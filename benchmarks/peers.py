@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 from benchmarks.by_hand import ByHand
-from rlserve_runtime.native import _core
-from rlserve_runtime.native.engine import NativeEngine
+from rlserve_runtime.engines.native import _core
+from rlserve_runtime.engines.native.engine import NativeEngine
 
 
 class OnOpenVino(ByHand):

@@ -21,7 +21,7 @@ SETTINGS = {
 OURS = """
 import tempfile, time
 import rlserve
-from rlserve_runtime.optional import prepare_tensorflow
+from rlserve_runtime.support.extras import prepare_tensorflow
 prepare_tensorflow("The benchmark")
 import rlserve.training.loop
 start = time.perf_counter()

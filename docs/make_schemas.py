@@ -7,10 +7,10 @@ import types
 import typing
 from pathlib import Path
 
-from rlserve_runtime import reference
-from rlserve_runtime.manifest import Manifest
-from rlserve_runtime.schema import Range
-from rlserve_runtime.spec import Spec
+from rlserve_runtime.format import reference
+from rlserve_runtime.format.manifest import Manifest
+from rlserve_runtime.format.spec import Spec
+from rlserve_runtime.support.schema import Range
 
 SCALARS = {int: "integer", float: "number", str: "string", bool: "boolean", types.NoneType: "null"}
 

@@ -10,8 +10,10 @@ Only the names in `__all__` are public. Importing this package does not import T
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rlserve_runtime.agent import Agent
-from rlserve_runtime.decision import Decision
+from rlserve_runtime.acting.agent import Agent
+from rlserve_runtime.acting.group import Group
+from rlserve_runtime.acting.policy import Policy, load
+from rlserve_runtime.engines.decision import Decision
 from rlserve_runtime.errors import (
     DeviceError,
     Error,
@@ -20,10 +22,8 @@ from rlserve_runtime.errors import (
     InvalidModelError,
     VersionWarning,
 )
-from rlserve_runtime.group import Group
-from rlserve_runtime.optional import prepare_tensorflow as _prepare_tensorflow
-from rlserve_runtime.policy import Policy, load
-from rlserve_runtime.versions import RELEASE as _RELEASE
+from rlserve_runtime.format.versions import RELEASE as _RELEASE
+from rlserve_runtime.support.extras import prepare_tensorflow as _prepare_tensorflow
 
 if TYPE_CHECKING:
     from rlserve.adopting import Adoption, adopt

@@ -11,7 +11,7 @@ from rlserve_exporters.adoption.pipeline import Adoption
 from rlserve_exporters.adoption.reading import read_original
 from rlserve_exporters.destination import checked_destination
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.spec import Spec, SpecSource, read_spec
+from rlserve_runtime.format.spec import Spec, SpecSource, read_spec
 
 __all__ = ["Adoption", "adopt"]
 

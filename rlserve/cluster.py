@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rlserve_runtime.errors import Error, InputError
-from rlserve_runtime.optional import require_extra
-from rlserve_runtime.policy_file import PolicyFile
-from rlserve_runtime.schema import brief
+from rlserve_runtime.format.policy_file import PolicyFile
+from rlserve_runtime.support.extras import require_extra
+from rlserve_runtime.support.messages import brief
 
 LOCAL = "local"
 

@@ -10,10 +10,10 @@ from rlserve.cluster import gather, sendable, shares
 from rlserve.environments import Env, blaming_env, policy_env
 from rlserve.environments.fit import against_env
 from rlserve.environments.masks import read_masks
+from rlserve_runtime.acting.policy import Policy, file_of, load
 from rlserve_runtime.compatibility.compare import require_fit
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.policy import Policy, file_of, load
 
 
 @dataclass(frozen=True)

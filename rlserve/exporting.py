@@ -9,8 +9,8 @@ from rlserve.training.run_folder import find_checkpoint
 from rlserve_exporters.annotation import annotate
 from rlserve_exporters.destination import Format, checked_destination
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.optional import prepare_tensorflow
-from rlserve_runtime.spec import Spec, SpecSource, read_spec
+from rlserve_runtime.format.spec import Spec, SpecSource, read_spec
+from rlserve_runtime.support.extras import prepare_tensorflow
 
 
 def export(

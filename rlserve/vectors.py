@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from rlserve_exporters import atomic
 from rlserve_exporters.trajectory import SourcePolicy, draw_inputs, near_ties
-from rlserve_runtime import atomic, noise, reference
-from rlserve_runtime.arrays import Array, all_finite
+from rlserve_runtime.engines.select import open_verified
+from rlserve_runtime.engines.verified import VerifiedPolicy, run_once
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.executor import Executor, open_executor
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Action
-from rlserve_runtime.policy_file import read_policy_file
+from rlserve_runtime.format import noise, reference
+from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Action
+from rlserve_runtime.format.policy_file import read_policy_file
+from rlserve_runtime.support.arrays import Array, all_finite
 
 VERSION = 1
 TOLERANCE = 1e-5
@@ -36,14 +38,14 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
     """A file for each way of sampling that the policy has."""
     file = read_policy_file(path)
     engine = "tensorflow" if isinstance(file.content, Path) else "onnxruntime"
-    executor, manifest = open_executor(file, device="cpu", engine=engine, threads=1, verify=True), file.manifest
+    verified, manifest = open_verified(file, device="cpu", engine=engine, threads=1, verify=True), file.manifest
     head = {"vectors_version": VERSION, "policy_id": manifest.id, "seed": noise.checked_seed(seed), "ids": IDS}
     head |= {"t": _FIRST_T, "tolerance": {action.name: _tolerance(action) for action in manifest.actions}}
     texts = {}
     for case, wishes in _CASES.items():
         knobs = {name: value for name, value in wishes.items() if name in manifest.knobs}
         if knobs or case == "default":
-            lines = (json.dumps(each, separators=(",", ":")) for each in _steps(executor, knobs, steps, seed))
+            lines = (json.dumps(each, separators=(",", ":")) for each in _steps(verified, knobs, steps, seed))
             texts[folder / f"{case}.json"] = (
                 json.dumps(head | knobs)[:-1] + ', "steps": [\n' + ",\n".join(lines) + "\n]}\n"
             )
@@ -55,9 +57,9 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
     return list(texts)
 
 
-def _steps(executor: Executor, knobs: Mapping[str, float], count: int, seed: int) -> Iterator[dict[str, Any]]:
-    manifest, rng, rows = executor.manifest, np.random.default_rng(seed), len(IDS)
-    policy, keys, typical = _whole_graph(executor), noise.agent_keys(seed, IDS), _typical(executor)
+def _steps(verified: VerifiedPolicy, knobs: Mapping[str, float], count: int, seed: int) -> Iterator[dict[str, Any]]:
+    manifest, rng, rows = verified.manifest, np.random.default_rng(seed), len(IDS)
+    policy, keys, typical = _whole_graph(verified), noise.agent_keys(seed, IDS), _typical(verified)
     state = {STATE + entry.tensor: np.zeros((rows, *entry.shape), np.float32) for entry in manifest.state}
     for number in range(count):
         reset = rng.random(rows) < _RESET_CHANCE
@@ -79,7 +81,7 @@ def _steps(executor: Executor, knobs: Mapping[str, float], count: int, seed: int
                     inputs[name][tied] = fresh[tied]
         if not all(all_finite(outputs[name]) for name in manifest.outputs):
             raise InputError(
-                f"{executor.file.name} computes NaN or infinity from made-up observations. "
+                f"{verified.file.name} computes NaN or infinity from made-up observations. "
                 "Export it with a spec that gives their low and high."
             )
         state = {STATE + entry.tensor: outputs[NEXT_STATE + entry.tensor] for entry in manifest.state}
@@ -94,21 +96,21 @@ def _steps(executor: Executor, knobs: Mapping[str, float], count: int, seed: int
         }
 
 
-def _whole_graph(executor: Executor) -> SourcePolicy:
-    program, types = executor.program((), executor.manifest.extras), executor.types
+def _whole_graph(verified: VerifiedPolicy) -> SourcePolicy:
+    program, types = verified.program((), verified.manifest.extras), verified.types
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Array]:
         outputs = {name: np.zeros((len(IDS), *types[name].shape), types[name].dtype) for name in program.outputs}
-        reference.run_once(program, dict(inputs), outputs)
+        run_once(program, dict(inputs), outputs)
         return outputs
 
     return run
 
 
-def _typical(executor: Executor) -> dict[str, tuple[Array, Array]]:
+def _typical(verified: VerifiedPolicy) -> dict[str, tuple[Array, Array]]:
     """The mean and spread of the reference trajectory's observations, which suit the policy's normaliser."""
-    manifest = executor.manifest
-    steps = reference.decode(manifest.reference, executor.types)
+    manifest = verified.manifest
+    steps = reference.decode(manifest.reference, verified.types)
     seen = {e.name: np.concatenate([s.inputs[OBSERVATION + e.tensor] for s in steps]) for e in manifest.observations}
     return {name: (values.mean(axis=0), values.std(axis=0)) for name, values in seen.items()}
 

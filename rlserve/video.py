@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from rlserve.environments import Env
-from rlserve_runtime import atomic
+from rlserve_exporters import atomic
 from rlserve_runtime.errors import InputError
 
 _FASTEST_FPS = 50  # Viewers slow down a GIF whose frames are shorter than 20 ms.

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 import rlserve
 from rlserve.cli import main
-from rlserve_runtime.optional import prepare_tensorflow
+from rlserve_runtime.support.extras import prepare_tensorflow
 from tests.support.cli import Result
 from tests.support.policies import POLICIES
 

@@ -9,10 +9,10 @@ import pytest
 from jsonschema import Draft202012Validator
 
 import rlserve
-from rlserve_runtime import schema
-from rlserve_runtime.manifest import Manifest
-from rlserve_runtime.policy_file import read_policy_file
-from rlserve_runtime.spec import read_spec
+from rlserve_runtime.format.manifest import Manifest
+from rlserve_runtime.format.policy_file import read_policy_file
+from rlserve_runtime.format.spec import read_spec
+from rlserve_runtime.support import schema
 from tests.support.cli import ROOT
 from tests.support.policies import every_kind, stored
 

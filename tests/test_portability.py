@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from rlserve_runtime import checksum
+from rlserve_runtime.format import checksum
 from tests.support import main_job
 from tests.support.cli import python
 from tests.support.native import need_extension
@@ -32,7 +32,7 @@ for module, names in lacking.items():
 
 warnings.filterwarnings("error", category=EncodingWarning, module="rlserve")  # Text in the locale's encoding.
 if sys.argv[2] == "onnxruntime":
-    sys.modules["rlserve_runtime.native._core"] = None
+    sys.modules["rlserve_runtime.engines.native._core"] = None
 runpy.run_path(sys.argv[1], run_name="__main__")
 """
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlserve_exporters.blueprint import Blueprint
-from rlserve_runtime import schema
 from rlserve_runtime.compatibility.entries import same_number
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import Entry
-from rlserve_runtime.schema import SchemaError, suggest
-from rlserve_runtime.spec import EntrySpec, Spec
+from rlserve_runtime.format.manifest import Entry
+from rlserve_runtime.format.spec import EntrySpec, Spec
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.messages import brief, suggest
+from rlserve_runtime.support.schema import SchemaError
 
 
 def with_policy_keys(blueprint: Blueprint, spec: Spec) -> Blueprint:
@@ -53,8 +54,8 @@ def _annotated(role: str, entries: Sequence[Entry], specs: Sequence[EntrySpec]) 
             trained = getattr(entry, key, None)
             if not _same(value, trained):
                 raise InputError(
-                    f"The spec gives {role} {name!r} the {key} {schema.brief(schema.plain(value))}, but the run "
-                    f"has {schema.brief(schema.plain(trained))}. A spec can add labels and units to a run, "
+                    f"The spec gives {role} {name!r} the {key} {brief(schema.plain(value))}, but the run "
+                    f"has {brief(schema.plain(trained))}. A spec can add labels and units to a run, "
                     "but cannot change what was trained."
                 )
         try:

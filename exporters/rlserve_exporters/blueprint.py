@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.checksum import BLANK
-from rlserve_runtime.manifest import (
+from rlserve_runtime.format.checksum import BLANK
+from rlserve_runtime.format.manifest import (
     MASK,
     OBSERVATION,
     PARAMS,
@@ -25,7 +24,8 @@ from rlserve_runtime.manifest import (
     State,
     TensorType,
 )
-from rlserve_runtime.versions import UNKNOWN_TRAINER_VERSION
+from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
+from rlserve_runtime.support.arrays import Array
 
 NOISE_MARGIN = 2.0**-24
 """The smallest noise value, and the gap between the largest and 1."""

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import Literal, get_args
 
-from rlserve_runtime import atomic
+from rlserve_exporters import atomic
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.policy_file import MANIFEST_ASSET
-from rlserve_runtime.schema import brief, suggest
+from rlserve_runtime.format.policy_file import MANIFEST_ASSET
+from rlserve_runtime.support.messages import brief, suggest
 
 Format = Literal["onnx", "savedmodel"]
 

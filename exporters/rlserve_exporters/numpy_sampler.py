@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rlserve_exporters.blueprint import BETA_COLDEST, BETA_MARGIN, GAMMA_TRIES, Head
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, PARAMS, PROBS
+from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, PARAMS, PROBS
+from rlserve_runtime.support.arrays import Array
 
 _log_gamma = np.vectorize(math.lgamma)
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from rlserve_exporters.wiring import STARTED, Feed, Inputs, Outputs, Shapes, Tap, require_fit, require_key
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import NEXT_STATE, OBSERVATION, STATE
-from rlserve_runtime.spec import HistorySpec
+from rlserve_runtime.format.manifest import NEXT_STATE, OBSERVATION, STATE
+from rlserve_runtime.format.spec import HistorySpec
 
 Tensor: TypeAlias = Any
 _Shaped = tuple[Tensor, tuple[int, ...]]

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rlserve_exporters import trajectory
 from rlserve_exporters.blueprint import Blueprint
+from rlserve_runtime.engines.select import open_engine, open_verified
+from rlserve_runtime.engines.verified import engine_errors, first_mismatch
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.executor import engine_errors, open_engine, open_executor
-from rlserve_runtime.policy_file import read_policy_file
-from rlserve_runtime.reference import first_mismatch
+from rlserve_runtime.format.policy_file import read_policy_file
 
 _STEPS = 24
 _ROWS = 5
@@ -45,4 +45,4 @@ def prove(
                 f"The model's rows influence one another: acting alone, {alone}. Nothing was written. "
                 "Look for a reduction over the batch axis, such as batch normalisation in training mode."
             )
-    open_executor(file, device="cpu", engine="auto", threads=1, verify=True)
+    open_verified(file, device="cpu", engine="auto", threads=1, verify=True)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from rlserve_exporters.blueprint import Blueprint
-from rlserve_runtime.arrays import Array, all_finite
+from rlserve_runtime.engines.verified import Specialization
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.executor import Fixed
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, PROBS, STATE, Entry, Manifest
-from rlserve_runtime.reference import Expected, Step
+from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, PROBS, STATE, Entry, Manifest
+from rlserve_runtime.format.reference import Expected, ReferenceStep
+from rlserve_runtime.support.arrays import Array, all_finite
 
 SourcePolicy = Callable[[Mapping[str, Array]], dict[str, Array]]
 """One batched step with a policy file's input and output names, run in the source framework."""
@@ -23,7 +23,7 @@ _ATTEMPTS = 30
 _REFERENCE_ROWS = 2
 
 
-def ways_of_calling(manifest: Manifest) -> list[Fixed]:
+def ways_of_calling(manifest: Manifest) -> list[Specialization]:
     """Each way in which the runtime may prune this policy, from the most fixed to none."""
     masks = tuple((MASK + action.tensor, 1.0) for action in manifest.discrete_actions)
     ways = itertools.product(
@@ -33,14 +33,16 @@ def ways_of_calling(manifest: Manifest) -> list[Fixed]:
     return list(dict.fromkeys(tuple(p for p in itertools.chain(*way) if p[0] in inputs) for way in ways))
 
 
-def record_reference(policy: SourcePolicy, blueprint: Blueprint) -> list[Step]:
+def record_reference(policy: SourcePolicy, blueprint: Blueprint) -> list[ReferenceStep]:
     """Three steps, such that every pruned graph can replay one: sampled, deterministic and free."""
     plain = ways_of_calling(blueprint.manifest())[0]
     cold = tuple((name, 0.0 if name == "temperature" else value) for name, value in plain)
     return record(policy, blueprint, [plain, cold, ()], _REFERENCE_ROWS)
 
 
-def record(policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Fixed], rows: int) -> list[Step]:
+def record(
+    policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Specialization], rows: int
+) -> list[ReferenceStep]:
     """A step for each of `ways`, with made-up observations and the state carried along."""
     manifest = blueprint.manifest()
     rng = np.random.default_rng(0)
@@ -60,16 +62,16 @@ def record(policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Fixed], ro
             for name, fresh in draw_inputs(rng, manifest, blueprint.typical, dict(fixed), rows).items():
                 inputs[name][tied] = fresh[tied]
             outputs = policy(inputs)
-        steps.append(Step(inputs, _with_tolerances(blueprint, outputs)))
+        steps.append(ReferenceStep(inputs, _with_tolerances(blueprint, outputs)))
         state = {STATE + entry.tensor: outputs[NEXT_STATE + entry.tensor] for entry in manifest.state}
     _refuse_probabilities(blueprint, steps)
     return steps
 
 
-def last_row(step: Step) -> Step:
+def last_row(step: ReferenceStep) -> ReferenceStep:
     """The same step for a batch of one, which must act alike: rows never influence one another."""
     outputs = {name: Expected(e.value[-1:], e.atol, e.rtol) for name, e in step.outputs.items()}
-    return Step({name: array[-1:] for name, array in step.inputs.items()}, outputs)
+    return ReferenceStep({name: array[-1:] for name, array in step.inputs.items()}, outputs)
 
 
 def draw_inputs(
@@ -189,7 +191,7 @@ def _without_vetoes(scores: Array) -> Array:
     return np.where(scores > -1e6, scores, np.float32(0))
 
 
-def _refuse_probabilities(blueprint: Blueprint, steps: Sequence[Step]) -> None:
+def _refuse_probabilities(blueprint: Blueprint, steps: Sequence[ReferenceStep]) -> None:
     """A softmax of probabilities is a valid policy, and quite another one than was trained."""
     for action in (head.action for head in blueprint.heads if head.action.sizes):
         scores = np.concatenate([step.outputs[PARAMS + action.tensor].value for step in steps])

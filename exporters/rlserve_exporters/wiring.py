@@ -11,10 +11,11 @@ import numpy as np
 from rlserve_exporters.annotation import with_policy_keys
 from rlserve_exporters.blueprint import Blueprint, Head
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import PARAMS, PROBS, Action, Entry, State, TensorType, tensor_keys
-from rlserve_runtime.schema import SchemaError, suggest
-from rlserve_runtime.spec import ActionSpec, EntrySpec, ObservationSpec, Spec, StateSpec
-from rlserve_runtime.versions import VERSION_VARIABLES
+from rlserve_runtime.format.manifest import PARAMS, PROBS, Action, Entry, State, TensorType, tensor_keys
+from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec, StateSpec
+from rlserve_runtime.format.versions import VERSION_VARIABLES
+from rlserve_runtime.support.messages import suggest
+from rlserve_runtime.support.schema import SchemaError
 
 Shapes = Mapping[str, tuple[int, ...]]
 """A model's inputs or outputs by name, without the batch axis."""

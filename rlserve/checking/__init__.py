@@ -10,6 +10,7 @@ from typing import Any
 
 from rlserve.checking.drift import DriftSettings, drift_settings, measure
 from rlserve.training.run_folder import checkpoint_at
+from rlserve_runtime.acting.policy import Policy, file_of
 from rlserve_runtime.compatibility.compare import (
     against_contract,
     against_policy,
@@ -19,12 +20,12 @@ from rlserve_runtime.compatibility.compare import (
 )
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
 from rlserve_runtime.compatibility.rules import Rule
+from rlserve_runtime.engines.select import checked_device, open_engine
+from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import DeviceError, IncompatibleModelError, InputError, InvalidModelError
-from rlserve_runtime.executor import Executor, checked_device, open_engine
-from rlserve_runtime.optional import prepare_tensorflow, require_extra
-from rlserve_runtime.policy import Policy, file_of
-from rlserve_runtime.policy_file import PolicyFile, Source, read_policy_file
-from rlserve_runtime.spec import Spec, SpecSource
+from rlserve_runtime.format.policy_file import PolicyFile, Source, read_policy_file
+from rlserve_runtime.format.spec import Spec, SpecSource
+from rlserve_runtime.support.extras import prepare_tensorflow, require_extra
 
 
 @dataclass
@@ -121,11 +122,11 @@ def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
     try:
         file = _policy_file(source)
         rule = Rule.GRAPH_MISMATCH
-        executor = Executor(file, open_engine(file), verify=True)
+        verified = VerifiedPolicy(file, open_engine(file), verify=True)
         rule = Rule.REPLAY_FAILED
         progress.checked.append("replay")
-        executor.replay()
-        policy = Policy(executor)
+        verified.replay()
+        policy = Policy(verified)
         _replay_usual_calls(policy)
     except (InvalidModelError, IncompatibleModelError) as error:
         rule = Rule.FORMAT_UNSUPPORTED if isinstance(error, IncompatibleModelError) else rule
@@ -138,9 +139,9 @@ def _try_on(device: str, file: PolicyFile, progress: _Progress) -> None:
     engine = open_engine(file, device=device)  # A missing device is no fault of the file's.
     progress.checked.append(f"on {device}")
     try:
-        executor = Executor(file, engine, verify=True)
-        executor.replay()
-        _replay_usual_calls(Policy(executor))
+        verified = VerifiedPolicy(file, engine, verify=True)
+        verified.replay()
+        _replay_usual_calls(Policy(verified))
     except DeviceError as error:
         progress.findings.append(found(Rule.DEVICE_UNSUPPORTED, "file", detail=str(error)))
 
@@ -174,7 +175,7 @@ def _play(
             progress.checked.append(f"against {label}")
         if settings and isinstance(old, PolicyFile):
             # On the reference engine, like the new policy: another engine's rounding would count as drift.
-            older = Executor(old, open_engine(old), verify=True)
+            older = VerifiedPolicy(old, open_engine(old), verify=True)
             older.replay()
             progress.drift, findings = measure(Policy(older), policy, opened, settings)
             progress.findings += findings

@@ -11,7 +11,7 @@ from rlserve.training.stored_run import read_run, run_checkpoint
 from rlserve_runtime.compatibility.report import Finding, found
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError, VersionWarning
-from rlserve_runtime.spec import SpecSource
+from rlserve_runtime.format.spec import SpecSource
 
 
 def try_checkpoint(prefix: Path, spec: SpecSource | None) -> tuple[list[Finding], bytes | None]:

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlserve_runtime import schema
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.acting.policy import Policy, file_of
 from rlserve_runtime.compatibility.report import Finding, found
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError
-from rlserve_runtime.manifest import PROBS, Action
-from rlserve_runtime.policy import Policy, file_of
-from rlserve_runtime.schema import Count, Fraction, Natural, NonNegative, SchemaError
-from rlserve_runtime.structure import layout_of, unpack
+from rlserve_runtime.format.manifest import PROBS, Action
+from rlserve_runtime.format.nesting import layout_of, unpack
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.schema import Count, Fraction, Natural, NonNegative, SchemaError
 
 if TYPE_CHECKING:
     from rlserve.checking.recordings import Moment

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rlserve_runtime import limits
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import MASK, OBSERVATION, Manifest
-from rlserve_runtime.schema import suggest
-from rlserve_runtime.structure import layout_of, pack
+from rlserve_runtime.format.manifest import MASK, OBSERVATION, Manifest
+from rlserve_runtime.format.nesting import layout_of, pack
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.messages import suggest
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import click
 from rlserve.cli import adopt, bench, check, devices, eval, export, inspect, replay, serve, train, vectors
 from rlserve.cli.output import COULD_NOT_RUN, print_error, printable
 from rlserve_runtime.errors import Error
-from rlserve_runtime.versions import READABLE_FORMATS, RELEASE
+from rlserve_runtime.format.versions import READABLE_FORMATS, RELEASE
 
 _VERSION = f"%(prog)s %(version)s (reads model format {', '.join(map(str, READABLE_FORMATS))})"
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from rlserve.cli.arguments import as_json, policy_path
 from rlserve.cli.output import print_json, printable, table
-from rlserve_runtime import reference
-from rlserve_runtime.manifest import OBSERVATION, Manifest
-from rlserve_runtime.policy import Policy, file_of, load
-from rlserve_runtime.structure import layout_of, pack
+from rlserve_runtime.acting.policy import Policy, file_of, load
+from rlserve_runtime.format import reference
+from rlserve_runtime.format.manifest import OBSERVATION, Manifest
+from rlserve_runtime.format.nesting import layout_of, pack
 
 
 @click.command("bench", context_settings={"show_default": True})

@@ -15,7 +15,7 @@ def command(as_json: bool) -> None:
     Example:
       rlserve devices
     """
-    from rlserve_runtime.gpu.discovery import package_clash, survey
+    from rlserve_runtime.engines.gpu.discovery import package_clash, survey
 
     found, clash = survey(), package_clash()
     if as_json:

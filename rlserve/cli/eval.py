@@ -10,10 +10,11 @@ import click
 from rlserve.cli.arguments import PATH, as_json, find_local_modules, policy_path, ray_address
 from rlserve.cli.logged import log_options, refuse_given, take_rewards
 from rlserve.cli.output import FOUND_A_FAULT, print_json, printable, table
-from rlserve_runtime.optional import require_extra
-from rlserve_runtime.options import Wishes, grant, wishes_of
-from rlserve_runtime.policy import file_of, load
-from rlserve_runtime.policy_file import read_policy_file
+from rlserve_runtime.acting.policy import file_of, load
+from rlserve_runtime.engines.options import requested_options, resolve
+from rlserve_runtime.format.policy_file import read_policy_file
+from rlserve_runtime.format.snapshot import RequestedOptions
+from rlserve_runtime.support.extras import require_extra
 
 if TYPE_CHECKING:
     from rlserve.logs.rewards import Rewards
@@ -47,7 +48,7 @@ def command(
       rlserve eval cartpole.onnx --episodes 100 --deterministic --video cartpole.gif
       rlserve eval next.onnx --logs decisions.jsonl --rewards rewards.csv --epsilon 0.1
     """
-    wishes = wishes_of(deterministic, temperature, epsilon, ())
+    wishes = requested_options(deterministic, temperature, epsilon, ())
     rewards, logs = take_rewards(flags), flags.pop("logs")
     if rewards:
         refuse_given(_FOR_EPISODES, "is for episodes, and --logs plays none")
@@ -56,17 +57,17 @@ def command(
         _play(path, wishes, deterministic=deterministic, as_json=as_json, **flags)
 
 
-def _estimate(path: Path, wishes: Wishes, logs: tuple[Path, ...], rewards: "Rewards", as_json: bool) -> None:
+def _estimate(path: Path, wishes: RequestedOptions, logs: tuple[Path, ...], rewards: "Rewards", as_json: bool) -> None:
     from rlserve.logs.estimates import estimate
     from rlserve.logs.joining import Counts, joined
-    from rlserve_runtime.stateless import open_for_rows
+    from rlserve_runtime.acting.batch import open_for_rows
 
-    executor, counts = open_for_rows(read_policy_file(path)), Counts()
-    knobs = grant(executor, wishes).knobs
-    found = estimate(executor, wishes, joined(logs, rewards, counts))
+    verified, counts = open_for_rows(read_policy_file(path)), Counts()
+    knobs = resolve(verified, wishes).knobs
+    found = estimate(verified, wishes, joined(logs, rewards, counts))
     found = dataclasses.replace(found, doubts=found.doubts + counts.doubts)
     if as_json:
-        head = {"policy_id": executor.manifest.id, **knobs, "supported": not found.doubts}
+        head = {"policy_id": verified.manifest.id, **knobs, "supported": not found.doubts}
         tallies = {key: dataclasses.asdict(tally) for key, tally in counts.notes.items()}
         print_json(head | dataclasses.asdict(found) | {"decisions": counts.decisions, "used": counts.used} | tallies)
     else:
@@ -87,7 +88,7 @@ def _estimate(path: Path, wishes: Wishes, logs: tuple[Path, ...], rewards: "Rewa
 
 def _play(
     path: Path,
-    wishes: Wishes,
+    wishes: RequestedOptions,
     *,
     env: str | None,
     episodes: int,

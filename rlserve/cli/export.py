@@ -5,7 +5,7 @@ import click
 from rlserve.cli.arguments import PATH
 from rlserve.cli.output import file_size, printable
 from rlserve_exporters.destination import Format
-from rlserve_runtime.policy_file import read_policy_file
+from rlserve_runtime.format.policy_file import read_policy_file
 
 
 @click.command("export")

@@ -6,22 +6,12 @@ import click
 
 from rlserve.cli.arguments import as_json, policy_path
 from rlserve.cli.output import file_size, print_json, printable, table
-from rlserve_runtime import schema
-from rlserve_runtime.executor import open_native
-from rlserve_runtime.manifest import (
-    ACTION,
-    MASK,
-    NEXT_STATE,
-    OBSERVATION,
-    PARAMS,
-    PROBS,
-    STATE,
-    Entry,
-    Manifest,
-)
-from rlserve_runtime.native import UnsupportedError
-from rlserve_runtime.policy_file import PolicyFile, read_policy_file
-from rlserve_runtime.versions import UNKNOWN_TRAINER_VERSION
+from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.engines.select import open_native
+from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, PROBS, STATE, Entry, Manifest
+from rlserve_runtime.format.policy_file import PolicyFile, read_policy_file
+from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
+from rlserve_runtime.support import schema
 
 _SHOWN = 16  # Elements of one entry that get a line each.
 _PARAMETERS = {
@@ -84,7 +74,7 @@ def _engine(file: PolicyFile) -> str:
         open_native(file, 1, verify=True, only_if_faster=True)
     except UnsupportedError as reason:
         return f"onnxruntime, not native, because {reason}"
-    from rlserve_runtime.native._core import instruction_sets
+    from rlserve_runtime.engines.native._core import instruction_sets
 
     return f"native ({instruction_sets()[0]}), which can run the whole graph"
 

@@ -29,8 +29,8 @@ def command(path: Path, logs: tuple[Path, ...], tolerance: float, as_json: bool)
       rlserve replay bandit.onnx decisions.jsonl
     """
     from rlserve.logs.replaying import replay
-    from rlserve_runtime.policy_file import read_policy_file
-    from rlserve_runtime.stateless import open_for_rows
+    from rlserve_runtime.acting.batch import open_for_rows
+    from rlserve_runtime.format.policy_file import read_policy_file
 
     found = replay(open_for_rows(read_policy_file(path)), logs, tolerance)
     if as_json:

@@ -11,10 +11,10 @@ import click
 from rlserve.cli.arguments import PATH, policy_path, ray_address
 from rlserve.cli.output import printable
 from rlserve.serving.settings import Settings
+from rlserve_runtime.engines.options import requested_options
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.noise import LIMIT
-from rlserve_runtime.optional import require_extra
-from rlserve_runtime.options import wishes_of
+from rlserve_runtime.format.noise import LIMIT
+from rlserve_runtime.support.extras import require_extra
 
 _COUNT = click.IntRange(1)
 _TOKEN = "RLSERVE_TOKEN"
@@ -69,7 +69,7 @@ def command(
     if replicas > 1 and ray is None:
         raise InputError("--replicas needs a cluster. Add --ray local, or --ray ADDRESS.")
     require_extra("serve", "rlserve serve")
-    wishes = wishes_of(deterministic, flags["temperature"], flags["epsilon"], ())
+    wishes = requested_options(deterministic, flags["temperature"], flags["epsilon"], ())
     flags |= {
         "temperature": wishes.temperature,
         "epsilon": wishes.epsilon,
@@ -86,7 +86,7 @@ def command(
         local.serve(path, settings, host, port)
         return
     from rlserve.cluster import connected
-    from rlserve_runtime.decision_log import open_log
+    from rlserve_runtime.acting.log import open_log
 
     watcher = watching.Watcher(path, settings)  # A bad file or log is refused before a cluster starts.
     if settings.log:

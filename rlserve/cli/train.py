@@ -7,8 +7,8 @@ import click
 from rlserve.cli.arguments import PATH, find_local_modules, ray_address
 from rlserve.cli.logged import log_options, refuse_given, take_rewards
 from rlserve.cli.output import printable
-from rlserve_runtime.documents import parse_toml
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.support.config_files import parse_toml
 
 
 @click.command("train")

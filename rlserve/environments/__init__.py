@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 
 from rlserve_runtime.errors import Error, InputError
-from rlserve_runtime.manifest import Manifest
-from rlserve_runtime.schema import brief
+from rlserve_runtime.format.manifest import Manifest
+from rlserve_runtime.support.messages import brief
 
 Env: TypeAlias = gym.Env[Any, Any]
 

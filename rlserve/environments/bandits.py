@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlserve.environments.tasks import StepResult
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support.arrays import Array
 
 REGRET = "regret"
 """The `info` key for the best arm's expected reward less the chosen one's. Any environment may give it."""

@@ -10,8 +10,8 @@ from rlserve.environments.masks import masked_actions
 from rlserve.environments.spaces import control_period, describe_observations
 from rlserve_runtime.compatibility.compare import against_contract
 from rlserve_runtime.compatibility.report import Finding
-from rlserve_runtime.manifest import Action, Entry, Manifest
-from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.format.manifest import Action, Entry, Manifest
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 
 
 def against_env(env: Env, manifest: Manifest) -> Iterator[Finding]:

@@ -8,9 +8,9 @@ import numpy as np
 
 from rlserve.environments import Env, blaming_env
 from rlserve.environments.spaces import describe_actions
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import Action
+from rlserve_runtime.format.manifest import Action
+from rlserve_runtime.support.arrays import Array
 
 
 def masked_actions(env: Env) -> tuple[Action, ...]:

@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlserve.environments import Env, layers
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import Action, Entry, tensor_keys
-from rlserve_runtime.schema import SchemaError
-from rlserve_runtime.structure import Path
+from rlserve_runtime.format.manifest import Action, Entry, tensor_keys
+from rlserve_runtime.format.nesting import Path
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.schema import SchemaError
 
 _MOST_OBSERVATION_BOUNDS = 1024  # Beyond this, a bound for each element would bloat the manifest.
 # Gymnasium's wrappers that take several steps for one action, and where each keeps the count.

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support.arrays import Array
 
 StepResult = tuple[Any, float, bool, bool, dict[str, Any]]
 

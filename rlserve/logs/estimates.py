@@ -14,12 +14,13 @@ import numpy as np
 
 from rlserve.logs import reading
 from rlserve.logs.reading import Line
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.acting.batch import BatchInputs, BatchRunner
+from rlserve_runtime.engines.options import Knobs, resolve
+from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.executor import Executor
-from rlserve_runtime.manifest import PROBS, Manifest
-from rlserve_runtime.options import Knobs, Wishes, grant
-from rlserve_runtime.stateless import Decider, Rows
+from rlserve_runtime.format.manifest import PROBS, Manifest
+from rlserve_runtime.format.snapshot import RequestedOptions
+from rlserve_runtime.support.arrays import Array
 
 LEAST_EFFECTIVE = 100
 """With fewer effective decisions, a normal interval is not to be trusted."""
@@ -122,9 +123,11 @@ class Moments:
             )
 
 
-def estimate(executor: Executor, wishes: Wishes, chunks: Iterable[tuple[list[Line], Array]]) -> Estimate:
+def estimate(
+    verified: VerifiedPolicy, wishes: RequestedOptions, chunks: Iterable[tuple[list[Line], Array]]
+) -> Estimate:
     """Of the policy under these knobs, with each decision's logged mask."""
-    manifest, name = executor.manifest, executor.file.name
+    manifest, name = verified.manifest, verified.file.name
     extras = tuple(PROBS + action.tensor for action in manifest.actions)
     if manifest.state:
         raise InputError(f"{name} is recurrent, and a log can judge only a one-step policy. Evaluate it with --env.")
@@ -133,7 +136,7 @@ def estimate(executor: Executor, wishes: Wishes, chunks: Iterable[tuple[list[Lin
             f"{name} has a continuous action, and does not give the density of one that it did not choose. "
             "A log can judge only discrete actions. Evaluate it with --env."
         )
-    chances = functools.partial(_chances, manifest, Decider(executor, extras), grant(executor, wishes).knobs)
+    chances = functools.partial(_chances, manifest, BatchRunner(verified, extras), resolve(verified, wishes).knobs)
     moments = Moments()
     for lines, rewards in chunks:
         new, log_probs = reading.blaming_line(lines, chances), np.array(reading.column("log_prob", lines), np.float64)
@@ -144,10 +147,12 @@ def estimate(executor: Executor, wishes: Wishes, chunks: Iterable[tuple[list[Lin
     return moments.estimate()
 
 
-def _chances(manifest: Manifest, decider: Decider, knobs: Knobs, lines: Sequence[Line]) -> Array:
+def _chances(manifest: Manifest, runner: BatchRunner, knobs: Knobs, lines: Sequence[Line]) -> Array:
     """Of each logged action, under the new policy."""
     zeros, obs = [0] * len(lines), reading.observations(manifest.observations, lines)
-    probs = decider.decide(Rows(zeros, zeros, zeros, knobs, [], obs, reading.masks(manifest.actions, lines))).extras
+    probs = runner.decide(
+        BatchInputs(zeros, zeros, zeros, knobs, [], obs, reading.masks(manifest.actions, lines))
+    ).extras
     chances = np.ones(len(lines))
     for action, taken in zip(manifest.actions, reading.actions(manifest.actions, lines), strict=True):
         columns = taken.reshape(len(lines), -1) - np.array(action.start) + action.branch_starts

@@ -15,9 +15,9 @@ import numpy as np
 from rlserve.logs.reading import Line, read_log
 from rlserve.logs.rewards import Rewards, read_rewards
 from rlserve.logs.tally import Tally
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import Error, InputError
-from rlserve_runtime.schema import brief
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.messages import brief
 
 _TABLES = """
 pragma journal_mode = off;

@@ -14,16 +14,16 @@ from typing import IO, Any, AnyStr, NamedTuple, TypeVar, cast
 import numpy as np
 
 from rlserve.logs.tally import Tally
-from rlserve_runtime import limits
-from rlserve_runtime.arrays import Array, all_finite
-from rlserve_runtime.decision_log import VERSION
+from rlserve_runtime.acting.batch import leaves, stacked_masks, stacked_observations
+from rlserve_runtime.acting.log import VERSION
+from rlserve_runtime.engines.inputs import masks_by_action
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.inputs import masks_by_action
-from rlserve_runtime.manifest import Action, Entry, State
-from rlserve_runtime.schema import brief
-from rlserve_runtime.stateless import leaves, stacked_masks, stacked_observations
-from rlserve_runtime.structure import layout_of
-from rlserve_runtime.versions import RELEASE
+from rlserve_runtime.format.manifest import Action, Entry, State
+from rlserve_runtime.format.nesting import layout_of
+from rlserve_runtime.format.versions import RELEASE
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.arrays import Array, all_finite
+from rlserve_runtime.support.messages import brief
 
 T = TypeVar("T")
 

@@ -12,14 +12,14 @@ import numpy as np
 from rlserve.logs import reading
 from rlserve.logs.reading import Line
 from rlserve.logs.tally import Tally
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.decision_log import by_row
+from rlserve_runtime.acting.batch import BatchInputs, BatchRunner, knob_column
+from rlserve_runtime.acting.log import by_row
+from rlserve_runtime.engines.inputs import checked_knob
+from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.executor import Executor
-from rlserve_runtime.inputs import checked_knob
-from rlserve_runtime.manifest import Action, Manifest
-from rlserve_runtime.noise import checked_counter, checked_id
-from rlserve_runtime.stateless import Decider, Rows, knob_column
+from rlserve_runtime.format.manifest import Action, Manifest
+from rlserve_runtime.format.noise import checked_counter, checked_id
+from rlserve_runtime.support.arrays import Array
 
 _SHOWN = 20
 
@@ -40,9 +40,9 @@ class Replay:
     torn: Tally = field(default_factory=Tally)
 
 
-def replay(executor: Executor, paths: Sequence[Path], tolerance: float) -> Replay:
-    manifest, found = executor.manifest, Replay()
-    compare = functools.partial(_differences, manifest, Decider(executor), tolerance)
+def replay(verified: VerifiedPolicy, paths: Sequence[Path], tolerance: float) -> Replay:
+    manifest, found = verified.manifest, Replay()
+    compare = functools.partial(_differences, manifest, BatchRunner(verified), tolerance)
     for chunk in reading.read_log(paths, found.torn):
         found.other_policies.update(each for each in reading.column("policy_id", chunk) if each != manifest.id)
         if own := [line for line in chunk if line.record["policy_id"] == manifest.id]:
@@ -53,14 +53,14 @@ def replay(executor: Executor, paths: Sequence[Path], tolerance: float) -> Repla
     if not found.replayed:
         others = ", ".join(map(repr, found.other_policies))
         advice = f"Its lines are from {others}: pass one of those files." if others else "It is empty."
-        raise InputError(f"The log has no decision of {executor.file.name}, which is policy {manifest.id}. {advice}")
+        raise InputError(f"The log has no decision of {verified.file.name}, which is policy {manifest.id}. {advice}")
     return found
 
 
 def _differences(
-    manifest: Manifest, decider: Decider, tolerance: float, lines: Sequence[Line]
+    manifest: Manifest, runner: BatchRunner, tolerance: float, lines: Sequence[Line]
 ) -> Iterator[dict[str, Any]]:
-    rows = Rows(
+    rows = BatchInputs(
         seeds=[checked_counter("seed", each) for each in reading.column("seed", lines)],
         ids=list(map(checked_id, reading.column("id", lines))),
         t=[checked_counter("t", each) for each in reading.column("t", lines)],
@@ -72,7 +72,7 @@ def _differences(
         obs=reading.observations(manifest.observations, lines),
         masks=reading.masks(manifest.actions, lines),
     )
-    outcome = decider.decide(rows)
+    outcome = runner.decide(rows)
     same = np.isclose(outcome.log_prob, reading.column("log_prob", lines), rtol=tolerance, atol=tolerance)
     logged = reading.actions(manifest.actions, lines)
     for action, then, now in zip(manifest.actions, logged, outcome.actions, strict=True):

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rlserve.logs.reading import lines_of, opened
-from rlserve_runtime import limits
-from rlserve_runtime.documents import encoding_of
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.schema import brief
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.config_files import encoding_of
+from rlserve_runtime.support.messages import brief
 
 _ID_COLUMNS = ("decision_id", "id")
 _DELIMITERS = ",;\t|"

@@ -27,9 +27,9 @@ from rlserve.serving.model import Model
 from rlserve.serving.refusal import Refusal
 from rlserve.serving.settings import Settings
 from rlserve.serving.watching import logger
-from rlserve_runtime.decision import decision_id
-from rlserve_runtime.decision_log import LogError, open_log
-from rlserve_runtime.schema import brief, suggest
+from rlserve_runtime.acting.log import LogError, open_log
+from rlserve_runtime.engines.decision import decision_id
+from rlserve_runtime.support.messages import brief, suggest
 
 _Headers = list[tuple[bytes, bytes]]
 _Handler = Callable[[Scope, bytes], Awaitable[tuple[bytes, _Headers]]]

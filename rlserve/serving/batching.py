@@ -9,7 +9,7 @@ from rlserve.serving.metrics import Metrics
 from rlserve.serving.model import Answers, Ask, Model
 from rlserve.serving.refusal import Refusal
 from rlserve.serving.settings import Settings
-from rlserve_runtime.decision_log import DecisionLog, LogError, by_row
+from rlserve_runtime.acting.log import DecisionLog, LogError, by_row
 
 _MOST_TURNS = 4
 

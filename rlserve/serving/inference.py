@@ -12,12 +12,12 @@ import orjson
 from rlserve.serving.batching import Batch
 from rlserve.serving.model import Ask, Model
 from rlserve.serving.refusal import Refusal
-from rlserve_runtime.arrays import Array, all_finite
-from rlserve_runtime.decision import decision_id
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, TensorType
-from rlserve_runtime.schema import brief, suggest
-from rlserve_runtime.structure import pack
-from rlserve_runtime.versions import RELEASE
+from rlserve_runtime.engines.decision import decision_id
+from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, TensorType
+from rlserve_runtime.format.nesting import pack
+from rlserve_runtime.format.versions import RELEASE
+from rlserve_runtime.support.arrays import Array, all_finite
+from rlserve_runtime.support.messages import brief, suggest
 
 SERVER = {"name": "rlserve", "version": RELEASE, "extensions": ["binary_tensor_data"]}
 DATATYPES = {

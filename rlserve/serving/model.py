@@ -12,19 +12,28 @@ from rlserve.serving import snapshots
 from rlserve.serving.refusal import Refusal
 from rlserve.serving.settings import Settings
 from rlserve.serving.snapshots import Form
-from rlserve_runtime.arrays import Array, all_finite
-from rlserve_runtime.decision_log import DecisionLog
+from rlserve_runtime.acting.batch import (
+    BatchInputs,
+    BatchOutputs,
+    BatchRunner,
+    knob_column,
+    leaves,
+    stacked_masks,
+    stacked_observations,
+)
+from rlserve_runtime.acting.log import DecisionLog
+from rlserve_runtime.engines.inputs import masks_by_action
+from rlserve_runtime.engines.options import override
+from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.executor import Executor
-from rlserve_runtime.inputs import masks_by_action
-from rlserve_runtime.noise import LIMIT, AgentId, checked_counter, checked_id
-from rlserve_runtime.options import Wishes, override
-from rlserve_runtime.schema import brief, suggest
-from rlserve_runtime.stateless import Decider, Outcome, Rows, knob_column, leaves, stacked_masks, stacked_observations
+from rlserve_runtime.format.noise import LIMIT, AgentId, checked_counter, checked_id
+from rlserve_runtime.format.snapshot import RequestedOptions
+from rlserve_runtime.support.arrays import Array, all_finite
+from rlserve_runtime.support.messages import brief, suggest
 
 LONGEST_ID = 256
 
-_NO_WISHES = Wishes()
+_NO_WISHES = RequestedOptions()
 _OWN_FIELDS = frozenset({"id", "seed", "t"})
 
 
@@ -49,25 +58,25 @@ class Ask(NamedTuple):
 
 
 class Answers(NamedTuple):
-    rows: Rows
-    outcome: Outcome
+    rows: BatchInputs
+    outcome: BatchOutputs
     snapshots: list[str]
 
 
 class Model:
     """Raises `InputError` if the policy cannot take the settings' knobs."""
 
-    def __init__(self, executor: Executor, settings: Settings) -> None:
-        self.manifest, self.types, self.document = executor.manifest, executor.types, executor.file.document
+    def __init__(self, verified: VerifiedPolicy, settings: Settings) -> None:
+        self.manifest, self.types, self.document = verified.manifest, verified.types, verified.file.document
         self.discrete = self.manifest.discrete_actions
-        self.layout, self._settings = executor.observation_layout, settings
-        self._knobs = override(executor.knobs, settings.temperature, settings.epsilon, None)
+        self.layout, self._settings = verified.observation_layout, settings
+        self._knobs = override(verified.knobs, settings.temperature, settings.epsilon, None)
         self._needs_mask = any(action.masked for action in self.discrete)
         self._shapes = tuple(self.manifest.state_shapes.items())
         self._form = self._form_for(settings.seed, _NO_WISHES)
         self._blank = bytes(self._form.size)
         self._new_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
-        self._plain, self._full = Decider(executor), Decider(executor, self.manifest.extras)
+        self._plain, self._full = BatchRunner(verified), BatchRunner(verified, self.manifest.extras)
 
     def ask(self, fields: Mapping[str, Any]) -> Ask:
         """From the fields of `POST /act`. Null is as good as absent, and so is an empty id."""
@@ -110,7 +119,7 @@ class Model:
     def decide(self, asks: Sequence[Ask], log: DecisionLog | None) -> Answers:
         """For all of them, or else it raises and nothing is logged."""
         forms, ids, t, knobs, resets, states, obs, masks, extras = zip(*asks, strict=True)
-        rows = Rows(
+        rows = BatchInputs(
             seeds=[form.header.seed for form in forms],
             ids=ids,
             t=t,
@@ -130,7 +139,7 @@ class Model:
             states = tuple(map(np.ndarray.tobytes, packed))
         return Answers(rows, outcome, list(map(snapshots.write, forms, ids, [each + 1 for each in t], states)))
 
-    def _form_for(self, seed: int, wishes: Wishes) -> Form:
+    def _form_for(self, seed: int, wishes: RequestedOptions) -> Form:
         return snapshots.form_of(self.manifest.id, self._shapes, seed, wishes)
 
     def _resumed(

@@ -15,7 +15,7 @@ from rlserve.serving.local import GRACE, announce, listening
 from rlserve.serving.settings import Settings
 from rlserve.serving.watching import Watcher, open_model
 from rlserve_runtime.errors import Error
-from rlserve_runtime.policy_file import PolicyFile
+from rlserve_runtime.format.policy_file import PolicyFile
 
 _APPLICATION = "rlserve"  # Not the file's name, in which a "#" would break Ray's ids for the replicas.
 

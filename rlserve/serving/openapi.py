@@ -9,10 +9,10 @@ import numpy as np
 from rlserve.serving import inference
 from rlserve.serving.model import LONGEST_ID, Model
 from rlserve.serving.settings import Settings
-from rlserve_runtime.manifest import MASK, OBSERVATION, Entry
-from rlserve_runtime.noise import LIMIT
-from rlserve_runtime.structure import Layout, layout_of, pack
-from rlserve_runtime.versions import RELEASE
+from rlserve_runtime.format.manifest import MASK, OBSERVATION, Entry
+from rlserve_runtime.format.nesting import Layout, layout_of, pack
+from rlserve_runtime.format.noise import LIMIT
+from rlserve_runtime.format.versions import RELEASE
 
 Schema = dict[str, Any]
 

@@ -16,11 +16,10 @@ import numpy as np
 import orjson
 
 from rlserve.serving.refusal import Refusal
-from rlserve_runtime import snapshot
 from rlserve_runtime.errors import Error
-from rlserve_runtime.noise import LIMIT, AgentId
-from rlserve_runtime.options import Wishes
-from rlserve_runtime.snapshot import Header, Snapshot, new_records
+from rlserve_runtime.format import snapshot
+from rlserve_runtime.format.noise import LIMIT, AgentId
+from rlserve_runtime.format.snapshot import Header, RequestedOptions, Snapshot, new_records
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
@@ -53,7 +52,7 @@ _known: dict[bytes, Form] = {}
 
 
 @functools.lru_cache(maxsize=_MOST_FORMS)
-def form_of(policy_id: str, shapes: Shapes, seed: int, wishes: Wishes) -> Form:
+def form_of(policy_id: str, shapes: Shapes, seed: int, wishes: RequestedOptions) -> Form:
     header = Header(kind="agent", policy_id=policy_id, seed=seed, wishes=wishes, state=dict(shapes), ids=(0,))
     state = {key: np.zeros((1, *shape), np.float32) for key, shape in shapes}
     data = snapshot.encode(Snapshot(header, new_records(1, seed, 0, wishes), state))
@@ -112,7 +111,10 @@ def _read_any(data: bytes) -> Saved:
     seed, t, *knobs = saved.records[0].tolist()
     temperature, epsilon = (None if math.isnan(knob) else knob for knob in knobs)
     form = form_of(
-        header.policy_id, tuple(header.state.items()), seed, Wishes(temperature, epsilon, header.wishes.extras)
+        header.policy_id,
+        tuple(header.state.items()),
+        seed,
+        RequestedOptions(temperature, epsilon, header.wishes.extras),
     )
     if len(_known) >= _MOST_FORMS:
         _known.clear()

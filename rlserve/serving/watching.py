@@ -5,10 +5,10 @@ from pathlib import Path
 
 from rlserve.serving.model import Model
 from rlserve.serving.settings import Settings
+from rlserve_runtime.acting.batch import open_for_rows
 from rlserve_runtime.compatibility.compare import against_policy, require_fit
 from rlserve_runtime.errors import Error
-from rlserve_runtime.policy_file import PolicyFile, read_policy_file
-from rlserve_runtime.stateless import open_for_rows
+from rlserve_runtime.format.policy_file import PolicyFile, read_policy_file
 
 logger = logging.getLogger("rlserve")
 

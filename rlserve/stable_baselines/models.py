@@ -15,11 +15,11 @@ from rlserve.stable_baselines.networks import network_of
 from rlserve_exporters import trajectory
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.torch_module import evaluating, exported
+from rlserve_runtime.acting.policy import Policy, file_of
 from rlserve_runtime.errors import InputError, InvalidModelError
-from rlserve_runtime.manifest import PARAMS, Entry
-from rlserve_runtime.policy import Policy, file_of
-from rlserve_runtime.spec import ObservationSpec, Spec, StateSpec
-from rlserve_runtime.versions import release_of
+from rlserve_runtime.format.manifest import PARAMS, Entry
+from rlserve_runtime.format.spec import ObservationSpec, Spec, StateSpec
+from rlserve_runtime.format.versions import release_of
 
 _STEPS, _ROWS = 24, 3
 

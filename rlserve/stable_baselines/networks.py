@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import Action, Defaults
-from rlserve_runtime.spec import ActionSpec
+from rlserve_runtime.format.manifest import Action, Defaults
+from rlserve_runtime.format.spec import ActionSpec
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from rlserve_runtime.acting.group import Group
+from rlserve_runtime.acting.policy import Policy, file_of
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.group import Group
-from rlserve_runtime.noise import checked_seed
-from rlserve_runtime.policy import Policy, file_of
+from rlserve_runtime.format.noise import checked_seed
 
 
 class Predictor:

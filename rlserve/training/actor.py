@@ -18,9 +18,9 @@ from rlserve_exporters.onnx_graph.assembly import policy_model
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_exporters.tf_graph.to_onnx import convert
 from rlserve_exporters.tf_graph.tracing import batched_specs, trace
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.engines.onnxruntime import OnnxRuntimeEngine
-from rlserve_runtime.manifest import MASK, TensorType
+from rlserve_runtime.engines.onnxruntime.engine import OnnxRuntimeEngine
+from rlserve_runtime.format.manifest import MASK, TensorType
+from rlserve_runtime.support.arrays import Array
 
 Act = Callable[[Mapping[str, Any]], dict[str, Array]]
 

@@ -26,7 +26,7 @@ from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import MASK
+from rlserve_runtime.format.manifest import MASK
 
 _THETA, _ROOT = f"{STATISTIC}theta", f"{STATISTIC}covariance_root"
 # 64 cells of a standard normal. They are those of a wider one, so that they reach beyond 4 standard deviations.

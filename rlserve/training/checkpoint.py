@@ -12,9 +12,9 @@ import tensorflow as tf
 from rlserve.training.checkpoint_fit import require_fit
 from rlserve.training.run_folder import files_of
 from rlserve_exporters.tf_graph.saved_model import version_variables
-from rlserve_runtime.engines.tensorflow import readable
+from rlserve_runtime.engines.tensorflow.engine import readable
 from rlserve_runtime.errors import InputError, InvalidModelError, VersionWarning
-from rlserve_runtime.versions import (
+from rlserve_runtime.format.versions import (
     TRAINER_VARIABLES,
     UNKNOWN_TRAINER_VERSION,
     VERSION_VARIABLES,

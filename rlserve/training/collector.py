@@ -15,9 +15,9 @@ from rlserve.training.config import MOST_LESSON_EPISODES
 from rlserve.training.statistics import Statistics
 from rlserve_exporters.blueprint import NOISE_MARGIN
 from rlserve_exporters.onnx_graph.sampler import DRAW
-from rlserve_runtime.arrays import Array, all_finite
 from rlserve_runtime.errors import Error
-from rlserve_runtime.manifest import ACTION, NEXT_STATE, STATE
+from rlserve_runtime.format.manifest import ACTION, NEXT_STATE, STATE
+from rlserve_runtime.support.arrays import Array, all_finite
 
 Tensors = dict[str, Array]
 

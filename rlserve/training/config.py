@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from importlib import resources
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from rlserve_runtime import limits, schema
-from rlserve_runtime.documents import plain_document, read_document
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.noise import LIMIT
-from rlserve_runtime.schema import Count, Fraction, Natural, NonNegative, Positive, Range, SchemaError
+from rlserve_runtime.format.noise import LIMIT
+from rlserve_runtime.support import limits, schema
+from rlserve_runtime.support.config_files import plain_document, read_document
+from rlserve_runtime.support.messages import suggest
+from rlserve_runtime.support.schema import Count, Fraction, Natural, NonNegative, Positive, Range, SchemaError
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 Schedule = Literal["constant", "linear", "cosine"]
@@ -201,7 +202,7 @@ NETWORK_KEYS = (
 def config_class(algorithm: object) -> type[AnyConfig]:
     by_name: dict[str, type[AnyConfig]] = {each.algorithm: each for each in get_args(AnyConfig)}
     if not isinstance(algorithm, str) or algorithm.lower() not in by_name:
-        raise InputError(f"There is no algorithm named {algorithm!r}. {schema.suggest(algorithm, by_name)}")
+        raise InputError(f"There is no algorithm named {algorithm!r}. {suggest(algorithm, by_name)}")
     return by_name[algorithm.lower()]
 
 

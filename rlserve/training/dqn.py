@@ -21,8 +21,8 @@ from rlserve.training.weights import Variables, Weights, lookup, reader
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_exporters.tf_graph.distributions import Tensor, first_maximum
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import MASK, TensorType
+from rlserve_runtime.format.manifest import MASK, TensorType
+from rlserve_runtime.support.arrays import Array
 
 
 def network(config: DQNConfig, spaces: Spaces) -> Network:

@@ -11,8 +11,8 @@ from rlserve.training.normalizer import normalize
 from rlserve.training.weights import Weights
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import OBSERVATION, Entry
-from rlserve_runtime.schema import suggest
+from rlserve_runtime.format.manifest import OBSERVATION, Entry
+from rlserve_runtime.support.messages import suggest
 
 
 def encode(

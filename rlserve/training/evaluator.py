@@ -8,8 +8,8 @@ from rlserve.training import curriculum
 from rlserve.training.actor import Actor
 from rlserve.training.config import Config
 from rlserve.training.flat_env import FlatEnv
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import ACTION, NEXT_STATE, STATE
+from rlserve_runtime.format.manifest import ACTION, NEXT_STATE, STATE
+from rlserve_runtime.support.arrays import Array
 
 
 class Evaluator:

@@ -15,12 +15,12 @@ from rlserve.environments.spaces import control_period, describe_observations
 from rlserve.training.config import BanditConfig, Config
 from rlserve.training.spaces import Spaces
 from rlserve_exporters.blueprint import Head
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.engines.inputs import write_observation
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.inputs import write_observation
-from rlserve_runtime.manifest import ACTION, MASK, OBSERVATION, Action, TensorType
-from rlserve_runtime.schema import suggest
-from rlserve_runtime.structure import layout_of, pack, unpack
+from rlserve_runtime.format.manifest import ACTION, MASK, OBSERVATION, Action, TensorType
+from rlserve_runtime.format.nesting import layout_of, pack, unpack
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.messages import suggest
 
 
 def probe(env: Env, config: Config) -> Spaces:

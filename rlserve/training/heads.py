@@ -17,7 +17,7 @@ from rlserve_exporters.tf_graph.distributions import (
     continuous_distribution,
 )
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import MASK, Action
+from rlserve_runtime.format.manifest import MASK, Action
 
 _GAIN = 0.01  # A new policy should barely prefer one action to another.
 

@@ -13,11 +13,11 @@ from rlserve.logs.reading import Line
 from rlserve.logs.rewards import Rewards
 from rlserve.logs.tally import Tally
 from rlserve.training.spaces import Spaces
-from rlserve_runtime import schema
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.manifest import OBSERVATION
-from rlserve_runtime.policy_file import read_policy_file
+from rlserve_runtime.format.manifest import OBSERVATION
+from rlserve_runtime.format.policy_file import read_policy_file
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.arrays import Array
 
 ARM, REWARD = "arm", "reward"
 

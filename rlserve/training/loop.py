@@ -21,8 +21,9 @@ from rlserve.training.run_state import RunState
 from rlserve.training.spaces import Spaces
 from rlserve.training.statistics import Statistics, remove_summaries
 from rlserve.training.vector_envs import EnvFactory, distinct, vectorize
-from rlserve_runtime import atomic, schema
+from rlserve_exporters import atomic
 from rlserve_runtime.errors import Error
+from rlserve_runtime.support import schema
 
 
 @dataclass(frozen=True)

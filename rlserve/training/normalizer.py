@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from rlserve.training.weights import STATISTIC, Shape, Variables, Weights, constant
 from rlserve_exporters.tf_graph.distributions import Tensor
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import OBSERVATION, Entry
+from rlserve_runtime.format.manifest import OBSERVATION, Entry
+from rlserve_runtime.support.arrays import Array
 
 _CLIP = 10.0  # In standard deviations.
 

@@ -14,8 +14,8 @@ from rlserve.training.collector import Rollout, as_rows
 from rlserve.training.layers import LAYER_NORM
 from rlserve.training.weights import Variables
 from rlserve_exporters.onnx_graph.sampler import DRAW
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import Action
+from rlserve_runtime.format.manifest import Action
+from rlserve_runtime.support.arrays import Array
 
 _ADAPTATION = 1.05
 _LARGEST_SCALE = 1.0

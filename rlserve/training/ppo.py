@@ -19,8 +19,8 @@ from rlserve.training.weights import Variables, Weights, create, lookup, reader
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.onnx_graph.sampler import DRAW
 from rlserve_exporters.tf_graph.distributions import Tensor
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import NEXT_STATE, OBSERVATION, STATE, State, TensorType
+from rlserve_runtime.format.manifest import NEXT_STATE, OBSERVATION, STATE, State, TensorType
+from rlserve_runtime.support.arrays import Array
 
 MEMORY = "memory"
 

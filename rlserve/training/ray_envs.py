@@ -10,7 +10,7 @@ from rlserve.cluster import gather, shares
 from rlserve.environments.bandits import REGRET
 from rlserve.training.spaces import Spaces
 from rlserve.training.vector_envs import EnvFactory, distinct, vectorize
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support.arrays import Array
 
 
 class _Worker:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlserve.training.collector import NEXT, Rollout
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support.arrays import Array
 
 
 class Replay:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support.arrays import Array
 
 
 def advantages(

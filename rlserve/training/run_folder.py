@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rlserve_runtime import atomic
+from rlserve_exporters import atomic
 from rlserve_runtime.errors import Error, InputError
-from rlserve_runtime.locks import locked
-from rlserve_runtime.schema import brief
+from rlserve_runtime.support.file_lock import locked
+from rlserve_runtime.support.messages import brief
 
 BEST = "best"
 """The subfolder that keeps the checkpoint with the highest evaluation return."""

@@ -13,9 +13,9 @@ from rlserve.training.spaces import Spaces
 from rlserve.training.stored_run import encode_run, read_run, run_checkpoint
 from rlserve.training.weights import reader
 from rlserve_exporters.tf_graph.saved_model import file_errors
-from rlserve_runtime import schema
-from rlserve_runtime.arrays import all_finite
 from rlserve_runtime.errors import Error, IncompatibleModelError
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.arrays import all_finite
 
 
 class RunState:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlserve_runtime.manifest import Action, Entry
+from rlserve_runtime.format.manifest import Action, Entry
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,11 @@ from rlserve.training.config import (
     read_settings,
 )
 from rlserve.training.spaces import Spaces
-from rlserve_runtime import atomic, schema
+from rlserve_exporters import atomic
 from rlserve_runtime.errors import IncompatibleModelError, InputError
-from rlserve_runtime.optional import prepare_tensorflow
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.extras import prepare_tensorflow
+from rlserve_runtime.support.messages import brief
 
 if TYPE_CHECKING:
     from rlserve.logs.joining import Counts
@@ -61,7 +63,7 @@ def train(
     if env is not None and not isinstance(env, str) and not callable(env):
         raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
     if ray is not None and not isinstance(ray, str):
-        raise InputError(f"ray is {schema.brief(ray)}, but must be a cluster's address or 'local'.")
+        raise InputError(f"ray is {brief(ray)}, but must be a cluster's address or 'local'.")
     place = Place.of(algorithm, run_id, Path(dir), resume, force)
     given = merged(read_settings(config), settings, {"env": env} if isinstance(env, str) else {})
     given |= {"env": None} if callable(env) else {}

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from rlserve_runtime import atomic
+from rlserve_exporters import atomic
 
 _EVENTS = "events.out.tfevents."
 

@@ -16,9 +16,9 @@ from rlserve.training.spaces import Spaces
 from rlserve.training.weights import lookup
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.tf_graph.tracing import NetworkStep
-from rlserve_runtime import schema
 from rlserve_runtime.errors import IncompatibleModelError, InputError
-from rlserve_runtime.versions import RELEASE
+from rlserve_runtime.format.versions import RELEASE
+from rlserve_runtime.support import schema
 
 TRAINER = "rlserve"
 

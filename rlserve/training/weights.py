@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from rlserve.training.compiled import compiled
 from rlserve_exporters.tf_graph.distributions import Tensor
-from rlserve_runtime import limits
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.arrays import Array
 
 Shape = tuple[int, ...]
 Init = Callable[[np.random.Generator, Shape], Array]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve_runtime import locks
-from rlserve_runtime.engines import tensorflow
+from rlserve_runtime.engines.tensorflow import engine
+from rlserve_runtime.support import file_lock
 from tests.support.cli import ROOT, python
 from tests.support.policies import stored
 
@@ -58,7 +58,7 @@ import numpy, onnxruntime
 sys.modules["fcntl"] = sys.modules["resource"] = None
 del os.fork, os.register_at_fork
 import rlserve
-from rlserve_runtime import atomic
+from rlserve_exporters import atomic
 rlserve.load(sys.argv[1], engine="onnxruntime", threads=2).agent(log=sys.argv[2] + "/log").act([1] * 4)
 atomic.write_bytes(pathlib.Path(sys.argv[2], "p"), b"new")
 """
@@ -77,7 +77,7 @@ def test_a_child_forked_while_a_thread_logs_can_log(cli, tmp_path):
 
 def test_a_saved_model_refuses_a_forked_child(monkeypatch):
     agent = rlserve.load(ROOT / "tests/frozen/0.1.0/saved").agent()
-    monkeypatch.setattr(tensorflow, "_first_user", lambda: 0)
+    monkeypatch.setattr(engine, "_first_user", lambda: 0)
     with pytest.raises(rlserve.DeviceError, match="forked"):
         agent.act([0] * 4)
 
@@ -101,7 +101,7 @@ def test_the_lock_for_windows_on_a_stand_in_for_its_c_library(tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", "win32")
         patch.setitem(sys.modules, "msvcrt", types.SimpleNamespace(locking=locking, LK_NBLCK="try", LK_UNLCK="unlock"))
-        locked = runpy.run_path(locks.__file__)["locked"]
+        locked = runpy.run_path(file_lock.__file__)["locked"]
 
     def append(data, wait):
         with (tmp_path / "log").open("a+b", buffering=0) as file, locked(file, wait=wait):

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from rlserve.training import run_folder
-from rlserve_runtime import atomic, locks
+from rlserve_exporters import atomic
+from rlserve_runtime.support import file_lock
 from tests.support.faults import as_kills_would_leave, contents, killed_at, leftovers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -103,7 +104,7 @@ def test_a_live_writers_files_are_not_swept(tmp_path, monkeypatch, has_locks):
         raise OSError(errno.ENOLCK, "No locks available")
 
     if not has_locks:
-        monkeypatch.setattr(locks, "_lock", refuse)
+        monkeypatch.setattr(file_lock, "_lock", refuse)
     with atomic.staging(tmp_path / "slow") as staging:
         (staging / "partial").write_bytes(b"slow")
         with run_folder.claimed(tmp_path):

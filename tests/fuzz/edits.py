@@ -6,8 +6,8 @@ import tomllib
 
 from google.protobuf.message import DecodeError
 
-from rlserve_runtime import onnx_proto
-from rlserve_runtime.native.lowering import OPS
+from rlserve_runtime.compiler.from_onnx.walk import OPS
+from rlserve_runtime.format import onnx_proto
 
 _NUMBERS = [0, 1, -1, 2, 3, 7, 255, 2**24 + 1, 2**31 - 1, 2**31, -(2**31), 2**53 - 1, 2**53, 2**63 - 1, -(2**63)]
 _VALUES = [

@@ -20,9 +20,9 @@ import numpy as np
 import rlserve
 from rlserve.cli import app
 from rlserve.training import config
-from rlserve_runtime import onnx_proto
-from rlserve_runtime.policy_file import MANIFEST_KEY
-from rlserve_runtime.structure import layout_of, pack
+from rlserve_runtime.format import onnx_proto
+from rlserve_runtime.format.nesting import layout_of, pack
+from rlserve_runtime.format.policy_file import MANIFEST_KEY
 from tests.support.cli import ROOT
 
 FROZEN, POLICIES = ROOT / "tests/frozen/0.1.0", ROOT / "tests/policies"
@@ -66,8 +66,8 @@ def manifest(data, folder):
 
 
 def contract(data, folder):
+    from rlserve_runtime.acting.policy import file_of
     from rlserve_runtime.compatibility.compare import against_contract, read_contract, require_fit
-    from rlserve_runtime.policy import file_of
 
     wanted = read_contract(_written(folder / "contract", data))
     findings = against_contract(wanted, file_of(_loaded(RECURRENT)).manifest)
@@ -102,13 +102,13 @@ def log(data, folder):
     from rlserve.logs.joining import Counts, joined
     from rlserve.logs.replaying import replay
     from rlserve.logs.rewards import Rewards
-    from rlserve_runtime.options import Wishes
+    from rlserve_runtime.format.snapshot import RequestedOptions
 
     paths, recurrent = [_written(folder / "log.jsonl", data)], b'"state"' in data
-    executor = _for_rows(RECURRENT if recurrent else BANDIT)
-    replay(executor, paths, 1e-4)
+    verified = _for_rows(RECURRENT if recurrent else BANDIT)
+    replay(verified, paths, 1e-4)
     if not recurrent:
-        estimate(executor, Wishes(), joined(paths, Rewards(paths=(FROZEN / "logs/rewards.csv",)), Counts()))
+        estimate(verified, RequestedOptions(), joined(paths, Rewards(paths=(FROZEN / "logs/rewards.csv",)), Counts()))
 
 
 def rewards(data, folder):
@@ -160,8 +160,8 @@ _loaded = functools.cache(rlserve.load)
 
 @functools.cache
 def _for_rows(path):
-    from rlserve_runtime.policy_file import read_policy_file
-    from rlserve_runtime.stateless import open_for_rows
+    from rlserve_runtime.acting.batch import open_for_rows
+    from rlserve_runtime.format.policy_file import read_policy_file
 
     return open_for_rows(read_policy_file(path))
 
@@ -180,7 +180,7 @@ def _sealed(data):
 
 
 def _act(policy):
-    from rlserve_runtime.policy import file_of
+    from rlserve_runtime.acting.policy import file_of
 
     described = file_of(policy).manifest
     leaves = [np.zeros(each.shape, each.dtype) for each in described.observations]

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import rlserve
-from rlserve_runtime.gpu import discovery
-from rlserve_runtime.gpu.cuda_driver import Driver
-from rlserve_runtime.gpu.webgpu import ALLOW_SOFTWARE
+from rlserve_runtime.engines.gpu import discovery
+from rlserve_runtime.engines.gpu.cuda import Driver
+from rlserve_runtime.engines.gpu.providers.webgpu import ALLOW_SOFTWARE
 from tests.gpu import stand_in
 from tests.support.cli import ROOT
 from tests.support.needs import need

@@ -11,8 +11,8 @@ import numpy as np
 import onnxruntime as ort
 
 import rlserve
-from rlserve_runtime.gpu.frame import RESET, Route
-from rlserve_runtime.policy import file_of
+from rlserve_runtime.acting.policy import file_of
+from rlserve_runtime.engines.gpu.providers.io_graph import RESET, Route
 from tests.gpu.stand_in import OnDevice, take_calls
 from tests.support.policies import every_kind, random_inputs, stored
 
@@ -39,7 +39,7 @@ def placement():
         given = {n: kind.dtype for n, kind in manifest.inputs.items() if n.startswith("obs__")}
         given |= {n: "bool" for n in manifest.inputs if n.startswith("mask__")}
         route = Route(subset=bool(manifest.state), resident=(*given.items(), (RESET, "bool")), results_stay=True)
-        policy._executor.engine.routed({}, list(manifest.outputs), route)
+        policy._verified.engine.routed({}, list(manifest.outputs), route)
     return placed
 
 
@@ -85,7 +85,7 @@ def captures():
 
 def settings():
     policies = [rlserve.load(stored("gaussian"), device="cuda", verify=False, tf32=tf32) for tf32 in (False, True)]
-    sessions = [each._executor.program((), ()).routes[Route()].session.value for each in policies]
+    sessions = [each._verified.program((), ()).routes[Route()].session.value for each in policies]
     return [session.get_provider_options()["CUDAExecutionProvider"] for session in sessions]
 
 

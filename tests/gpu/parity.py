@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import rlserve
-from rlserve_runtime import noise, snapshot
-from rlserve_runtime.policy import file_of
-from rlserve_runtime.structure import layout_of, unpack
+from rlserve_runtime.acting.policy import file_of
+from rlserve_runtime.format import noise, snapshot
+from rlserve_runtime.format.nesting import layout_of, unpack
 from tests.support.policies import random_inputs
 
 TOLERANCE = 1e-4

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from rlserve_runtime.dlpack import Borrowed, DeviceArray
-from rlserve_runtime.gpu.cuda import Cuda
+from rlserve_runtime.engines.gpu.providers.cuda import Cuda
+from rlserve_runtime.support.dlpack import Borrowed, DeviceArray
 
 SOURCE = Path(__file__).with_name("stand_in.c").read_text()
 LIBRARIES = ("libcuda.so.1", "libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13", "libcurand.so.10")

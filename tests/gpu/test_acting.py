@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlserve
-from rlserve_runtime import snapshot
-from rlserve_runtime.gpu import lane
+from rlserve_runtime.engines.gpu.providers import bound_graph
+from rlserve_runtime.format import snapshot
 from tests.support.cli import python
 from tests.support.inputs import assert_same, batch, single
 from tests.support.policies import stored
@@ -114,14 +114,16 @@ def test_results_are_the_callers(gpu):
 
 @given(st.integers(0, 10**7))
 def test_a_bucket_holds_its_rows_with_at_most_half_as_many_again(rows):
-    assert max(rows, 1) <= lane.bucket(rows) == lane.bucket(lane.bucket(rows)) <= max(1.5 * rows, 1)
+    assert (
+        max(rows, 1) <= bound_graph.bucket(rows) == bound_graph.bucket(bound_graph.bucket(rows)) <= max(1.5 * rows, 1)
+    )
 
 
 def test_captures_are_bounded_and_reused(webgpu):
     rng, policy = np.random.default_rng(0), rlserve.load(stored("recurrent"), device="webgpu")
 
     def captured():
-        (program,) = policy._executor._programs.values()
+        (program,) = policy._verified._programs.values()
         return program.exact.captured.total()
 
     for _ in range(10):
@@ -130,7 +132,7 @@ def test_captures_are_bounded_and_reused(webgpu):
     crowd = [policy.agent(1) for _ in range(10)]
     for agent in crowd:
         act_alike(agent, CPU.agent(1), rng)
-    assert captured() == 1 + lane.MOST_CAPTURED
+    assert captured() == 1 + bound_graph.MOST_CAPTURED
     group = policy.group(200, 1)
     for count in range(1, 200, 3):
         group.act(*batch(rng, count), ids=range(count))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve_runtime.dlpack import DeviceArray
-from rlserve_runtime.gpu import turns
-from rlserve_runtime.gpu.stepper import DEVICE_NOISE
+from rlserve_runtime.engines.gpu.providers import device_lock
+from rlserve_runtime.engines.gpu.providers.stepper import DEVICE_NOISE
+from rlserve_runtime.support.dlpack import DeviceArray
 from tests.gpu.parity import compare, mapped
 from tests.gpu.stand_in import OnDevice, take_calls
 from tests.support.cli import python
@@ -105,7 +105,7 @@ def test_an_empty_device_array_is_taken(cuda_on_cpu):
 def test_no_thread_touches_the_stream_out_of_turn(cuda_on_cpu):
     class Watchful(OnDevice):
         def __dlpack__(self, *, stream=None):
-            held.append(turns._lock._is_owned())
+            held.append(device_lock._lock._is_owned())
             return super().__dlpack__(stream=stream)
 
     held = []
@@ -156,7 +156,7 @@ def test_cpu_tensors_go_through_dlpack_too(library, module):
     need(importlib.util.find_spec(library), f"Install {library}.")
     code = f"""
 import numpy as np, rlserve
-from rlserve_runtime import dlpack
+from rlserve_runtime.support import dlpack
 from tests.gpu.parity import mapped
 from tests.support.policies import stored
 from tests.support.inputs import assert_same, batch

@@ -8,9 +8,11 @@ import onnxruntime as ort
 import pytest
 
 import rlserve
-from rlserve_runtime.gpu import discovery, kernels, vulkan
-from rlserve_runtime.gpu.sessions import strict_session
-from rlserve_runtime.gpu.webgpu import ALLOW_SOFTWARE, WebGpu
+from rlserve_exporters.adoption import gpu_ops
+from rlserve_runtime.engines.gpu import discovery
+from rlserve_runtime.engines.gpu.providers import vulkan
+from rlserve_runtime.engines.gpu.providers.sessions import strict_session
+from rlserve_runtime.engines.gpu.providers.webgpu import ALLOW_SOFTWARE, WebGpu
 from tests.support.cli import python
 from tests.support.graphs import with_op
 from tests.support.originals import graph
@@ -40,7 +42,7 @@ def test_an_op_without_a_kernel_is_named(webgpu, tmp_path, verify):
     path = with_op("LogSoftmax", tmp_path / "policy.onnx")
     with pytest.raises(rlserve.DeviceError, match="would leave LogSoftmax on the CPU"):
         rlserve.load(path, device="webgpu", verify=verify)
-    assert [kernels.ops_off_device(path.read_bytes(), kind) for kind in ("cuda", "webgpu")] == [[], ["LogSoftmax"]]
+    assert [gpu_ops.ops_off_device(path.read_bytes(), kind) for kind in ("cuda", "webgpu")] == [[], ["LogSoftmax"]]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,7 @@ def test_an_op_without_a_kernel_is_named(webgpu, tmp_path, verify):
 )
 def test_the_forecast_is_what_the_provider_does(webgpu, node):
     data = graph(f"g (float[B,3,4,4] x) => (float[B,3,H,W] y) {{ y = {node} }}", 18, c=(3,)).SerializeToString()
-    expected = kernels.ops_off_device(data, "webgpu")
+    expected = gpu_ops.ops_off_device(data, "webgpu")
     with pytest.raises(rlserve.DeviceError, match=f"leave {expected[0]} on") if expected else contextlib.nullcontext():
         strict_session(discovery.open_device("webgpu"), "It", data, capture=False)
 
@@ -112,8 +114,6 @@ def test_check_says_whether_a_file_runs_on_a_device(webgpu, cli, tmp_path):
 
 def test_a_saved_model_is_as_strict(exported, monkeypatch):
     import tensorflow as tf
-
-    from rlserve_runtime.engines import tensorflow
 
     if tf.config.list_logical_devices("GPU"):
         pytest.skip("This machine has a GPU.")

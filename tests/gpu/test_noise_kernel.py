@@ -8,11 +8,11 @@ import subprocess
 import numpy as np
 import pytest
 
-from rlserve_runtime import noise
+from rlserve_runtime.format import noise
 from tests.support.cli import ROOT
 from tests.support.needs import need
 
-KERNEL = ROOT / "runtime/rlserve_runtime/gpu/noise.ptx"
+KERNEL = ROOT / "runtime/rlserve_runtime/engines/gpu/providers/noise.ptx"
 ARITHMETIC = {
     "add": operator.add, "mul": operator.mul, "div": operator.floordiv, "rem": operator.mod, "shr": operator.rshift,
     "xor": operator.xor, "setp": operator.ge, "mad": lambda a, b, c: a * b + c, "mov": int, "cvt": int,

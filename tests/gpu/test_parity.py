@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlserve_runtime.gpu.lane import Lane
+from rlserve_runtime.engines.gpu.providers.bound_graph import Lane
 from tests.gpu.parity import compare
 from tests.support.cli import python
 from tests.support.graphs import assert_stored_for_gpu_tests

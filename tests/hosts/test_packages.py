@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 
-from rlserve_runtime.versions import RELEASE
+from rlserve_runtime.format.versions import RELEASE
 from tests.hosts.build import JS, build_against_the_installed_package, run
 from tests.support.cli import ROOT
 

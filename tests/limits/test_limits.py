@@ -12,9 +12,10 @@ import onnx
 import pytest
 
 import rlserve
-from rlserve_runtime import limits, onnx_proto
-from rlserve_runtime.rehearsal import rehearse
-from rlserve_runtime.schema import brief
+from rlserve_runtime.engines.onnxruntime.dry_run import dry_run
+from rlserve_runtime.format import onnx_proto
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.messages import brief
 from tests.support.cli import ROOT, python
 from tests.support.editing import edited
 from tests.support.needs import need
@@ -61,7 +62,7 @@ def test_the_rehearsal_follows_control_flow_as_onnxruntime_does():
     constants = {"axis": np.array([1]), "most": 2**63 - 1, "yes": True, "three": 3, "half": np.float32(0.5)}
     model = graph(CONTROL_FLOW, w=(4, 4), **constants)
     inputs = {"x": np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)}
-    for ours, theirs in zip(rehearse(model, inputs, ""), plain_session(model)(inputs).values(), strict=True):
+    for ours, theirs in zip(dry_run(model, inputs, ""), plain_session(model)(inputs).values(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-6, strict=True)
 
 
@@ -72,7 +73,7 @@ def test_the_rehearsal_reaches_the_end_of_a_policy(name):
     types = onnx_proto.batched_types(model.graph.input)
     inputs = {key: np.full((1, *kind.shape), 0.75).astype(kind.dtype) for key, kind in types.items()}
     expected = plain_session(onnx.load(path))(inputs).values()
-    for ours, theirs in zip(rehearse(model, inputs, name), expected, strict=True):
+    for ours, theirs in zip(dry_run(model, inputs, name), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
 
 
@@ -80,10 +81,10 @@ def test_stored_weights_do_not_count_as_computed(monkeypatch):
     monkeypatch.setattr(limits, "TENSOR", limits.Limit(100, "values", ""))
     monkeypatch.setattr(limits, "HELD", limits.Limit(150, "values", ""))
     model = graph("g (float[N, 50] x) => (float[N, 50] y) { t = Transpose (w)  y = MatMul (x, t) }", w=(50, 50))
-    assert rehearse(model, {"x": np.ones((2, 50), np.float32)}, "")[0].shape == (2, 50)
+    assert dry_run(model, {"x": np.ones((2, 50), np.float32)}, "")[0].shape == (2, 50)
     column = np.ones((3, 1), np.float32)
     with pytest.raises(rlserve.InvalidModelError, match="150 values, but the limit is 100"):
-        rehearse(graph("g (float[N, 1] x) => (float[N, 50] y) { y = Add (x, w) }", w=(50,)), {"x": column}, "")
+        dry_run(graph("g (float[N, 1] x) => (float[N, 50] y) { y = Add (x, w) }", w=(50,)), {"x": column}, "")
 
 
 @pytest.mark.parametrize(("name", "most"), [("NODES", 20), ("MANIFEST", 1000), ("MODEL", 5000)])
@@ -180,10 +181,10 @@ def test_a_batched_product_counts_as_its_multiplications(product, monkeypatch):
     model = graph(f"g (float[100, 8, 8] x) => (float[100, 8, 8] y) {{ y = {product} }}")
     inputs, operations = {"x": np.ones((100, 8, 8), np.float32)}, 100 * 8**3 + 256 * 100 * 8**2
     monkeypatch.setattr(limits, "OPERATIONS", limits.Limit(operations, "operations", ""))
-    rehearse(model, inputs, "")
+    dry_run(model, inputs, "")
     monkeypatch.setattr(limits, "OPERATIONS", limits.Limit(operations - 1, "operations", ""))
     with pytest.raises(rlserve.InvalidModelError):
-        rehearse(model, inputs, "")
+        dry_run(model, inputs, "")
 
 
 def test_a_message_can_quote_any_value():

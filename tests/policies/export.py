@@ -5,7 +5,7 @@ import tempfile
 
 import rlserve
 from benchmarks import networks
-from rlserve_runtime.optional import prepare_tensorflow
+from rlserve_runtime.support.extras import prepare_tensorflow
 from tests.support.policies import MODELS, stored
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from PIL import Image
 import rlserve
 from rlserve.cli import app
 from rlserve.training.config import build_config, config_class
-from rlserve_runtime.documents import read_document
+from rlserve_runtime.support.config_files import read_document
 from tests.support.cli import python
 from tests.support.editing import edited
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve_runtime import noise
+from rlserve_runtime.format import noise
 from tests.support import vectors as judge
 from tests.support.policies import stored
 

@@ -22,7 +22,7 @@ def engine(request, monkeypatch):
     if name == "native":
         need_extension()
     elif name == "onnxruntime":
-        monkeypatch.setitem(sys.modules, "rlserve_runtime.native.engine", None)
+        monkeypatch.setitem(sys.modules, "rlserve_runtime.engines.native.engine", None)
     return name
 
 

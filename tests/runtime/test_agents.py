@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlserve
-from rlserve_runtime.host_stepper import padded
+from rlserve_runtime.engines.host.stepper import padded
 from tests.support.cli import python
 from tests.support.inputs import assert_same, batch, pick, single
 from tests.support.plain_host import PlainHost

@@ -1,7 +1,7 @@
 import pytest
 
 import rlserve
-from rlserve_runtime.documents import read_document
+from rlserve_runtime.support.config_files import read_document
 
 TEXTS = {"a.toml": '# Ångström\nname = "é"\nshape = [4]\n', "a.json": '{"name": "é",\n"shape": [4]}\n'}
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from rlserve_runtime import noise
+from rlserve_runtime.format import noise
 from tests.support import plain_host
 
 counters = st.integers(0, 2**53 - 1)

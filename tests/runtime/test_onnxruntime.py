@@ -12,7 +12,7 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as library
 from packaging.version import Version
 
-from rlserve_runtime.engines import onnxruntime as engine
+from rlserve_runtime.engines.onnxruntime import engine as engine
 from tests.support.originals import graph
 
 

@@ -11,7 +11,7 @@ import threading
 import traceback
 from pathlib import Path
 
-from rlserve_runtime.atomic import STAGING_PREFIX
+from rlserve_exporters.atomic import STAGING_PREFIX
 
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.truncate", "ctypes.dlsym"}
 _NOBODY = 65534

@@ -1,6 +1,6 @@
 import onnx
 
-from rlserve_runtime.gpu.kernels import ops_off_device
+from rlserve_exporters.adoption.gpu_ops import ops_off_device
 from tests.support.editing import edited
 from tests.support.policies import stored
 

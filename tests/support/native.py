@@ -10,20 +10,20 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-import rlserve_runtime.native
-from rlserve_runtime import noise
-from rlserve_runtime.manifest import MASK, OBSERVATION
-from rlserve_runtime.policy_file import read_policy_file
-from rlserve_runtime.structure import layout_of, unpack
+import rlserve_runtime.engines.native
+from rlserve_runtime.format import noise
+from rlserve_runtime.format.manifest import MASK, OBSERVATION
+from rlserve_runtime.format.nesting import layout_of, unpack
+from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support.needs import need
 from tests.support.policies import random_inputs
 
 try:
-    from rlserve_runtime.native import _core, engine
+    from rlserve_runtime.engines.native import _core, engine
 except ImportError:
     _core = engine = None
 
-SOURCES = Path(rlserve_runtime.native.__file__).parent / "c"
+SOURCES = Path(rlserve_runtime.engines.native.__file__).parent / "c"
 DRIVER = Path(__file__).parents[1] / "runtime/native/driver.c"
 
 # The kernels' name, the compiler and the emulator. "16-lanes" is AVX-512's shapes with portable arithmetic.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlserve_runtime.structure import layout_of, pack
+from rlserve_runtime.format.nesting import layout_of, pack
 
 POLICIES = Path(__file__).parents[1] / "policies"
 MODELS = ("branches", "gaussian", "tanh_gaussian", "beta", "deterministic", "recurrent", "retrained")

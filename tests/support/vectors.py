@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rlserve_runtime.policy import file_of
-from rlserve_runtime.structure import layout_of, pack, unpack
+from rlserve_runtime.acting.policy import file_of
+from rlserve_runtime.format.nesting import layout_of, pack, unpack
 
 
 def group_for(policy, vectors):

@@ -8,7 +8,7 @@ import onnx
 from rlserve_exporters.adoption.probe import attribute
 from rlserve_exporters.adoption.rows import NoRule, Rows
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support.arrays import Array
 
 _Cell = Callable[[str, list[str]], list[str]]
 

@@ -12,9 +12,9 @@ from rlserve_exporters.adoption.purifying import DRAWN
 from rlserve_exporters.adoption.recovered import Recovered
 from rlserve_exporters.numpy_sampler import masked_softmax
 from rlserve_exporters.trajectory import TOLERANCE
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.spec import ActionSpec
+from rlserve_runtime.format.spec import ActionSpec
+from rlserve_runtime.support.arrays import Array
 
 _NEGLIGIBLE = 1e-5  # Trainers add about 1e-7 to a probability, to keep its logarithm finite.
 _GUMBEL = [-math.log(-math.log(u)) for u in (DRAWN, 1 - DRAWN)]

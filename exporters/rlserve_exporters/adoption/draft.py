@@ -10,9 +10,9 @@ from rlserve_exporters.adoption import choices, tracing
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
 from rlserve_exporters.adoption.recovery import recover
-from rlserve_runtime import schema
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.support import schema
 
 # The names that trainers give their weights, and what their exports usually hold. A hint, never a decision.
 _HINTS = {

@@ -10,11 +10,11 @@ from onnx import helper
 from rlserve_exporters.adoption.original import Original
 from rlserve_exporters.adoption.probe import Probe, RunError, batch_axis, runner
 from rlserve_exporters.adoption.purifying import stand_in_for_draws
-from rlserve_runtime import limits
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.engines.onnxruntime.dry_run import dry_run
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.rehearsal import rehearse
-from rlserve_runtime.spec import Spec
+from rlserve_runtime.format.spec import Spec
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.arrays import Array
 
 _Declared = Mapping[str, tuple[int | None, ...]]
 _WIRED_BATCHES = (1, *range(2, 33), 64, 128, 256)
@@ -83,7 +83,7 @@ class _Trials:
 
     def _try(self, shapes: _Declared) -> None:
         examples = _examples(self._model, shapes, self._spec)
-        rehearse(self._model, examples, self._name)
+        dry_run(self._model, examples, self._name)
         self._run(examples)
 
     def _independent(self, declared: _Declared, rows: int) -> bool:

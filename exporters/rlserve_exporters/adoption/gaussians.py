@@ -12,9 +12,9 @@ from rlserve_exporters.adoption.probe import Probe, attribute
 from rlserve_exporters.adoption.purifying import DRAWN
 from rlserve_exporters.adoption.recovered import Recovered
 from rlserve_exporters.trajectory import TOLERANCE
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.spec import ActionSpec
+from rlserve_runtime.format.spec import ActionSpec
+from rlserve_runtime.support.arrays import Array
 
 _AFFINE = ("Add", "Sub", "Mul", "Div")
 _AFTER_THE_DRAW = ("Tanh", "Clip", "Min", "Max", *_AFFINE)

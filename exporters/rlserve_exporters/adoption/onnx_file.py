@@ -11,11 +11,11 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from rlserve_exporters.adoption.original import Original
-from rlserve_runtime import limits
 from rlserve_runtime.errors import InputError, InvalidModelError
-from rlserve_runtime.graph_limits import check_graph
-from rlserve_runtime.onnx_proto import IR_VERSION, readers, stored_tensors
-from rlserve_runtime.policy_file import MANIFEST_KEY, refuse_placeholder
+from rlserve_runtime.format.onnx_checks import check_graph
+from rlserve_runtime.format.onnx_proto import IR_VERSION, readers, stored_tensors
+from rlserve_runtime.format.policy_file import MANIFEST_KEY, refuse_placeholder
+from rlserve_runtime.support import limits
 
 
 def read_onnx(data: bytes, name: str, path: Path | None = None) -> Original:

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from rlserve_exporters.adoption.probe import Probe
 from rlserve_exporters.onnx_graph.assembly import OPSET
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.onnx_proto import IR_VERSION, readers
+from rlserve_runtime.format.onnx_proto import IR_VERSION, readers
 
 
 def opset_of(probe: Probe) -> int:

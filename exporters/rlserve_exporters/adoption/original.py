@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 
 from rlserve_exporters.adoption.probe import Probe
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.policy import Policy
-from rlserve_runtime.spec import Spec
-from rlserve_runtime.versions import UNKNOWN_TRAINER_VERSION
+from rlserve_runtime.acting.policy import Policy
+from rlserve_runtime.format.spec import Spec
+from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
+from rlserve_runtime.support.arrays import Array
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
+from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
 
 E = TypeVar("E", bound=EntrySpec)
 T = TypeVar("T")

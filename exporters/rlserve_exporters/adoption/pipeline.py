@@ -9,12 +9,13 @@ from pathlib import Path
 
 import onnx
 
-from rlserve_exporters import plumbing, trajectory
+from rlserve_exporters import atomic, plumbing, trajectory
 from rlserve_exporters.adoption import opsets, tracing
 from rlserve_exporters.adoption.batching import add_batched
 from rlserve_exporters.adoption.draft import SpecNeeded, draft_spec
 from rlserve_exporters.adoption.examining import examine
 from rlserve_exporters.adoption.families import recognise
+from rlserve_exporters.adoption.gpu_ops import ops_off_device
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.overlay import overlay
 from rlserve_exporters.adoption.plan import Plan, apply_settings, make_plan
@@ -23,11 +24,10 @@ from rlserve_exporters.adoption.standard import Standard
 from rlserve_exporters.onnx_graph.assembly import OPSET, policy_model, seal
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_exporters.proof import prove
-from rlserve_runtime import atomic, reference
+from rlserve_runtime.acting.policy import load
 from rlserve_runtime.errors import InputError, InvalidModelError
-from rlserve_runtime.gpu.kernels import ops_off_device
-from rlserve_runtime.policy import load
-from rlserve_runtime.spec import Spec
+from rlserve_runtime.format import reference
+from rlserve_runtime.format.spec import Spec
 
 _HALVES = "The original computes in float16, which rounds by more than the proof allows. Export it again in float32."
 

@@ -15,8 +15,8 @@ from rlserve_exporters.adoption.recovered import Recovered
 from rlserve_exporters.adoption.recovery import recover_actions
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_runtime.errors import InputError, InvalidModelError
-from rlserve_runtime.manifest import MASK
-from rlserve_runtime.spec import Spec
+from rlserve_runtime.format.manifest import MASK
+from rlserve_runtime.format.spec import Spec
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from rlserve_exporters.onnx_graph.builder import VIEW_OPS
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.engines.onnxruntime import cpu_session, session_options
-from rlserve_runtime.onnx_proto import readers
+from rlserve_runtime.engines.onnxruntime.engine import cpu_session, session_options
+from rlserve_runtime.format.onnx_proto import readers
+from rlserve_runtime.support.arrays import Array
 
 _RAGGED_OPS = frozenset({"NonZero", "Compress", "Unique", "NonMaxSuppression", "Loop", "If", "Range"})
 

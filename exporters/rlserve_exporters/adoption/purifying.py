@@ -5,7 +5,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from rlserve_exporters.adoption.probe import Probe, attribute
-from rlserve_runtime.onnx_proto import readers, subgraphs
+from rlserve_runtime.format.onnx_proto import readers, subgraphs
 
 DRAWN = 0.7
 """What every standard normal or uniform draw becomes. It is neither 0 nor 1, so what is done to it shows."""

@@ -5,10 +5,10 @@ from pathlib import Path
 from rlserve_exporters.adoption.families import kinfer
 from rlserve_exporters.adoption.onnx_file import read_onnx
 from rlserve_exporters.adoption.original import Original
-from rlserve_runtime import limits
 from rlserve_runtime.errors import InputError, InvalidModelError
-from rlserve_runtime.optional import prepare_tensorflow
-from rlserve_runtime.policy_file import MANIFEST_ASSET, folder_size
+from rlserve_runtime.format.policy_file import MANIFEST_ASSET, folder_size
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.extras import prepare_tensorflow
 
 
 def read_original(source: Path | bytes) -> Original:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.spec import ActionSpec
+from rlserve_runtime.format.spec import ActionSpec
+from rlserve_runtime.support.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import dataclasses
 from rlserve_exporters.adoption import choices, gaussians
 from rlserve_exporters.adoption.probe import Probe
 from rlserve_exporters.adoption.recovered import Recovered
-from rlserve_runtime.spec import ActionSpec, Spec
+from rlserve_runtime.format.spec import ActionSpec, Spec
 
 
 def recover_actions(probe: Probe, spec: Spec) -> tuple[Spec, dict[int, Recovered]]:

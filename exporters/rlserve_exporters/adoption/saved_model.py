@@ -19,11 +19,11 @@ from rlserve_exporters.adoption.onnx_file import read_onnx
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.probe import Probe, RunError
 from rlserve_exporters.tf_graph.to_onnx import convert_session, quiet
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.engines.saved_model_ops import TAG, checked_meta_graph
-from rlserve_runtime.engines.tensorflow import readable
+from rlserve_runtime.engines.tensorflow.engine import readable
+from rlserve_runtime.engines.tensorflow.op_screen import TAG, checked_meta_graph
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.onnx_proto import readers
+from rlserve_runtime.format.onnx_proto import readers
+from rlserve_runtime.support.arrays import Array
 
 
 def read_saved_model(folder: Path) -> Original:

@@ -9,9 +9,9 @@ from rlserve_exporters.adoption.original import Original
 from rlserve_exporters.adoption.plan import Plan
 from rlserve_exporters.adoption.probe import RunError, runner
 from rlserve_exporters.trajectory import TOLERANCE
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.manifest import MASK
+from rlserve_runtime.format.manifest import MASK
+from rlserve_runtime.support.arrays import Array
 
 _FORBIDDING = 1e4  # A logit this large stands for a mask, and says nothing of how much the others may round.
 

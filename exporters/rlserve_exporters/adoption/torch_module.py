@@ -18,10 +18,10 @@ from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.probe import RunError
 from rlserve_exporters.adoption.standard import check_conversion
 from rlserve_exporters.onnx_graph.assembly import OPSET
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InputError, InvalidModelError
-from rlserve_runtime.manifest import OBSERVATION, STATE
-from rlserve_runtime.spec import Spec
+from rlserve_runtime.format.manifest import OBSERVATION, STATE
+from rlserve_runtime.format.spec import Spec
+from rlserve_runtime.support.arrays import Array
 
 Step = Callable[[dict[str, Any]], dict[str, Any]]
 """From a module's input tensors by name to its outputs."""

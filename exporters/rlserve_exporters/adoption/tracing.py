@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 
 from rlserve_exporters.adoption.probe import Probe
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.spec import StateSpec
+from rlserve_runtime.format.spec import StateSpec
+from rlserve_runtime.support.arrays import Array
 
 _RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 _MOVING_OPS = ("Concat", "Slice", "Split", "Gather", "Transpose")

@@ -10,13 +10,13 @@ from onnx import helper, numpy_helper
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.onnx_graph.builder import VIEW_OPS, GraphBuilder
 from rlserve_exporters.onnx_graph.sampler import add_sampler
-from rlserve_runtime import checksum
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.manifest import Manifest, TensorType
-from rlserve_runtime.onnx_proto import IR_VERSION, drop_dead_nodes, readers
-from rlserve_runtime.policy_file import MANIFEST_KEY, PRODUCER
-from rlserve_runtime.pruning import SHORTCUTS_KEY, encode_shortcuts
-from rlserve_runtime.versions import version_values
+from rlserve_runtime.format import checksum
+from rlserve_runtime.format.manifest import Manifest, TensorType
+from rlserve_runtime.format.onnx_proto import IR_VERSION, drop_dead_nodes, readers
+from rlserve_runtime.format.policy_file import MANIFEST_KEY, PRODUCER
+from rlserve_runtime.format.shortcuts import SHORTCUTS_KEY, encode_shortcuts
+from rlserve_runtime.format.versions import version_values
 
 OPSET = 18
 

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from rlserve_runtime.pruning import Shortcut
+from rlserve_runtime.format.shortcuts import Shortcut
 
 VIEW_OPS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 """They keep their first input's elements, in order."""

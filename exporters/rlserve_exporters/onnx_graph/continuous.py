@@ -8,7 +8,7 @@ import numpy as np
 from rlserve_exporters.blueprint import BETA_COLDEST, BETA_MARGIN, GAMMA_TRIES, Head
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_exporters.onnx_graph.knobs import PLAIN, Temperature
-from rlserve_runtime.arrays import Array
+from rlserve_runtime.support.arrays import Array
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_exporters.onnx_graph.knobs import COLD, NO_EPSILON, PLAIN, Temperature
-from rlserve_runtime.manifest import MASK, Action
+from rlserve_runtime.format.manifest import MASK, Action
 
 _FORBIDDEN = np.finfo(np.float32).min  # Not -inf, which some devices do not keep.
 

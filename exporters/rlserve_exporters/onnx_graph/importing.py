@@ -10,7 +10,7 @@ import onnx
 
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.onnx_proto import readers, subgraphs
+from rlserve_runtime.format.onnx_proto import readers, subgraphs
 
 # tf2onnx passes these through unconverted, although ONNX can express them.
 _REWRITES: dict[str, Callable[[GraphBuilder, str], str]] = {

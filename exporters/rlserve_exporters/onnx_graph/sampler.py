@@ -11,7 +11,7 @@ import numpy as np
 from rlserve_exporters.blueprint import NOISE_MARGIN, Head
 from rlserve_exporters.onnx_graph import continuous, discrete
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
-from rlserve_runtime.manifest import ACTION, NEXT_STATE, PARAMS, PROBS
+from rlserve_runtime.format.manifest import ACTION, NEXT_STATE, PARAMS, PROBS
 
 DRAW = "draw__"
 """Prefix of what a head drew, `[B, n]` in its distribution's own space. Trainers learn from these."""

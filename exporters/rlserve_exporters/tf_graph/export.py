@@ -6,15 +6,15 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from rlserve_exporters import trajectory
+from rlserve_exporters import atomic, trajectory
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.destination import Format
 from rlserve_exporters.proof import prove
 from rlserve_exporters.tf_graph import tracing
 from rlserve_exporters.tf_graph.saved_model import write_saved_model
-from rlserve_runtime import atomic, reference
-from rlserve_runtime.arrays import Array
 from rlserve_runtime.errors import InvalidModelError
+from rlserve_runtime.format import reference
+from rlserve_runtime.support.arrays import Array
 
 
 def export_network(step: tracing.NetworkStep, blueprint: Blueprint, out: Path, format: Format) -> None:

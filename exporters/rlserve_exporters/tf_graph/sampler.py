@@ -8,7 +8,7 @@ import tensorflow as tf
 from rlserve_exporters.blueprint import NOISE_MARGIN, Head
 from rlserve_exporters.tf_graph import distributions
 from rlserve_exporters.tf_graph.distributions import Categorical, Tensor
-from rlserve_runtime.manifest import ACTION, MASK, NEXT_STATE, PARAMS, PROBS
+from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, PARAMS, PROBS
 
 
 def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:

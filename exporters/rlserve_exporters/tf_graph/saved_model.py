@@ -12,11 +12,11 @@ import tensorflow as tf
 
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_exporters.tf_graph.tracing import Traced, variables_of
-from rlserve_runtime import checksum
 from rlserve_runtime.errors import Error, InvalidModelError
-from rlserve_runtime.manifest import Manifest
-from rlserve_runtime.policy_file import MANIFEST_ASSET
-from rlserve_runtime.versions import version_values
+from rlserve_runtime.format import checksum
+from rlserve_runtime.format.manifest import Manifest
+from rlserve_runtime.format.policy_file import MANIFEST_ASSET
+from rlserve_runtime.format.versions import version_values
 
 
 def version_variables(trainer_version: str) -> dict[str, Tensor]:

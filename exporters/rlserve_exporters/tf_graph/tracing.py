@@ -10,7 +10,7 @@ from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_exporters.tf_graph.sampler import sample
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.manifest import TensorType
+from rlserve_runtime.format.manifest import TensorType
 
 NetworkStep = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 """One batched step of a network, with the names that `Blueprint` describes."""

@@ -13,8 +13,8 @@ from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_exporters.tf_graph.tracing import NetworkStep, batched_specs
 from rlserve_runtime.errors import Error, InputError, InvalidModelError
-from rlserve_runtime.manifest import OBSERVATION, STATE, TensorType
-from rlserve_runtime.spec import Spec
+from rlserve_runtime.format.manifest import OBSERVATION, STATE, TensorType
+from rlserve_runtime.format.spec import Spec
 
 _OPS = plumbing.ArrayOps(
     {

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rlserve_runtime import schema
 from rlserve_runtime.compatibility.entries import compare_entries, same_number
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError
-from rlserve_runtime.manifest import Entry, Manifest
-from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec, SpecSource, read_spec
+from rlserve_runtime.format.manifest import Entry, Manifest
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec, SpecSource, read_spec
+from rlserve_runtime.support import schema
 
 
 def is_contract(source: object) -> bool:

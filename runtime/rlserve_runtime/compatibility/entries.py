@@ -6,8 +6,8 @@ from typing import Any
 
 from rlserve_runtime.compatibility.report import Finding, found
 from rlserve_runtime.compatibility.rules import Rule
-from rlserve_runtime.manifest import Action, Entry
-from rlserve_runtime.spec import ActionSpec, EntrySpec
+from rlserve_runtime.format.manifest import Action, Entry
+from rlserve_runtime.format.spec import ActionSpec, EntrySpec
 
 _POSITIONS_NAMED = 6
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlserve_runtime import schema
 from rlserve_runtime.compatibility.rules import Level, Rule
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.messages import suggest
 
 _LEVELS = ("breaking", "warning", "note")
 _LONGEST_VALUE = 200
@@ -93,7 +94,7 @@ def checked_waivers(waivers: Mapping[str, str] | None) -> dict[str, str]:
     for given, reason in (waivers or {}).items():
         name = str(given).strip().upper().replace("-", "_")
         if name not in Rule.__members__:
-            raise InputError(f"There is no rule {given!r} to waive. {schema.suggest(name, Rule.__members__)}")
+            raise InputError(f"There is no rule {given!r} to waive. {suggest(name, Rule.__members__)}")
         if not Rule[name].waivable:
             raise InputError(f"{name} cannot be waived: such a file cannot be used at all. {Rule[name].fix}")
         if not isinstance(reason, str) or not reason.strip():

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import TensorType
+from rlserve_runtime.format.manifest import TensorType
+from rlserve_runtime.support.arrays import Array
 
 
 class Program(Protocol):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rlserve
-from rlserve_runtime import spec
+from rlserve_runtime.format import spec
 from tests.support.originals import shared
 from tests.test_docs import ADOPTION_PAGES, blocks, text_of
 

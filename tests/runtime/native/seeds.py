@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from rlserve_runtime.native.engine import NativeEngine
+from rlserve_runtime.engines.native.engine import NativeEngine
 from tests.support.random_graphs import random_graph
 
 if __name__ == "__main__":

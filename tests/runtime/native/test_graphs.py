@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
-from rlserve_runtime.native import UnsupportedError
+from rlserve_runtime.compiler import UnsupportedError
 from tests.support.cli import ROOT
 from tests.support.native import BUILDS, HERE, assert_agree, need_extension, on_native, on_onnxruntime
 from tests.support.random_graphs import Tensor, model_of, ops_in, random_graph
@@ -37,7 +37,7 @@ def test_random_graphs_agree_with_onnxruntime(build):
 
 def test_the_random_graphs_use_every_op():
     need_extension()
-    from rlserve_runtime.native.lowering import CONTROL_OPS, OPS
+    from rlserve_runtime.compiler.from_onnx.walk import CONTROL_OPS, OPS
 
     used = set().union(*(ops_in(case(seed)[0]) for seed in SEEDS))
     assert (OPS.keys() | CONTROL_OPS) - used == {"RMSNormalization"}  # Which needs a later opset; see below.
@@ -140,7 +140,7 @@ def test_a_loop_without_end_is_given_up():
 
 def test_the_manual_lists_the_ops():
     need_extension()
-    from rlserve_runtime.native.lowering import CONTROL_OPS, OPS
+    from rlserve_runtime.compiler.from_onnx.walk import CONTROL_OPS, OPS
 
     section = (ROOT / "docs/native.md").read_text(encoding="utf-8").split("## Ops")[1].split("##")[0]
     assert set(re.findall(r"`(\w+)`", section)) == OPS.keys() | CONTROL_OPS

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlserve_runtime import onnx_proto
-from rlserve_runtime.native import UnsupportedError
-from rlserve_runtime.policy_file import read_policy_file
+from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.format import onnx_proto
+from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support.native import HERE, _core, engine, need_extension
 from tests.support.policies import stored
 
@@ -102,11 +102,11 @@ def test_biases_and_activations_are_fused_into_dense_steps():
 @settings(max_examples=150)
 @given(st.data())
 def test_a_damaged_graph_is_lowered_or_refused_with_a_reason(data):
-    from rlserve_runtime.native import lowering
+    from rlserve_runtime.compiler.from_onnx import walk
 
     model = onnx_proto.Model.FromString(stored("recurrent").read_bytes())
     node = data.draw(st.sampled_from(range(len(model.graph.node))).map(model.graph.node.__getitem__))
-    node.op_type = data.draw(st.sampled_from([node.op_type, *sorted(lowering.OPS), "Loop", "If", "Scan"]))
+    node.op_type = data.draw(st.sampled_from([node.op_type, *sorted(walk.OPS), "Loop", "If", "Scan"]))
     names = ["", *(tensor.name for tensor in model.graph.initializer), *node.input]
     node.input[:] = data.draw(st.lists(st.sampled_from(names), max_size=4) | st.just(list(node.input)))
     opened = engine.NativeEngine(model.SerializeToString(), 1, read_policy_file(stored("recurrent")).manifest)

@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 import rlserve
-from rlserve_runtime.policy_file import read_policy_file
+from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support import editing
 from tests.support.inputs import first_row
 from tests.support.native import BUILDS, assert_agree, need_extension, on_both
@@ -233,22 +233,22 @@ def test_auto_leaves_a_convolution_to_onnxruntime_and_native_refuses_it(cli):
 
 
 def test_auto_leaves_to_onnxruntime_what_it_does_faster(cli, monkeypatch):
-    monkeypatch.setattr("rlserve_runtime.native.plan._MOST_WEIGHTS", 1000)
+    monkeypatch.setattr("rlserve_runtime.compiler.targets.bytecode._MOST_WEIGHTS", 1000)
     assert [rlserve.load(SMALL, engine=engine).engine for engine in ("auto", "native")] == ["onnxruntime", "native"]
     assert "because its weights are too many" in cli("inspect", SMALL).out
 
 
 def test_a_native_engine_that_fails_the_replay_is_not_used(monkeypatch):
-    from rlserve_runtime.native import lowering
+    from rlserve_runtime.compiler.from_onnx import walk
 
-    monkeypatch.setitem(lowering.OPS, "Tanh", lowering.OPS["Sigmoid"])
+    monkeypatch.setitem(walk.OPS, "Tanh", walk.OPS["Sigmoid"])
     assert rlserve.load(SMALL).engine == "onnxruntime"
     with pytest.raises(rlserve.InvalidModelError, match="does not act as its source did on native"):
         rlserve.load(SMALL, engine="native")
 
 
 def test_without_the_extension_native_says_how_to_get_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "rlserve_runtime.native.engine", None)
+    monkeypatch.setitem(sys.modules, "rlserve_runtime.engines.native.engine", None)
     with pytest.raises(rlserve.DeviceError, match="without its C extension, which needs gcc or clang"):
         rlserve.load(SMALL, engine="native")
 

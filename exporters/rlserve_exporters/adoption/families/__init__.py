@@ -4,7 +4,7 @@ from rlserve_exporters.adoption import tracing
 from rlserve_exporters.adoption.families import mjlab, mlagents, playground, rsl_rl
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
-from rlserve_runtime.spec import Spec
+from rlserve_runtime.format.spec import Spec
 
 
 def recognise(probe: Probe) -> Family:

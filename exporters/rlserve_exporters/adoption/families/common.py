@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rlserve_runtime.spec import ObservationSpec
+from rlserve_runtime.format.spec import ObservationSpec
 
 
 def observations_of(sources: Sequence[str], names: Sequence[str] | None = None) -> tuple[ObservationSpec, ...]:

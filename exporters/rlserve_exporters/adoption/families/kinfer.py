@@ -12,10 +12,10 @@ from rlserve_exporters.adoption.families.common import observations_of
 from rlserve_exporters.adoption.onnx_file import read_onnx
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.probe import Probe, runner
-from rlserve_runtime import limits
+from rlserve_runtime.engines.onnxruntime.dry_run import dry_run
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.rehearsal import rehearse
-from rlserve_runtime.spec import ActionSpec, Spec, StateSpec
+from rlserve_runtime.format.spec import ActionSpec, Spec, StateSpec
+from rlserve_runtime.support import limits
 
 GZIP = b"\x1f\x8b"
 _MEMBERS = ("init_fn.onnx", "step_fn.onnx", "metadata.json")
@@ -38,7 +38,7 @@ def read_archive(data: bytes, name: str, path: Path | None) -> Original:
     def family(probe: Probe) -> Family:
         if "carry" not in probe.examples or len(probe.outputs) != 2:
             raise InvalidModelError(f"The step in {name} must take `carry`, and give joint targets and the next carry.")
-        rehearse(start, {}, f"{_MEMBERS[0]} in {name}")
+        dry_run(start, {}, f"{_MEMBERS[0]} in {name}")
         (initial,) = runner(start, [start.graph.output[0].name])({}).values()
         targets, carry = probe.outputs
         labels = joints if len(joints) == probe.row_size(targets) else None

@@ -7,8 +7,8 @@ from rlserve_exporters.adoption.families.common import observations_of
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.errors import IncompatibleModelError, InvalidModelError
-from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec, StateSpec
-from rlserve_runtime.versions import TRAINER_VARIABLES
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec, StateSpec
+from rlserve_runtime.format.versions import TRAINER_VARIABLES
 
 _FORMATS = (2, 3)
 _NOT_OBSERVATIONS = ("action_masks", "recurrent_in", "epsilon", "sequence_length", "batch_size", "prev_action")

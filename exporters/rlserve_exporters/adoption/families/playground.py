@@ -4,8 +4,8 @@ import numpy as np
 
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
-from rlserve_runtime.manifest import Defaults
-from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.format.manifest import Defaults
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 
 _CONVERTERS = ("tf2onnx", "jax2onnx")
 _LEAST_STDDEV = np.float32(0.001)

@@ -4,7 +4,7 @@ from rlserve_exporters.adoption import tracing
 from rlserve_exporters.adoption.families.common import observations_of
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
-from rlserve_runtime.spec import ActionSpec, Spec
+from rlserve_runtime.format.spec import ActionSpec, Spec
 
 _SIGNATURES = [
     ({"obs"}, {"actions"}),

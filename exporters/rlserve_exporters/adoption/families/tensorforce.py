@@ -5,10 +5,10 @@ from onnx import numpy_helper
 
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
-from rlserve_runtime.arrays import Array
-from rlserve_runtime.manifest import Defaults
-from rlserve_runtime.onnx_proto import readers, subgraphs
-from rlserve_runtime.spec import ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.format.manifest import Defaults
+from rlserve_runtime.format.onnx_proto import readers, subgraphs
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.support.arrays import Array
 
 _SPAN = 4  # Its `linear_normalization` maps an observation's bounds to ±2.
 

@@ -1,0 +1,152 @@
+"""Writes that either finish or leave the destination as it was.
+
+A writer works in a staging folder, and holds the lock on a file beside it, which is made first and removed last.
+So a lock that is free marks what a killed writer left, and the next one in that place clears it away.
+"""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlserve_runtime.errors import Error
+from rlserve_runtime.support.file_lock import locked
+
+STAGING_PREFIX = ".rlserve-partial-"
+
+_SET_ASIDE = "set-aside"
+_IN_USE = (5, 32)  # What Windows answers when a file that is to be moved or replaced is open.
+_WAITS = (0.01, 0.05, 0.2, 0.5, 1.0)
+
+
+@contextlib.contextmanager
+def writing(destination: Path) -> Iterator[None]:
+    """Turns the system's refusal into our own error."""
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"Cannot write {destination}: {error.strerror or error}. Check the folder's permissions and free space."
+        ) from error
+
+
+@contextlib.contextmanager
+def staging(destination: Path) -> Iterator[Path]:
+    """A scratch folder beside `destination`, so on its file system, which is removed afterwards."""
+    with writing(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with _staging_in(destination.parent) as folder:
+            yield folder
+
+
+def probe(folder: Path) -> None:
+    """Raises the system's error unless the folder can be written to, or made."""
+    with _staging_in(next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())):
+        pass
+
+
+def commit(staged: Path, destination: Path) -> None:
+    """Flushes a finished file or folder to disk, and moves it from its staging folder into place."""
+    for path in [*(staged.rglob("*") if staged.is_dir() else ()), staged]:
+        _flush(path)
+    if not (staged.is_dir() and destination.is_dir()):
+        _move(staged, destination)
+    elif not _exchange(staged, destination):  # No plain rename replaces a folder.
+        aside = staged.parent / _SET_ASIDE
+        aside.mkdir()
+        _move(destination, aside / destination.name)
+        _move(staged, destination)
+    _flush(destination.parent)
+
+
+def write_bytes(destination: Path, data: bytes) -> None:
+    with staging(destination) as folder:
+        (folder / "partial").write_bytes(data)
+        commit(folder / "partial", destination)
+
+
+def sweep(folder: Path) -> None:
+    """Clears what killed writers left in a folder. What a live one is writing stays."""
+    for lock in list(folder.glob(f"{STAGING_PREFIX}*.lock")):
+        with contextlib.suppress(OSError):  # Its writer lives, or has just finished, or is another user.
+            with lock.open("r+b", buffering=0) as file, locked(file, wait=False) as held:
+                if not held or _is_foreign(lock.with_suffix("")):
+                    continue
+                _clear(lock.with_suffix(""))
+            _retire(lock)
+
+
+@contextlib.contextmanager
+def _staging_in(parent: Path) -> Iterator[Path]:
+    sweep(parent)
+    folder = parent / (STAGING_PREFIX + os.urandom(6).hex())
+    lock = folder.with_suffix(".lock")
+    try:
+        with lock.open("xb", buffering=0) as file, locked(file, wait=True):
+            try:
+                folder.mkdir()
+                yield folder
+            finally:
+                _clear(folder)
+    finally:
+        _retire(lock)
+
+
+def _is_foreign(folder: Path) -> bool:
+    """In a shared place, what looks like a leftover could be made to lead a sweep to other files."""
+    if folder.is_symlink() or (folder / _SET_ASIDE).is_symlink():
+        return True
+    return sys.platform != "win32" and folder.exists() and folder.lstat().st_uid != os.geteuid()
+
+
+def _clear(folder: Path) -> None:
+    """Removes a staging folder, having put back what was set aside for a replacement that never came."""
+    with contextlib.suppress(OSError):  # Then it stays, for a later sweep.
+        for old in list((folder / _SET_ASIDE).glob("*")):
+            if not (folder.parent / old.name).exists():
+                _move(old, folder.parent / old.name)
+            else:
+                _move(old, folder / "replaced")  # Half removed, it must not be put back.
+        shutil.rmtree(folder)
+
+
+def _retire(lock: Path) -> None:
+    with contextlib.suppress(OSError):
+        if not lock.with_suffix("").exists():
+            lock.unlink()
+
+
+def _flush(path: Path) -> None:
+    if path.is_file():
+        with path.open("rb+") as file:  # Windows flushes only what is open for writing.
+            os.fsync(file.fileno())
+        return
+    with contextlib.suppress(OSError):  # Windows opens no folder, and some file systems flush none.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _move(source: Path, destination: Path) -> None:
+    """On Windows, it waits a little for a reader to finish, such as a server or a virus scanner."""
+    for seconds in (*_WAITS, None):
+        try:
+            source.replace(destination)
+            return
+        except OSError as error:
+            if seconds is None or getattr(error, "winerror", None) not in _IN_USE:
+                raise
+            time.sleep(seconds)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swaps two folders in one step, if the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    at_fdcwd, rename_exchange = -100, 2
+    return bool(rename and rename(at_fdcwd, os.fsencode(one), at_fdcwd, os.fsencode(other), rename_exchange) == 0)

@@ -1,0 +1,1 @@
+"""What an application holds: a policy, and its agents and groups."""

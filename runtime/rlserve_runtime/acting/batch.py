@@ -1,0 +1,115 @@
+"""Decisions whose every input is given, for a server and a log, which keep no agents."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.engines.host.noise_blocks import Lookahead
+from rlserve_runtime.engines.host.stepper import HostStepper
+from rlserve_runtime.engines.inputs import write_mask, write_observation
+from rlserve_runtime.engines.options import Knobs, resolve
+from rlserve_runtime.engines.select import open_verified
+from rlserve_runtime.engines.verified import VerifiedPolicy
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.manifest import Action, Entry
+from rlserve_runtime.format.nesting import pack, unpack
+from rlserve_runtime.format.noise import AgentId, agent_keys
+from rlserve_runtime.format.policy_file import PolicyFile
+from rlserve_runtime.format.snapshot import RequestedOptions
+from rlserve_runtime.support.arrays import Array
+
+
+@dataclass(frozen=True)
+class BatchInputs:
+    """All that some decisions depend on, with a row for each. Unlike a group's, ids may repeat.
+
+    Attributes:
+        knobs: For each knob that the graph takes: one number, or one for each row.
+        state: `[rows, ...]` for each of the manifest's state entries, after any reset.
+        obs: `[rows, ...]` for each of its observations.
+        masks: `[rows, choices]` by action name, for the actions that have one.
+    """
+
+    seeds: Sequence[int]
+    ids: Sequence[AgentId]
+    t: Sequence[int]
+    knobs: Knobs
+    state: Sequence[Array]
+    obs: Sequence[Array]
+    masks: Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class BatchOutputs:
+    """What was decided for `BatchInputs`, with the actions and the next state in the manifest's order."""
+
+    actions: Sequence[Array]
+    log_prob: Array
+    next_state: Sequence[Array]
+    extras: Mapping[str, Array]
+
+
+def open_for_rows(file: PolicyFile, threads: int = 1) -> VerifiedPolicy:
+    """On the engine of the file's own format, which takes a batch's noise and state from its caller."""
+    engine = "tensorflow" if isinstance(file.content, Path) else "onnxruntime"
+    return open_verified(file, device="cpu", engine=engine, threads=threads, verify=True)
+
+
+class BatchRunner:
+    """Decides for `BatchInputs` with buffers that it keeps. It belongs to one thread at a time."""
+
+    def __init__(self, verified: VerifiedPolicy, extras: tuple[str, ...] = ()) -> None:
+        self._verified, self._options = verified, resolve(verified, RequestedOptions(extras=extras))
+        self._stepper = HostStepper(verified, self._options, 1)
+
+    def decide(self, rows: BatchInputs) -> BatchOutputs:
+        verified, count = self._verified, len(rows.ids)
+        if count > self._stepper.capacity:
+            self._stepper = HostStepper(verified, self._options, max(count, 2 * self._stepper.capacity))
+        stepper, keys = self._stepper, agent_keys(np.array(rows.seeds, np.uint64), rows.ids)
+        ahead = Lookahead(keys, np.array(rows.t, np.int64), verified.manifest.noise)
+        ahead.refill()
+        stepper.write_state(slice(count), rows.state)
+        obs = pack(verified.observation_layout, rows.obs)
+        action, log_prob, extras = stepper.step(obs, rows.masks or None, rows.knobs, rows.ids, ahead)
+        next_state = [state.copy() for state in stepper.read_state(slice(count))]
+        return BatchOutputs(leaves(verified.action_layout, action, "action"), log_prob, next_state, extras)
+
+
+def leaves(layout: Any, value: Any, place: str) -> list[Any]:
+    """A value in the environment's structure, as a list in the manifest's order."""
+    return [value] if layout == 0 else [leaf for _, leaf in sorted(unpack(layout, value, place), key=lambda x: x[0])]
+
+
+def stacked_observations(entry: Entry, values: Sequence[Any]) -> Array:
+    """One observation from each row, as the graph takes them. An error speaks of the first bad one alone."""
+    return _stacked(write_observation, entry, values, np.empty((len(values), *entry.shape), entry.tensor_type.dtype))
+
+
+def stacked_masks(action: Action, values: Sequence[Any]) -> Array:
+    """As `stacked_observations`. None allows every choice."""
+    everything = [1] * action.choices
+    given = [everything if value is None else value for value in values]
+    return _stacked(write_mask, action, given, np.empty((len(values), action.choices), np.bool_))
+
+
+def knob_column(values: Sequence[float]) -> float | Array:
+    """One number where all rows agree, which lets the runtime prune the graph."""
+    return values[0] if len(set(values)) == 1 else np.array(values)
+
+
+def _stacked(write: Any, entry: Entry, values: Sequence[Any], out: Array) -> Array:
+    try:
+        write(entry, values, out, range(len(values)))
+    except InputError:
+        for row, value in enumerate(values):
+            try:
+                write(entry, value, out[row, ...], (row,))
+            except InputError as error:
+                raise InputError(
+                    str(error).replace(f" in row 0 (agent {row})", "").partition(" An agent")[0], [row]
+                ) from None
+    return out

@@ -1,0 +1,143 @@
+"""Writes the decision log, which docs/log.md lays out."""
+
+import base64
+import contextlib
+import datetime
+import functools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from rlserve_runtime.acting.batch import BatchInputs, BatchOutputs
+from rlserve_runtime.engines.decision import decision_id
+from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.format.manifest import Entry, Manifest
+from rlserve_runtime.format.nesting import layout_of, pack
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.file_lock import locked
+from rlserve_runtime.support.messages import brief
+
+VERSION = 1
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class LogError(Error):
+    """The log cannot be written, so the decision was not given."""
+
+
+class DecisionLog:
+    """Appends each call's lines, all or none. Threads and local processes may share the file.
+
+    The file is opened and locked for every write. So nothing waits in a buffer for a kill to lose, there is nothing
+    to close or for a forked child to inherit, and a file that was rotated away is simply started again.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._end = (0, 0)  # The file's inode and size after the last write.
+        self._described: set[str] = set()  # The policies whose spaces the file has.
+
+    def probe(self) -> None:
+        with self._opened():
+            pass
+
+    def write(self, manifest: Manifest, rows: BatchInputs, resets: Sequence[bool], outcome: BatchOutputs) -> None:
+        records = _records(manifest, rows, resets, outcome)
+        if not records:
+            return
+        lines = [_encode(record).encode() for record in records]
+        with self._opened() as file, locked(file, wait=True) as alone:
+            found = os.fstat(file.fileno())
+            torn = False
+            if (found.st_ino, found.st_size) != self._end:
+                if found.st_ino != self._end[0] or found.st_size < self._end[1]:
+                    self._described.clear()
+                if found.st_size:  # A writer that was killed may have left half a line.
+                    file.seek(-1, os.SEEK_END)
+                    torn = file.read(1) != b"\n"
+            if manifest.id not in self._described:
+                lines[0] = _encode(records[0] | {"spaces": _spaces(manifest)}).encode()
+            data = memoryview(b"\n".join([*[b""] * torn, *lines, b""]))
+            end = (found.st_ino, found.st_size + len(data))
+            try:
+                while data:
+                    data = data[file.write(data) :]
+            except BaseException:
+                if alone:  # Left there, these decisions would take the rewards of those that are made in their place.
+                    with contextlib.suppress(OSError):
+                        file.truncate(found.st_size)
+                raise
+            self._end = end
+            self._described.add(manifest.id)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
+        try:
+            with self._path.open("a+b", buffering=0) as file:
+                yield file
+        except OSError as error:
+            raise LogError(
+                f"Cannot write the log {self._path}: {error.strerror or error}. "
+                "Check its folder, its permissions and the free space."
+            ) from error
+
+
+def open_log(path: str | os.PathLike[str]) -> DecisionLog:
+    """The process's one writer for that file, once the file is seen to be writable."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"log is {brief(path)}, but must be the path of a file, such as 'decisions.jsonl'.")
+    log = _writer(Path(path).absolute())
+    log.probe()
+    return log
+
+
+_writer = functools.lru_cache(maxsize=64)(DecisionLog)
+
+
+def by_row(entries: Sequence[Entry], columns: Sequence[Array]) -> list[Any]:
+    """Each row as JSON data, in the environment's structure."""
+    if not entries[0].path:
+        return list(columns[0].tolist())
+    layout = layout_of(entries)
+    return [pack(layout, row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+
+
+def _records(
+    manifest: Manifest, rows: BatchInputs, resets: Sequence[bool], outcome: BatchOutputs
+) -> list[dict[str, Any]]:
+    count = len(rows.ids)
+    columns: dict[str, Sequence[Any]] = {
+        "decision_id": list(map(decision_id, rows.seeds, rows.ids, rows.t)),
+        "time": [datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")[:-6] + "Z"] * count,
+        "policy_id": [manifest.id] * count,
+        "seed": rows.seeds,
+        "id": rows.ids,
+        "t": rows.t,
+        **{name: np.broadcast_to(value, count).tolist() for name, value in rows.knobs.items()},
+        "reset": resets,
+    }
+    if manifest.state:
+        states = dict(zip(manifest.state_shapes, (state.astype("<f4") for state in rows.state), strict=True))
+        columns["state"] = [
+            {key: base64.b64encode(state[row].tobytes()).decode() for key, state in states.items()}
+            for row in range(count)
+        ]
+    columns["obs"] = by_row(manifest.observations, rows.obs)
+    if rows.masks:
+        masks = zip(*(mask.astype(np.uint8).tolist() for mask in rows.masks.values()), strict=True)
+        columns["mask"] = [dict(zip(rows.masks, row, strict=True)) for row in masks]
+    columns["action"] = by_row(manifest.actions, outcome.actions)
+    columns["log_prob"] = outcome.log_prob.tolist()
+    columns["version"] = [VERSION] * count
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _spaces(manifest: Manifest) -> dict[str, Any]:
+    keys = ("observations", "actions", "control_period")
+    return {key: schema.plain(value) for key in keys if (value := getattr(manifest, key)) is not None}

@@ -1,0 +1,212 @@
+"""A loaded policy, and `load`."""
+
+import copy
+import os
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import numpy as np
+
+from rlserve_runtime.acting.agent import Agent, restore_agent
+from rlserve_runtime.acting.group import Group, restore_group
+from rlserve_runtime.acting.swap import StateChoice
+from rlserve_runtime.engines.decision import Decision
+from rlserve_runtime.engines.native.stepper import NativeStepper
+from rlserve_runtime.engines.options import ResolvedOptions, requested_options, resolve
+from rlserve_runtime.engines.select import make_stepper, open_verified
+from rlserve_runtime.engines.stepper import Stepper
+from rlserve_runtime.engines.verified import VerifiedPolicy
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.noise import AgentId, checked_counter, checked_id, checked_seed
+from rlserve_runtime.format.policy_file import PolicyFile, Source, read_policy_file
+from rlserve_runtime.format.snapshot import decode
+
+if TYPE_CHECKING:
+    from rlserve_runtime.format.spec import SpecSource
+
+LogPath = str | os.PathLike[str]
+_Actor = TypeVar("_Actor", bound=Agent | Group)
+
+
+class Policy:
+    """Made by `load`. It is immutable, and safe to share between threads."""
+
+    def __init__(self, verified: VerifiedPolicy) -> None:
+        self._verified = verified
+        self._idle: dict[tuple[str, ...], list[Stepper | NativeStepper]] = {}  # For `decide` to use again.
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """A copy of the file's manifest, as JSON data."""
+        return copy.deepcopy(self._verified.file.document)
+
+    @property
+    def device(self) -> str:
+        return self._verified.engine.device
+
+    @property
+    def engine(self) -> str:
+        return self._verified.engine.name
+
+    def agent(
+        self,
+        seed: int | None = None,
+        *,
+        id: AgentId = 0,
+        t: int = 0,
+        deterministic: bool = False,
+        temperature: float | None = None,
+        epsilon: float | None = None,
+        extras: Iterable[str] = (),
+        log: LogPath | None = None,
+    ) -> Agent:
+        """An agent at the start of an episode. It samples as the manifest's `defaults` say, unless told.
+
+        The same seed, id and `t` give the same noise. So keep an agent for as long as it lives: a new
+        one for each request would make the same draw every time.
+
+        Args:
+            seed: None picks one, which `.seed` shows.
+            id: A string, or a whole number below 2**53. Agents with other ids get independent noise.
+            t: The number of the first decision.
+            deterministic: Temperature 0 and epsilon 0.
+            extras: Names from the manifest's `extras`, to compute on every decision.
+            log: A file to append each decision to, for `rlserve replay`, `eval --logs` and `train --logs`.
+        """
+        options = resolve(self._verified, requested_options(deterministic, temperature, epsilon, extras))
+        agent = self._agent(options, make_stepper(self._verified, options, None), seed, id, t)
+        return agent if log is None else _logged(agent, log)
+
+    def group(
+        self,
+        ids: int | Iterable[AgentId],
+        seed: int | None = None,
+        *,
+        t: int = 0,
+        deterministic: bool = False,
+        temperature: float | None = None,
+        epsilon: float | None = None,
+        extras: Iterable[str] = (),
+        log: LogPath | None = None,
+    ) -> Group:
+        """Agents that act in one batch. `ids` is their ids, or a count for the ids 0, 1, and so on.
+
+        The other arguments are those of `agent`, and each member acts as that agent would alone.
+        """
+        options = resolve(self._verified, requested_options(deterministic, temperature, epsilon, extras))
+        if isinstance(ids, int | np.integer):
+            ids = range(checked_counter("The number of agents", ids))
+        group = Group(self._verified, options, checked_seed(seed))
+        group.add(ids, t=t)
+        return group if log is None else _logged(group, log)
+
+    def restore(self, snapshot: bytes, *, state: StateChoice = None, log: LogPath | None = None) -> Any:
+        """The `Agent` or `Group` that made this snapshot, to go on as it would have.
+
+        Args:
+            state: "reset" or "keep". It is needed when another policy made the snapshot in mid-episode.
+            log: As for `agent`. A snapshot does not hold it.
+
+        Raises:
+            InputError: The snapshot is damaged.
+            IncompatibleModelError: Its state is another policy's, and `state` does not say what to do.
+        """
+        saved = decode(snapshot)
+        actor = (restore_agent if saved.header.kind == "agent" else restore_group)(self._verified, saved, state)
+        return actor if log is None else _logged(actor, log, state)
+
+    def decide(
+        self,
+        obs: Any,
+        mask: Any = None,
+        *,
+        id: AgentId,
+        seed: int | None = None,
+        t: int = 0,
+        deterministic: bool = False,
+        temperature: float | None = None,
+        epsilon: float | None = None,
+        extras: Iterable[str] = (),
+        log: LogPath | None = None,
+    ) -> Decision:
+        """One decision of a policy without state, from any thread.
+
+        `id` should be unique to the decision, such as a request id: it is what makes the noise differ.
+        """
+        if self._verified.manifest.state:
+            raise InputError(
+                "This policy is recurrent, and decide() would forget its state after each call. "
+                "Keep a policy.agent() or a policy.group() for the episode."
+            )
+        options = resolve(self._verified, requested_options(deterministic, temperature, epsilon, extras))
+        idle = self._idle.setdefault(options.extras, [])
+        try:
+            stepper = idle.pop()
+        except IndexError:
+            stepper = make_stepper(self._verified, options, None)
+        try:
+            agent = self._agent(options, stepper, seed, id, t)
+            return (agent if log is None else _logged(agent, log)).act(obs, mask)
+        finally:
+            idle.append(stepper)
+
+    def __repr__(self) -> str:
+        return f"<rlserve.Policy {self._verified.manifest.id} on {self.engine} ({self.device})>"
+
+    def _agent(
+        self, options: ResolvedOptions, stepper: Stepper | NativeStepper, seed: int | None, id: AgentId, t: int
+    ) -> Agent:
+        return Agent(self._verified, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t))
+
+
+def _logged(actor: _Actor, log: LogPath, state: StateChoice = None) -> _Actor:
+    from rlserve_runtime.acting.logged import with_log
+
+    return cast(_Actor, with_log(actor, log, state))
+
+
+def file_of(policy: Policy) -> PolicyFile:
+    """For rlserve's own commands, which want the typed manifest."""
+    return policy._verified.file
+
+
+def load(
+    source: Source,
+    *,
+    device: str = "cpu",
+    engine: str = "auto",
+    threads: int = 1,
+    expect: "SpecSource | None" = None,
+    verify: bool = True,
+    tf32: bool = False,
+) -> Policy:
+    """Opens a policy: an ONNX file or its bytes, or a SavedModel folder.
+
+    Args:
+        device: "cpu", "cuda", "cuda:N" or "webgpu". Only "auto" may choose, and it prefers a GPU.
+        engine: "native" or "onnxruntime" for ONNX, "tensorflow" for a SavedModel, or "auto" for the fastest that fits.
+        threads: How many threads one call may use. TensorFlow keeps its own pool.
+        expect: A contract, as a path or a dict. A policy that breaks it is refused.
+        verify: Check the checksum, and replay the file's reference trajectory here.
+        tf32: Let a CUDA device round its matrix products' inputs to 10 bits, for speed.
+
+    Raises:
+        InvalidModelError: The file is damaged, or is not a policy.
+        IncompatibleModelError: It is in a format that this release does not read, or it breaks `expect`.
+        DeviceError: The device or engine cannot run it.
+    """
+    file = read_policy_file(source, verify=verify)
+    if expect is not None:
+        _require_contract(file, expect)
+    return Policy(open_verified(file, device=device, engine=engine, threads=threads, verify=verify, tf32=tf32))
+
+
+def _require_contract(file: PolicyFile, expect: "SpecSource") -> None:
+    from rlserve_runtime.compatibility.compare import against_contract, read_contract, require_fit
+
+    contract = read_contract(expect)
+    report = require_fit(file.name, "the contract", against_contract(contract, file.manifest), contract.waivers)
+    for finding in report.findings:
+        if finding.level == "warning" and not finding.waived:
+            warnings.warn(f"{file.name}: {finding}", stacklevel=3)

@@ -1,0 +1,59 @@
+"""What happens to running agents when another policy takes them over, by `swap` or by `restore`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from rlserve_runtime.engines.verified import VerifiedPolicy
+from rlserve_runtime.errors import IncompatibleModelError, InputError
+from rlserve_runtime.format.manifest import Manifest
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.messages import brief
+
+if TYPE_CHECKING:
+    from rlserve_runtime.compatibility.report import Report
+    from rlserve_runtime.format.snapshot import Snapshot
+
+StateChoice = Literal["reset", "keep"] | None
+
+
+def checked_successor(
+    old: VerifiedPolicy, new: Any, extras: tuple[str, ...], waivers: Mapping[str, str] | None
+) -> tuple[VerifiedPolicy, "Report"]:
+    """The new policy and what differs, or an error if it would break the old one's caller."""
+    from rlserve_runtime.compatibility.compare import against_policy, require_fit
+    from rlserve_runtime.compatibility.report import checked_waivers
+
+    verified = getattr(new, "_verified", None)
+    if not isinstance(verified, VerifiedPolicy) or not hasattr(new, "restore"):
+        raise InputError(f"swap takes a Policy, not a {type(new).__name__}. Open it with rlserve.load first.")
+    findings = against_policy(old.manifest, verified.manifest, extras)
+    return verified, require_fit(verified.file.name, "the running policy", findings, checked_waivers(waivers))
+
+
+def carried_state(snapshot: "Snapshot", new: Manifest, choice: StateChoice) -> list[Array]:
+    """The state with which the agents go on under `new`, in its order.
+
+    An agent is in mid-episode when its state is not all zeros. For any other, both choices are the same.
+    """
+    if choice not in (None, "reset", "keep"):
+        raise InputError(f"state is {brief(choice)}, but must be 'reset' or 'keep'.")
+    header, count = snapshot.header, len(snapshot.header.ids)
+    running = np.zeros(count, np.bool_)
+    for state in snapshot.state.values():
+        running |= state.any(axis=tuple(range(1, state.ndim)))
+    if choice == "reset" or not running.any():
+        return [np.zeros((count, *entry.shape), np.float32) for entry in new.state]
+    if header.state != new.state_shapes:
+        had, needs = ({key: list(shape) for key, shape in each.items()} for each in (header.state, new.state_shapes))
+        raise IncompatibleModelError(
+            f"The agents' state has the shapes {had}, but policy {new.id} expects {needs}, so it cannot be kept. "
+            "Pass state='reset', or let the episodes finish on the old policy."
+        )
+    if choice is None and header.policy_id != new.id:
+        raise IncompatibleModelError(
+            f"{running.sum()} of {count} agents are in mid-episode, with state that policy {header.policy_id} made. "
+            f"It may mean nothing to policy {new.id}. Pass state='reset' or state='keep', or let the episodes finish."
+        )
+    return [snapshot.state[entry.tensor] for entry in new.state]

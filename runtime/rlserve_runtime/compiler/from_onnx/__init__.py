@@ -1,0 +1,1 @@
+"""Reads an ONNX graph, op by op."""

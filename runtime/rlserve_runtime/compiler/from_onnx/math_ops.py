@@ -1,0 +1,296 @@
+"""The ONNX ops that compute, each in terms of the few that the kernels have."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.compiler import builder as v
+from rlserve_runtime.compiler.builder import BOOL, FLOAT, Value, Varying, add, div, equal, known, less, mul, sub, unary
+from rlserve_runtime.compiler.from_onnx.node import Node, Op, dtype_of
+
+_FEW_PRODUCTS = 256
+
+
+def _not(x: Value) -> Value:
+    return equal(x, 0)
+
+
+def _at_most(a: Value, b: Value) -> Value:
+    return v.binary("max", less(a, b), equal(a, b))
+
+
+def _floor(x: Value) -> Value:
+    nearest = unary("round", x)
+    return sub(nearest, v.relabelled(less(x, nearest), x.dtype))
+
+
+def _ceil(x: Value) -> Value:
+    nearest = unary("round", x)
+    return add(nearest, v.relabelled(less(nearest, x), x.dtype))
+
+
+def _sign(x: Value) -> Value:
+    return v.where(less(0, x), 1, v.where(less(x, 0), -1, x))
+
+
+def _cast(x: Value, dtype: np.dtype[Any]) -> Value:
+    if not isinstance(x, Varying) or dtype == x.dtype:
+        return v.relabelled(x, dtype)
+    if dtype == BOOL:
+        return _not(_not(x))
+    if dtype.name not in ("float32", "int32", "int64"):
+        raise UnsupportedError(f"it computes in {dtype}")
+    return v.relabelled(v.where(less(x, 0), _ceil(x), _floor(x)) if x.dtype == FLOAT else x, dtype)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    """Integers round towards zero."""
+    if a.dtype.kind == "f":
+        return div(a, b)
+    if not known(b).all():
+        raise UnsupportedError("it divides an integer by zero")
+    if not isinstance(a, Varying):
+        return np.asarray((a - np.fmod(a, known(b))) // b)
+    reach = max(map(abs, v.bounds_of(mul(a, -1))))  # Which also proves that the quotient is exact.
+    quotient = _cast(div(v.relabelled(a, FLOAT), v.relabelled(b, FLOAT)), a.dtype)
+    return v.clipped(quotient, -int(reach), int(reach))
+
+
+def _modulo(node: Node) -> Value:
+    a, b = node.inputs
+    if not isinstance(a, Varying):
+        return np.asarray((np.fmod if node.get("fmod") else np.mod)(a, known(b)))
+    if a.dtype == FLOAT:
+        raise UnsupportedError("it takes the Mod of a float")
+    rest = sub(a, mul(_divide(a, b), b))
+    return rest if node.get("fmod") else v.where(less(mul(rest, np.sign(b)), 0), add(rest, b), rest)
+
+
+def _power(x: Value, exponent: Value) -> Value:
+    if not isinstance(exponent, Varying) and exponent.size == 1 and exponent.ndim <= x.ndim:
+        if exponent.item() == 2:
+            return mul(x, x)
+        if exponent.item() == 3:
+            return mul(mul(x, x), x)
+    if isinstance(x, Varying) or isinstance(exponent, Varying):
+        if x.dtype != FLOAT:
+            raise UnsupportedError("it raises an integer to a power")
+        exponent = v.relabelled(exponent, FLOAT)
+    return v.binary("pow", x, exponent)
+
+
+def _clip(node: Node) -> Value:
+    x: Value = node.inputs[0]
+    for op, limit in (("max", node.get("min", node.optional(1))), ("min", node.get("max", node.optional(2)))):
+        x = x if limit is None else v.binary(op, x, limit)
+    return x
+
+
+def _leaky(x: Value, slope: v.Operand) -> Value:
+    return v.where(less(x, 0), mul(x, slope), x)
+
+
+def _elu(x: Value, alpha: float) -> Value:
+    return unary("elu", x) if alpha == 1 else _leaky(unary("elu", x), alpha)
+
+
+def _celu(node: Node) -> Value:
+    x, alpha = node.inputs[0], node.get("alpha", 1.0)
+    return v.where(less(x, 0), mul(unary("elu", div(x, alpha)), alpha), x)
+
+
+def _hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
+    return v.clipped(add(mul(x, alpha), beta), 0, 1)
+
+
+def _gelu(node: Node) -> Value:
+    x = node.inputs[0]
+    if node.get("approximate") == b"tanh":
+        step = unary("tanh", mul(add(x, mul(mul(mul(x, x), x), 0.044715)), math.sqrt(2 / math.pi)))
+    else:
+        step = unary("erf", mul(x, math.sqrt(0.5)))
+    return mul(mul(x, 0.5), add(step, 1))
+
+
+def _is_infinite(node: Node) -> Value:
+    sides = {"detect_positive": math.inf, "detect_negative": -math.inf}
+    above, below = (equal(node.inputs[0], end if node.get(side, 1) else math.nan) for side, end in sides.items())
+    return v.binary("max", above, below)
+
+
+def _sum(x: Value, axes: Sequence[int]) -> Value:
+    return v.folded("sum", x, axes)
+
+
+def _mean(x: Value, axes: Sequence[int]) -> Value:
+    return _divide(_sum(x, axes), np.array(math.prod(x.shape[axis] for axis in axes), x.dtype))
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    top = v.clipped(v.folded("largest", x, axes), -3e38, 3e38)  # Finite, so that an infinity stays one.
+    return add(unary("log", _sum(unary("exp", sub(x, top)), axes)), top)
+
+
+def _without(x: Value, axes: Sequence[int], node: Node) -> Value:
+    return x if node.get("keepdims", 1) else v.moved(lambda array: array.squeeze(tuple(axes)), x)
+
+
+def _reduction(reduce: Callable[[Value, Sequence[int]], Value]) -> Op:
+    def op(node: Node) -> Value:
+        x, axes = node.inputs[0], node.integers("axes", 1)
+        axes = axes or ([] if node.get("noop_with_empty_axes") else list(range(x.ndim)))
+        return _without(reduce(x, axes), axes, node)
+
+    return op
+
+
+def _arg_extreme(node: Node) -> Value:
+    x, axis = node.inputs[0], node.get("axis", 0)
+    x = mul(x, -1) if node.op == "ArgMin" else x
+    if node.get("select_last_index"):
+        index = sub(x.shape[axis] - 1, v.folded("argmax", _flipped(x, axis), [axis]))
+    else:
+        index = v.folded("argmax", x, [axis])
+    return _without(index, [axis], node)
+
+
+def _flipped(x: Value, axis: int) -> Value:
+    return v.moved(lambda array: np.flip(array, axis), x)
+
+
+def _cumulative_sum(node: Node) -> Value:
+    x, axis = node.inputs[0], int(known(node.inputs[1]).item())
+    x = _flipped(x, axis) if node.get("reverse") else x
+    if node.get("exclusive"):
+        earlier = v.moved(lambda array: np.delete(array, -1, axis), x)
+        x = v.joined([np.zeros(x.shape, x.dtype).take([0], axis), earlier], axis)
+    sums = v.running_sum(x, axis)
+    return _flipped(sums, axis) if node.get("reverse") else sums
+
+
+def _softmax(node: Node) -> Value:
+    x = node.inputs[0]
+    axes = [node.get("axis", -1)] if node.opset >= 13 else range(x.ndim)[node.get("axis", 1) :]
+    shifted = sub(x, v.folded("largest", x, axes))
+    weights = unary("exp", shifted)
+    total = _sum(weights, axes)
+    return div(weights, total) if node.op == "Softmax" else sub(shifted, unary("log", total))
+
+
+def _standardised(x: Value, variance: Value, node: Node) -> Value:
+    return div(x, unary("sqrt", add(variance, node.get("epsilon", 1e-5))))
+
+
+def _layer_normalization(node: Node) -> Value:
+    x, scale, bias = node.inputs[0], node.inputs[1], node.optional(2)
+    axes = range(x.ndim)[node.get("axis", -1) :]
+    centred = sub(x, _mean(x, axes)) if node.op == "LayerNormalization" else x
+    scaled = mul(_standardised(centred, _mean(mul(centred, centred), axes), node), scale)
+    return scaled if bias is None else add(scaled, bias)
+
+
+def _batch_normalization(node: Node) -> Value:
+    if node.get("training_mode"):
+        raise UnsupportedError("a BatchNormalization is in training mode")
+    x = node.inputs[0]
+    scale, bias, mean, variance = (v.reshaped(each, (-1, *[1] * (x.ndim - 2))) for each in node.inputs[1:])
+    return add(mul(sub(x, mean), _standardised(scale, variance, node)), bias)
+
+
+def _transposed(x: Value) -> Value:
+    return v.moved(lambda array: array.swapaxes(-1, -2), x)
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    if b.ndim == 1:
+        return v.part(_matmul(a, v.part(b, (..., None))), (..., 0))
+    if a.ndim == 1:
+        return v.part(_matmul(v.part(a, None), b), (..., 0, slice(None)))
+    if not isinstance(b, Varying) and b.ndim == 2:
+        return v.dense(a, b)
+    if not isinstance(a, Varying) and a.ndim == 2:
+        return _transposed(v.dense(_transposed(b), a.T))
+    if a.shape[-1] != b.shape[-2]:
+        raise UnsupportedError(f"it multiplies shape {list(a.shape)} by {list(b.shape)}")
+    products = mul(v.part(a, (..., None)), v.part(b, (..., None, slice(None), slice(None))))
+    if isinstance(products, Varying) and products.size > _FEW_PRODUCTS:
+        products.plan.drawback("it multiplies large matrices that both vary, as attention does")
+    return v.part(_sum(products, [-2]), (..., 0, slice(None)))
+
+
+def _gemm(node: Node) -> Value:
+    a, b = (_transposed(x) if node.get(flag) else x for x, flag in zip(node.inputs, ("transA", "transB"), strict=False))
+    product, beta = mul(_matmul(a, b), node.get("alpha", 1.0)), node.get("beta", 1.0)
+    return product if node.optional(2) is None or not beta else add(product, mul(node.inputs[2], beta))
+
+
+def _plain(function: Callable[..., Value]) -> Op:
+    return lambda node: function(*node.inputs)
+
+
+def _chain(op: str) -> Op:
+    return lambda node: functools.reduce(functools.partial(v.binary, op), node.inputs)
+
+
+_KERNELS = ("Abs", "Cos", "Erf", "Exp", "Log", "Relu", "Round", "Sigmoid", "Sin", "Softplus", "Sqrt", "Tanh")
+
+OPS: dict[str, Op] = {
+    **{name: _plain(functools.partial(unary, name.lower())) for name in _KERNELS},
+    **{name: _chain(name.lower()) for name in ("Add", "Equal", "Less", "Max", "Min", "Mul", "Sub")},
+    "And": _chain("min"),
+    "ArgMax": _arg_extreme,
+    "ArgMin": _arg_extreme,
+    "BatchNormalization": _batch_normalization,
+    "Cast": lambda node: _cast(node.inputs[0], dtype_of(node.get("to"))),
+    "CastLike": _plain(lambda x, like: _cast(x, like.dtype)),
+    "Ceil": _plain(_ceil),
+    "Celu": _celu,
+    "Clip": _clip,
+    "CumSum": _cumulative_sum,
+    "Div": _plain(_divide),
+    "Elu": lambda node: _elu(node.inputs[0], node.get("alpha", 1.0)),
+    "Floor": _plain(_floor),
+    "Gelu": _gelu,
+    "Gemm": _gemm,
+    "Greater": _plain(lambda a, b: less(b, a)),
+    "GreaterOrEqual": _plain(lambda a, b: _at_most(b, a)),
+    "HardSigmoid": lambda node: _hard_sigmoid(node.inputs[0], node.get("alpha", 0.2), node.get("beta", 0.5)),
+    "HardSwish": _plain(lambda x: mul(x, _hard_sigmoid(x, 1 / 6, 0.5))),
+    "IsInf": _is_infinite,
+    "IsNaN": _plain(lambda x: _not(equal(x, x))),
+    "LayerNormalization": _layer_normalization,
+    "LeakyRelu": lambda node: _leaky(node.inputs[0], node.get("alpha", 0.01)),
+    "LessOrEqual": _plain(_at_most),
+    "LogSoftmax": _softmax,
+    "MatMul": _plain(_matmul),
+    "Mean": _plain(lambda *xs: div(functools.reduce(add, xs), len(xs))),
+    "Mish": _plain(lambda x: mul(x, unary("tanh", unary("softplus", x)))),
+    "Mod": _modulo,
+    "Neg": _plain(lambda x: mul(x, -1)),
+    "Not": _plain(_not),
+    "Or": _chain("max"),
+    "PRelu": _plain(_leaky),
+    "Pow": _plain(_power),
+    "RMSNormalization": _layer_normalization,
+    "Reciprocal": _plain(lambda x: div(1, x)),
+    "ReduceL1": _reduction(lambda x, axes: _sum(unary("abs", x), axes)),
+    "ReduceL2": _reduction(lambda x, axes: unary("sqrt", _sum(mul(x, x), axes))),
+    "ReduceLogSumExp": _reduction(_log_sum_exp),
+    "ReduceMax": _reduction(functools.partial(v.folded, "largest")),
+    "ReduceMean": _reduction(_mean),
+    "ReduceMin": _reduction(lambda x, axes: mul(v.folded("largest", mul(x, -1), axes), -1)),
+    "ReduceProd": _reduction(functools.partial(v.folded, "product")),
+    "ReduceSum": _reduction(_sum),
+    "ReduceSumSquare": _reduction(lambda x, axes: _sum(mul(x, x), axes)),
+    "Selu": lambda node: mul(_elu(node.inputs[0], node.get("alpha", 1.67326319)), node.get("gamma", 1.05070102)),
+    "Sign": _plain(_sign),
+    "Softmax": _softmax,
+    "Softsign": _plain(lambda x: div(x, add(unary("abs", x), 1))),
+    "Sum": _chain("add"),
+    "Where": _plain(v.where),
+    "Xor": _plain(lambda a, b: _not(equal(a, b))),
+}

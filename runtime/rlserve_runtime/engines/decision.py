@@ -1,0 +1,64 @@
+"""The result of acting."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.format.manifest import Action
+from rlserve_runtime.support.arrays import Array
+
+Results = tuple[Any, Any, dict[str, Any]]
+"""A step's action, log-probability and extras."""
+
+
+class Decision:
+    """What one `act` decided. The arrays are the caller's: no later call overwrites them.
+
+    From a group, `action`, `log_prob`, `extras`, `seed`, `id` and `t` have one row for each acting agent.
+
+    Attributes:
+        action: In the environment's structure, dtype, units and bounds.
+        log_prob: Of the joint action under the rule in force: mask, temperature and epsilon included.
+        extras: The outputs that were asked for, by tensor name.
+        policy_id: The manifest id of the policy that decided.
+        seed, id, t: The seed, agent id and decision number that gave the noise.
+    """
+
+    # A frozen dataclass takes a microsecond to build, which is a tenth of a small policy's decision.
+    __slots__ = ("action", "extras", "id", "log_prob", "policy_id", "seed", "t")
+
+    def __init__(
+        self, action: Any, log_prob: Any, extras: dict[str, Array], policy_id: str, seed: Any, id: Any, t: Any
+    ) -> None:
+        self.action = action
+        self.log_prob = log_prob
+        self.extras = extras
+        self.policy_id = policy_id
+        self.seed = seed
+        self.id = id
+        self.t = t
+
+    @property
+    def decision_id(self) -> Any:
+        """What a log calls this decision, and so what its reward is joined on. From a group, a list."""
+        if isinstance(self.id, int | str):
+            return decision_id(self.seed, self.id, self.t)
+        return list(map(decision_id, self.seed.tolist(), self.id, self.t.tolist()))
+
+    def __repr__(self) -> str:
+        return f"Decision({', '.join(f'{name}={getattr(self, name)!r}' for name in self.__slots__)})"
+
+
+def decision_id(seed: int, id: int | str, t: int) -> str:
+    """Names the noise, so a retry has the same one. No spreadsheet takes it for a number, a date or a formula."""
+    return f"s{seed}-t{t}{'-' if isinstance(id, str) else ':'}{id}"
+
+
+def action_reader(action: Action, view: Array) -> Callable[[], Any]:
+    """Copies an action out in the environment's dtype. A Discrete one is a scalar, as Gymnasium's own are."""
+    dtype = np.dtype(action.dtype).type
+    if action.sizes and not view.ndim:
+        return lambda: dtype(view.item())
+    return view.copy if view.dtype == dtype else functools.partial(view.astype, dtype)

@@ -1,0 +1,1 @@
+"""onnxruntime's GPU providers: WebGPU, and CUDA for what the compiler lacks."""

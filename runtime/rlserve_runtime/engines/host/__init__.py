@@ -1,0 +1,1 @@
+"""The stepper for any engine that offers only programs."""

@@ -1,0 +1,205 @@
+"""Checks what a caller passes, and copies it into the graph's buffers.
+
+A buffer has a leading row axis for a group and none for a lone agent; `ids` has an id for each row, and
+is empty for a value that belongs to no agent.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.manifest import Action, Entry
+from rlserve_runtime.format.noise import AgentId
+from rlserve_runtime.format.snapshot import KNOB_LIMITS
+from rlserve_runtime.support.arrays import Array, all_finite
+from rlserve_runtime.support.messages import brief, suggest
+
+Ids = Sequence[AgentId]
+
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
+    if type(value) is np.ndarray and value.dtype is out.dtype is _FLOAT32 and value.shape == out.shape:
+        out[...] = value
+        if all_finite(value):
+            return
+    what = f"Observation {entry.name!r}"
+    array = _shaped(what, value, out.shape, entry.shape, ids)
+    if out.dtype == _FLOAT32:
+        with np.errstate(over="ignore"):
+            out[...] = array
+        if not all_finite(out):
+            raise _bad_elements(what, array, ~np.isfinite(out), ids, "a finite float32", entry)
+        return
+    if array.dtype.kind == "f" and array.size:
+        role = "discrete values" if entry.sizes else "uint8 values from 0 to 255, not scaled"
+        raise InputError(f"{what} has dtype {array.dtype}, but the policy takes {role}. Pass integers.")
+    if entry.sizes or array.dtype != np.uint8:
+        low = np.reshape(entry.start, entry.shape) if entry.start else 0
+        high = low + np.reshape(entry.sizes, entry.shape) - 1 if entry.sizes else 255
+        bad = (array < low) | (array > high)
+        if bad.any():
+            limits = f"from {np.asarray(low).tolist()} to {np.asarray(high).tolist()}"
+            raise _bad_elements(what, array, bad, ids, limits, entry)
+    out[...] = array
+
+
+def masks_by_action(actions: Sequence[Action], mask: Any) -> list[Any]:
+    """The caller's mask for each of the discrete `actions`, or None where there is none."""
+    names = [action.name for action in actions]
+    if mask is None or isinstance(mask, Mapping):
+        for name in mask or ():
+            if name not in names:
+                raise InputError(f"The mask names {brief(name)}, not a discrete action. {suggest(name, names)}")
+        masks = [mask.get(name) if mask else None for name in names]
+    elif len(actions) == 1:
+        masks = [mask]
+    elif actions:
+        raise InputError(f"The policy has several discrete actions. Pass the mask as a dict with keys {names}.")
+    else:
+        raise InputError("A mask was given, but the policy has no discrete action. Leave it out.")
+    for action, given in zip(actions, masks, strict=True):
+        if action.masked and given is None:
+            raise InputError(
+                f"Action {action.name!r} was trained with masks, but no mask was given. "
+                f"Pass mask= with {action.choices} values, true where the action is allowed."
+            )
+    return masks
+
+
+def write_mask(action: Action, value: Any, out: Array, ids: Ids) -> None:
+    what = f"The mask of action {action.name!r}"
+    array = _shaped(what, value, out.shape, (action.choices,), ids)
+    if array.dtype != np.bool_:
+        bad = (array != 0) & (array != 1)
+        if bad.any():
+            raise _bad_elements(what, array, bad, ids, "1 (allowed) or 0 (forbidden)")
+        array = array != 0
+    open_branches = np.logical_or.reduceat(array, action.branch_starts, axis=-1)
+    if 0 in open_branches.tobytes():
+        closed = ~open_branches.reshape(len(ids), -1)
+        rows = np.flatnonzero(closed.any(axis=1))
+        branch = f" in branch {closed[rows[0]].argmax()}" if action.size > 1 else ""
+        raise InputError(
+            f"{what} allows nothing{branch} in {name_rows(rows, ids)}. "
+            "Allow at least one choice, or leave finished agents out of the call.",
+            [ids[row] for row in rows.tolist()],
+        )
+    out[...] = array
+
+
+def checked_knob(name: str, value: Any, ids: Ids | None) -> float | Array:
+    """A temperature or epsilon: one number or, given a group's `ids`, one for each row."""
+    top = KNOB_LIMITS[name]
+    if type(value) is float and 0.0 <= value <= top:
+        return value
+    expected = "from 0 to 1" if name == "epsilon" else "finite and at least 0"
+    array = _numeric(name, value, (), ())
+    if array.ndim == 0 or ids is None:
+        if array.ndim or not 0.0 <= float(array) <= top:
+            raise InputError(f"{name} is {brief(value)}, but must be one number, {expected}.")
+        return float(array)
+    array = _shaped(name, array, (len(ids),), (), ids).astype(np.float64)
+    bad = ~((array >= 0.0) & (array <= top))
+    if bad.any():
+        raise _bad_elements(name, array, bad, ids, expected)
+    return array
+
+
+def checked_resets(reset: Any, ids: Ids) -> Array:
+    """The rows to reset, from one flag for all of them or one for each."""
+    array = _numeric("reset", reset, (), ())
+    array = np.full(len(ids), array) if array.ndim == 0 else _shaped("reset", array, (len(ids),), (), ids)
+    if array.dtype != np.bool_ and (bad := (array != 0) & (array != 1)).any():
+        raise _bad_elements("reset", array, bad, ids, "true or false")
+    return array.nonzero()[0]
+
+
+def failed_graph(error: Exception, ids: Ids) -> InputError:
+    return InputError(f"The policy's graph failed on these observations: {error}", ids)
+
+
+def unsound_results(bad: Array, observations: Mapping[str, Array], ids: Ids) -> InputError:
+    """For a step whose results are not finite in the `bad` rows, though its observations are."""
+    rows = np.flatnonzero(bad)
+    reach = {name: np.abs(values.reshape(len(ids), -1)[rows[0]]).max() for name, values in observations.items()}
+    largest = max(reach, key=lambda name: reach[name])
+    return InputError(
+        f"The policy computed NaN or infinity in {name_rows(rows, ids)}, where observation "
+        f"{largest!r} reaches {reach[largest]:.3g}. Check the observations' units and the temperature.",
+        [ids[row] for row in rows.tolist()],
+    )
+
+
+def check_shape(
+    what: str, given: tuple[int, ...], shape: tuple[int, ...], row_shape: tuple[int, ...], ids: Ids
+) -> None:
+    if given == shape:
+        return
+    if shape == row_shape:
+        hint = " An agent takes no batch axis; use policy.group() for batches." * bool(ids and given[1:] == shape)
+        raise InputError(f"{what} has shape {given}, but must have shape {shape}.{hint}", ids)
+    if given and given[1:] == row_shape:
+        raise InputError(
+            f"{what} has {given[0]} rows, but {len(ids)} agents are acting. "
+            "Pass one row for each, or name the acting agents with ids=."
+        )
+    raise InputError(f"{what} has shape {given}, but must have shape {shape}: one row for each agent.")
+
+
+def name_rows(rows: Array, ids: Ids) -> str:
+    others = f" and {len(rows) - 1} more" if len(rows) > 1 else ""
+    return f"row {rows[0]} (agent {brief(ids[rows[0]])}){others}"
+
+
+def _numeric(what: str, value: Any, row_shape: tuple[int, ...], ids: Ids) -> Array:
+    if type(value) is not np.ndarray and hasattr(value, "__dlpack__"):
+        from rlserve_runtime.support import dlpack
+
+        value = dlpack.on_host(what, value)
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        if isinstance(value, list | tuple) and len(value) == len(ids) > 1:
+            for row, item in enumerate(value):
+                _shaped(
+                    f"{what} in row {row} (agent {brief(ids[row])})",
+                    item,
+                    row_shape,
+                    row_shape,
+                    ids[row:][:1],
+                )
+        raise InputError(f"{what} is not a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"{what} is {brief(value)} (dtype {array.dtype}). Pass an array of real numbers.")
+    return array
+
+
+def _shaped(what: str, value: Any, shape: tuple[int, ...], row_shape: tuple[int, ...], ids: Ids) -> Array:
+    array = _numeric(what, value, row_shape, ids if shape != row_shape else ())
+    if array.shape == shape:
+        return array
+    if array.shape == (0,) == shape[:1]:
+        return array.reshape(shape)
+    check_shape(what, array.shape, shape, row_shape, ids)
+    return array
+
+
+def _bad_elements(
+    what: str, array: Array, bad: Array, ids: Ids, expected: str, entry: Entry | None = None
+) -> InputError:
+    array, bad = array.reshape(len(ids) or 1, -1), bad.reshape(len(ids) or 1, -1)
+    rows = np.flatnonzero(bad.any(axis=1))
+    column = int(bad[rows[0]].argmax())
+    element = f" at element {column}" if bad.shape[1] > 1 else ""
+    if element and entry and entry.labels and len(entry.labels) == entry.size:
+        element += f" ({entry.labels[column]!r})"
+    place = f"{element} in {name_rows(rows, ids)}" if ids else element
+    return InputError(
+        f"{what} is {array[rows[0], column]}{place}. It must be {expected}.",
+        [ids[row] for row in rows.tolist() if ids],
+    )

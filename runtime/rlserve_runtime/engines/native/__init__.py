@@ -1,0 +1,1 @@
+"""The compiler's bytecode, run by a small C extension."""

@@ -1,0 +1,67 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlserve_runtime.engines.decision import Decision
+from rlserve_runtime.support.arrays import Array
+
+OPS: str
+UNARY_OPS: str
+PANEL: int
+SLACK: int
+ALARM_CHECK: int
+ALARM_INDEX: int
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor can run, the fastest first."""
+
+class Runner:
+    """An encoded plan, proved in bounds, on one instruction set. Safe to share between threads."""
+
+    def __init__(self, plan: bytes, instruction_set: str, threads: int, /) -> None: ...
+    def run(self, inputs: tuple[Array, ...], outputs: tuple[Array, ...], rows: int, /) -> int:
+        """Fills the outputs, and returns the alarms that any row raised."""
+
+class Act:
+    """A runner, tied to the state of `capacity` agents.
+
+    `one` and `many` return None, having changed nothing, if an argument is not of the plainest type or
+    the plan raises an alarm.
+
+    Args:
+        arguments: How many of a call's arguments it reads. It ignores any more.
+        inputs, outputs: A `ties.Tie` for each port. The first `results` outputs are results, and the rest state.
+        arrange: Makes (action, log_prob, extras) of the results. Without it, they are the action and log_prob.
+        toolkit: ndarray, empty and int64 from numpy; Decision, and its slots in the order of its arguments.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        capacity: int,
+        arguments: int,
+        results: int,
+        inputs: tuple[Any, ...],
+        outputs: tuple[Any, ...],
+        policy_id: str,
+        arrange: Callable[..., tuple[Any, Any, dict[str, Array]]] | None,
+        toolkit: tuple[Any, ...],
+        /,
+    ) -> None: ...
+    def one(self, seed: int, id: int | str, number: int, t: int, /, *arguments: Any) -> Decision | None:
+        """Decides for the first agent, whose arrays have no row axis. `number` stands for `id` in the noise."""
+
+    def many(
+        self,
+        seeds: Array,
+        keys: Array,
+        t: Array,
+        ids: Sequence[int | str],
+        places: Array | None,
+        reset: Any,
+        /,
+        *arguments: Any,
+    ) -> Decision | None:
+        """Decides for `ids`, the agents at `places` or else the first ones, and adds 1 to their `t`.
+
+        `seeds`, `keys` and `t` are int64, with an element for every agent.
+        """

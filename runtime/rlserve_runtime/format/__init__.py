@@ -1,0 +1,1 @@
+"""docs/format.md as code. Nothing here runs a graph."""

@@ -1,0 +1,169 @@
+"""The file in which users describe a policy. See docs/adopt/spec.md and docs/check.md.
+
+As a *contract* it says what an application relies on. As a *spec* it also tells an exporter what a graph
+alone cannot. Every key is optional, and a key that is not known is an error.
+"""
+
+import json
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.manifest import Defaults, DType, Int32
+from rlserve_runtime.support import limits, schema
+from rlserve_runtime.support.config_files import plain_document, read_document
+from rlserve_runtime.support.schema import Aliases, Bound, Count, Natural, Positive, Range, SchemaError
+
+SpecSource = str | os.PathLike[str] | Mapping[str, Any]
+
+# These become float32 constants of a graph.
+_Constant = Annotated[float, Range(-3.4e38, 3.4e38)]
+_Spread = Annotated[float, Range(0, 3.4e38, open_below=True)]
+
+_DTYPE_ALIASES = Aliases(
+    (("float", "float32"), ("double", "float64"), ("half", "float16"), ("int", "int64"), ("long", "int64"))
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EntrySpec:
+    """The keys of a manifest entry, and the model's tensor. One value stands for a list of that value."""
+
+    name: str | None = None
+    tensor: str | None = None
+    source: str | None = None
+    path: tuple[str | Natural, ...] | None = None
+    dtype: Annotated[DType, _DTYPE_ALIASES] | None = None
+    shape: tuple[Count, ...] | None = None
+    sizes: tuple[Count, ...] | None = None
+    start: tuple[Int32, ...] | None = None
+    low: tuple[Bound | None, ...] | None = None
+    high: tuple[Bound | None, ...] | None = None
+    labels: tuple[str, ...] | None = None
+    units: tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_shape(self.shape or (), "it", SchemaError)
+        if math.inf in (self.low or ()) or -math.inf in (self.high or ()):
+            raise SchemaError("low is inf or high is -inf, which leaves no value. Swap their signs.")
+
+    def lists(self, size: int) -> dict[str, Any]:
+        """The per-element keys that were given, spelt as a manifest spells them."""
+        given = {key: getattr(self, key) for key in ("sizes", "start", "low", "high", "units")}
+        values = {key: value * size if len(value) == 1 else value for key, value in given.items() if value}
+        for key in values.keys() & {"low", "high"}:
+            values[key] = tuple(None if bound is None or math.isinf(bound) else bound for bound in values[key])
+        return values | ({"labels": self.labels} if self.labels else {})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObservationSpec(EntrySpec):
+    mean: tuple[_Constant, ...] | None = None
+    stddev: tuple[_Spread, ...] | None = None
+    clip: _Spread | None = None
+    history: Count | None = None
+    feedback: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits.check_shape((self.history or 1, limits.size_of(self.shape or ())), "its history", SchemaError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionSpec(EntrySpec):
+    kind: Literal["discrete", "continuous"] | None = None
+    masked: bool | None = None
+    mask: str | None = None
+    greedy: bool | None = None
+    probabilities: bool | None = None
+    distribution: Literal["deterministic", "gaussian", "tanh_gaussian", "beta"] | None = None
+    stddev: tuple[_Spread, ...] | str | None = None
+    log_stddev: tuple[_Constant, ...] | str | None = None
+    clip: _Spread | None = None
+    scale: tuple[_Constant, ...] | None = None
+    offset: tuple[_Constant, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits.ENTRY.check(sum(self.sizes or ()), "its mask", SchemaError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpec:
+    """Several sources, such as an LSTM's h and c, are stacked into one entry. `shape` is that of each."""
+
+    name: str
+    source: tuple[str, ...]
+    next: tuple[str, ...]
+    shape: tuple[Count, ...] | None = None
+    initial: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_shape(self.shape or (), "it", SchemaError)
+        if not self.source or len(self.source) != len(self.next):
+            raise SchemaError(f"source names {len(self.source)} tensors, and next {len(self.next)}. Pair them up.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistorySpec:
+    """How the model wants the frames of the observations that have a `history`."""
+
+    layout: Literal["by_entry", "by_frame"] = "by_entry"
+    order: Literal["oldest_first", "newest_first"] = "oldest_first"
+    start: Literal["zeros", "repeat"] = "zeros"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """The first block of keys is what a contract can state. The second is for exporters alone.
+
+    Attributes:
+        recurrent: False if the application keeps no state between decisions.
+        formats: The model formats that the application reads.
+        trainer_version: A range, such as ">=1.2,<2".
+        waivers: The reason for each rule, by id, whose findings are accepted.
+    """
+
+    observations: tuple[ObservationSpec, ...] = ()
+    actions: tuple[ActionSpec, ...] = ()
+    extras: tuple[str, ...] = ()
+    defaults: Defaults = field(default_factory=Defaults)
+    control_period: Positive | None = None
+    recurrent: bool | None = None
+    formats: tuple[Count, ...] | None = None
+    trainer: str | None = None
+    trainer_version: str | None = None
+    waivers: dict[str, str] = field(default_factory=dict)
+
+    state: tuple[StateSpec, ...] = ()
+    history: HistorySpec = field(default_factory=HistorySpec)
+    constants: dict[str, float] = field(default_factory=dict)
+    noise: tuple[str, ...] = ()
+    extra_sources: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for role, entries in (("observations", self.observations), ("actions", self.actions)):
+            limits.ENTRIES.check(len(entries), role, SchemaError)
+            names = Counter(entry.name for entry in entries if entry.name is not None)
+            if repeated := [name for name, count in names.items() if count > 1]:
+                raise SchemaError(f"two {role} are named {repeated[0]!r}. Give each its own name.")
+        try:
+            json.dumps(self.metadata, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise SchemaError(f"metadata must be plain JSON data: {error}. Put dates in quotes.") from None
+
+
+def read_spec(source: SpecSource, what: str = "spec") -> Spec:
+    """From a TOML or JSON file, or from the same keys in a dict, where numpy arrays may stand for lists."""
+    if not isinstance(source, Mapping | str | os.PathLike):
+        raise InputError(f"A {what} is a path or a dict, not a {type(source).__name__}.")
+    document = plain_document(source, what) if isinstance(source, Mapping) else read_document(source, what)
+    try:
+        return schema.parse(Spec, document, by_hand=True)
+    except SchemaError as error:
+        raise InputError(f"In the {what}{'' if isinstance(source, Mapping) else f' {source}'}, {error}") from None

@@ -1,0 +1,101 @@
+"""Reads the TOML and JSON files that people type, however their editor saved them."""
+
+import codecs
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.support import limits
+
+_SLIPS = {
+    "[\u201c\u201d]": "Replace its curly quotes with straight ones.",
+    "\xa0": "Replace its non-breaking spaces with plain ones.",
+    "^```": "Remove the ``` lines around it.",
+}
+_JSON_SLIPS = {
+    r",\s*+[]}]": "Remove the comma before a closing bracket.",
+    r"^[ \t]*+(#|//|/\*)": "Remove its comments, which JSON lacks, or write it as TOML.",
+}
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{limits.NESTING.most}}}")
+
+
+def read_document(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
+    """Reads one table. `what` names the file's role in errors: "spec", "config"."""
+    path = Path(path)
+    try:
+        text = _decode(limits.read_file(path, limits.DOCUMENT, role=f"the {what} "))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise InputError(f"Line {line} of the {what} {path} is not UTF-8. Save the file as UTF-8.") from None
+    if not text.strip():
+        raise InputError(f"The {what} {path} is empty. Write it again, or leave it out.")
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    try:
+        document = json.loads(text, object_pairs_hook=_unique_keys) if is_json else parse_toml(text)
+    except RecursionError:
+        raise InputError(limits.NESTING.refusal(f"The {what} {path}")) from None
+    except ValueError as error:
+        slips = _SLIPS | _JSON_SLIPS if is_json else _SLIPS
+        hint = "".join(f" {fix}" for pattern, fix in slips.items() if re.search(pattern, text, re.MULTILINE))
+        language = "JSON" if is_json else "TOML"
+        raise InputError(f"The {what} {path} is not valid {language}: {error}.{hint}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"The {what} {path} must hold keys and values, not a {type(document).__name__}.")
+    limits.check_nesting(document, f"The {what} {path}")
+    return document
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    """Raises RecursionError for a key of very many parts too, on which tomllib would take quadratic memory."""
+    if _DEEP_KEY.search(text):
+        raise RecursionError
+    return tomllib.loads(text)
+
+
+def plain_document(value: Mapping[str, Any], what: str) -> Any:
+    """A document written in Python, with flat lists for arrays and plain numbers for numpy's."""
+    limits.check_nesting(value, f"The {what}")
+    return _without_numpy(value)
+
+
+def encoding_of(start: bytes) -> str:
+    """A text file's encoding, from its first four bytes or more."""
+    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    if b"\0" in start[:2]:  # UTF-16 without a byte-order mark; the first character is ASCII.
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_numpy(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_without_numpy(item) for item in value]
+    if hasattr(value, "__array__"):
+        array = np.asarray(value)
+        return (array.ravel() if array.ndim else array).tolist()
+    return value
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} is given twice")
+        table[key] = value
+    return table

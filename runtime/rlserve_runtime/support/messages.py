@@ -1,0 +1,24 @@
+"""Parts of error messages."""
+
+import re
+from collections.abc import Iterable
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them when none is near."""
+    import difflib
+
+    choices = list(choices)
+    by_lower = {choice.lower(): choice for choice in choices}
+    if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[near[0]]!r}?"
+    return f"Choose from: {', '.join(map(repr, choices))}." if choices else "There is none to choose from."
+
+
+def brief(value: object) -> str:
+    """A value's repr, cut to fit in a message."""
+    try:
+        text = re.sub(r"\n\s*", " ", repr(value))
+    except (RecursionError, ValueError):  # Python prints no integer of over 4,300 digits.
+        return f"a huge {type(value).__name__}"
+    return text if len(text) <= 60 else text[:57] + "..."
