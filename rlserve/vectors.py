@@ -38,7 +38,7 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
     """A file for each way of sampling that the policy has."""
     file = read_policy_file(path)
     engine = "tensorflow" if isinstance(file.content, Path) else "onnxruntime"
-    verified, manifest = open_verified(file, device="cpu", engine=engine, threads=1, verify=True), file.manifest
+    verified, manifest = open_verified(file, engine=engine), file.manifest
     head = {"vectors_version": VERSION, "policy_id": manifest.id, "seed": noise.checked_seed(seed), "ids": IDS}
     head |= {"t": _FIRST_T, "tolerance": {action.name: _tolerance(action) for action in manifest.actions}}
     texts = {}

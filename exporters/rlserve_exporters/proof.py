@@ -45,4 +45,4 @@ def prove(
                 f"The model's rows influence one another: acting alone, {alone}. Nothing was written. "
                 "Look for a reduction over the batch axis, such as batch normalisation in training mode."
             )
-    open_verified(file, device="cpu", engine="auto", threads=1, verify=True)
+    open_verified(file)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlserve_exporters.blueprint import Blueprint
-from rlserve_runtime.engines.verified import Specialization
+from rlserve_runtime.engines.options import Specialization
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, PROBS, STATE, Entry, Manifest
 from rlserve_runtime.format.reference import Expected, ReferenceStep

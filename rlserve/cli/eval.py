@@ -60,10 +60,10 @@ def command(
 def _estimate(path: Path, wishes: RequestedOptions, logs: tuple[Path, ...], rewards: "Rewards", as_json: bool) -> None:
     from rlserve.logs.estimates import estimate
     from rlserve.logs.joining import Counts, joined
-    from rlserve_runtime.acting.batch import open_for_rows
+    from rlserve_runtime.engines.select import open_verified
 
-    verified, counts = open_for_rows(read_policy_file(path)), Counts()
-    knobs = resolve(verified, wishes).knobs
+    verified, counts = open_verified(read_policy_file(path)), Counts()
+    knobs = resolve(verified.manifest, wishes).knobs
     found = estimate(verified, wishes, joined(logs, rewards, counts))
     found = dataclasses.replace(found, doubts=found.doubts + counts.doubts)
     if as_json:

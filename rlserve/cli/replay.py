@@ -29,10 +29,10 @@ def command(path: Path, logs: tuple[Path, ...], tolerance: float, as_json: bool)
       rlserve replay bandit.onnx decisions.jsonl
     """
     from rlserve.logs.replaying import replay
-    from rlserve_runtime.acting.batch import open_for_rows
+    from rlserve_runtime.engines.select import open_verified
     from rlserve_runtime.format.policy_file import read_policy_file
 
-    found = replay(open_for_rows(read_policy_file(path)), logs, tolerance)
+    found = replay(open_verified(read_policy_file(path)), logs, tolerance)
     if as_json:
         counts = {key: getattr(found, key) for key in ("replayed", "differ", "differences", "other_policies")}
         print_json(counts | {"torn_lines": dataclasses.asdict(found.torn)})

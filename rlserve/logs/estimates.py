@@ -136,7 +136,9 @@ def estimate(
             f"{name} has a continuous action, and does not give the density of one that it did not choose. "
             "A log can judge only discrete actions. Evaluate it with --env."
         )
-    chances = functools.partial(_chances, manifest, BatchRunner(verified, extras), resolve(verified, wishes).knobs)
+    chances = functools.partial(
+        _chances, manifest, BatchRunner(verified, extras), resolve(verified.manifest, wishes).knobs
+    )
     moments = Moments()
     for lines, rewards in chunks:
         new, log_probs = reading.blaming_line(lines, chances), np.array(reading.column("log_prob", lines), np.float64)

@@ -69,8 +69,8 @@ class Model:
     def __init__(self, verified: VerifiedPolicy, settings: Settings) -> None:
         self.manifest, self.types, self.document = verified.manifest, verified.types, verified.file.document
         self.discrete = self.manifest.discrete_actions
-        self.layout, self._settings = verified.observation_layout, settings
-        self._knobs = override(verified.knobs, settings.temperature, settings.epsilon, None)
+        self.layout, self._settings = verified.signature.observation_layout, settings
+        self._knobs = override(self.manifest.knobs, settings.temperature, settings.epsilon, None)
         self._needs_mask = any(action.masked for action in self.discrete)
         self._shapes = tuple(self.manifest.state_shapes.items())
         self._form = self._form_for(settings.seed, _NO_WISHES)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rlserve.serving.model import Model
 from rlserve.serving.settings import Settings
-from rlserve_runtime.acting.batch import open_for_rows
 from rlserve_runtime.compatibility.compare import against_policy, require_fit
+from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format.policy_file import PolicyFile, read_policy_file
 
@@ -14,7 +14,7 @@ logger = logging.getLogger("rlserve")
 
 
 def open_model(file: PolicyFile, settings: Settings) -> Model:
-    return Model(open_for_rows(file, settings.threads), settings)
+    return Model(open_verified(file, threads=settings.threads), settings)
 
 
 class Watcher:

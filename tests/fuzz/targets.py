@@ -160,10 +160,10 @@ _loaded = functools.cache(rlserve.load)
 
 @functools.cache
 def _for_rows(path):
-    from rlserve_runtime.acting.batch import open_for_rows
+    from rlserve_runtime.engines.select import open_verified
     from rlserve_runtime.format.policy_file import read_policy_file
 
-    return open_for_rows(read_policy_file(path))
+    return open_verified(read_policy_file(path))
 
 
 def _written(path, data):

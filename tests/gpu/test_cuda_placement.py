@@ -55,13 +55,6 @@ def test_a_step_moves_no_state_and_waits_once(calls, step, uploads, rows):
     assert sum(sizes) <= 4 * rows * (48 + 24 + 2 + 14) + 4 * 64 < rows * STATE_BYTES
 
 
-def test_65536_agents_on_device_arrays_cross_the_bus_with_24_bytes_each(calls):
-    names = [name for name, *_ in calls["resident"]]
-    assert [names.count(name) for name in ("noise", "graph", "wait", "allocate")] == [1, 1, 1, 0]
-    assert sum(size for name, size, _ in calls["resident"] if name in ("upload", "download")) == 65_536 * 24
-    assert calls["result"] == ["cuda", [65_536, 12], "tensor(float)"]
-
-
 def test_new_threads_do_not_capture_anew(calls):
     names = [name for name, *_ in calls["threads"]]
     assert (names.count("graph"), names.count("capture")) == (20, 2)

@@ -9,7 +9,6 @@ import pytest
 
 import rlserve
 from rlserve_runtime.engines.gpu.providers import device_lock
-from rlserve_runtime.engines.gpu.providers.stepper import DEVICE_NOISE
 from rlserve_runtime.support.dlpack import DeviceArray
 from tests.gpu.parity import compare, mapped
 from tests.gpu.stand_in import OnDevice, take_calls
@@ -44,17 +43,6 @@ def test_host_and_device_arrays_mix_and_an_agent_takes_them_too(cuda_on_cpu):
         obs, mask = single(rng)
         mixed = obs | {"joints": OnDevice(obs["joints"].astype(np.float64)), "gear": OnDevice(obs["gear"])}
         assert_same(ours.act(mixed, mask), theirs.act(obs, mask))
-
-
-def test_noise_made_on_the_device_is_the_hosts(cuda_on_cpu, calls):
-    rows = DEVICE_NOISE // 4 + 1
-    rng, groups = np.random.default_rng(0), [each.group(rows, 5, t=2**40) for each in (cuda_on_cpu("recurrent"), CPU)]
-    for ids in (None, rng.permutation(rows)[3:], None):
-        obs, mask = batch(rng, rows if ids is None else len(ids))
-        calls()
-        ours, theirs = (group.act(obs, mask, ids=ids) for group in groups)
-        assert "noise" in [name for name, *_ in calls()]
-        np.testing.assert_allclose(ours.action["aim"], theirs.action["aim"], atol=1e-5)
 
 
 @pytest.mark.parametrize("on_device", [False, True])

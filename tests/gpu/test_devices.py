@@ -123,8 +123,10 @@ def test_a_saved_model_is_as_strict(exported, monkeypatch):
             rlserve.load(path, device=device)
     assert rlserve.load(path, device="auto").device == "cpu"
 
+    from rlserve_runtime.engines.tensorflow import engine
+
     # Told of a GPU that takes no op, TensorFlow by itself would run all of them on the CPU.
-    monkeypatch.setattr(tensorflow, "_gpu_named", lambda device: "/GPU:0")
+    monkeypatch.setattr(engine, "_gpu_named", lambda device: "/GPU:0")
     with pytest.raises(rlserve.DeviceError, match="cannot run wholly on /GPU:0"):
         rlserve.load(path, device="cuda", verify=False)
     assert tf.config.get_soft_device_placement()

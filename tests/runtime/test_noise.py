@@ -4,6 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from rlserve_runtime.engines.host.noise_blocks import NoiseBlocks
+from rlserve_runtime.engines.members import Members, keys_of
 from rlserve_runtime.format import noise
 from tests.support import plain_host
 
@@ -27,13 +29,19 @@ def test_noise_equals_the_formula_in_python_integers(seed, id, t):
 
 
 def test_noise_made_ahead_equals_noise_made_step_by_step():
-    keys, start = noise.agent_keys(1, [0, "b"]), np.array([0, 70])
-    ahead = noise.Lookahead(keys, start, 3)
+    seeds, t = np.array([1, 1]), np.array([0, 70])
+    members, ours, alone = Members(seeds, keys_of(seeds, [0, "b"]), t.copy()), NoiseBlocks(3), NoiseBlocks(3)
     for step in range(700):
-        if ahead.index == ahead.steps:
-            ahead.refill()
-        np.testing.assert_array_equal(ahead.noise()[ahead.index], noise.uniforms(keys, start + step, 3))
-        ahead.index += 1
+        rows = np.array([1]) if step % 300 == 299 else None
+        acting = slice(None) if rows is None else rows
+        expected = noise.uniforms(noise.agent_keys(1, [0, "b"]), t, 3)
+        ours.for_members(members, None)  # As a step that fails does.
+        index, own = ours.for_members(members, rows), alone.for_agent(1, noise.number_of("b"), int(t[1]))
+        np.testing.assert_array_equal(ours.block[index], expected[acting])
+        np.testing.assert_array_equal(alone.block[own], expected[1:])
+        np.testing.assert_array_equal(members.advance(rows)[1], t[acting])
+        t[acting] += 1
+    assert len(alone.block) == 256
 
 
 def test_neighbouring_agents_and_columns_are_uniform_and_uncorrelated():

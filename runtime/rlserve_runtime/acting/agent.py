@@ -3,24 +3,18 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from rlserve_runtime.acting import swap
-from rlserve_runtime.acting.swap import StateChoice
+from rlserve_runtime.acting.log import DecisionLog
+from rlserve_runtime.acting.swap import StateChoice, Successor, carried_state, checked_successor, clears_state
+from rlserve_runtime.engines import Stepper
 from rlserve_runtime.engines.decision import Decision
-from rlserve_runtime.engines.host.noise_blocks import Lookahead
-from rlserve_runtime.engines.native.stepper import NativeStepper
-from rlserve_runtime.engines.options import ResolvedOptions, override, resolve
-from rlserve_runtime.engines.select import make_stepper
-from rlserve_runtime.engines.stepper import Stepper
+from rlserve_runtime.engines.options import Knobs, ResolvedOptions, override, resolve
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import snapshot
-from rlserve_runtime.format.noise import AgentId, agent_keys, number_of
+from rlserve_runtime.format.noise import AgentId, number_of
 from rlserve_runtime.format.snapshot import Header, Snapshot, new_records
 
 if TYPE_CHECKING:
-    from rlserve_runtime.acting.policy import Policy
     from rlserve_runtime.compatibility.report import Report
 
 _ROW = slice(1)
@@ -33,17 +27,15 @@ class Agent:
         self,
         verified: VerifiedPolicy,
         options: ResolvedOptions,
-        stepper: Stepper | NativeStepper,
+        stepper: Stepper,
         seed: int,
         id: AgentId,
         t: int,
+        log: DecisionLog | None,
     ) -> None:
-        manifest = verified.manifest
-        self._verified, self._policy_id, self._options, self._stepper = verified, manifest.id, options, stepper
-        self._seed, self._id, self._ids, self._number, self._t = seed, id, (id,), number_of(id), t
-        self._fast_act = stepper.fast_act(options.knobs) if isinstance(stepper, NativeStepper) else None
-        if not isinstance(stepper, NativeStepper):
-            self._ahead = Lookahead(agent_keys(seed, self._ids), np.array([t], np.int64), manifest.noise)
+        self._seed, self._id, self._number, self._t = seed, id, number_of(id), t
+        self._log, self._was_reset = log, False  # Whether the log's next line is to say so.
+        self._use(verified, options, stepper)
 
     @property
     def seed(self) -> int:
@@ -77,30 +69,26 @@ class Agent:
             if decision is not None:
                 self._t = t + 1
                 return decision
-        knobs, stepper = self._options.knobs, self._stepper
+        knobs = self._options.knobs
         if temperature is not None or epsilon is not None:
             knobs = override(knobs, temperature, epsilon, None)
-        if isinstance(stepper, NativeStepper):
-            decision = stepper.decide_one(obs, mask, knobs, self._seed, self._id, self._number, t)
+        if self._log is None:
+            decision = self._stepper.act_one(obs, mask, knobs, self._seed, self._id, self._number, t)
         else:
-            ahead = self._ahead
-            if ahead.index == ahead.steps:
-                ahead.refill()
-            action, log_prob, extras = stepper.step(obs, mask, knobs, self._ids, ahead)
-            ahead.index += 1
-            decision = Decision(action, log_prob, extras, self._policy_id, self._seed, self._id, t)
+            decision = self._act_and_log(self._log, obs, mask, knobs)
         self._t = t + 1
         return decision
 
     def reset(self) -> None:
         """Starts a new episode: the recurrent state goes back to zeros."""
         self._stepper.clear_state(_ROW)
+        self._was_reset = True
 
     def snapshot(self) -> bytes:
         """All that `Policy.restore` or `Group.add` needs to go on as this agent would."""
         return snapshot.encode(self._snapshot())
 
-    def swap(self, new: "Policy", *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
+    def swap(self, new: Successor, *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
         """Goes on under another policy, with the same seed, id, `t` and options. A refusal changes nothing.
 
         Args:
@@ -113,13 +101,14 @@ class Agent:
         Raises:
             IncompatibleModelError: The new policy does not fit, or `state` is needed.
         """
-        verified, report = swap.checked_successor(self._verified, new, self._options.extras, waivers)
-        vars(self).update(vars(restore_agent(verified, self._snapshot(), state)))
+        verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
+        self._use(verified, *_carried_over(verified, self._snapshot(), state))
+        self._was_reset |= clears_state(verified.manifest, state)
         return report
 
     def __copy__(self, memo: object = None) -> "Agent":
-        """A copy goes on by itself, with the same noise. A shallow one would share this one's buffers."""
-        return restore_agent(self._verified, self._snapshot(), None)
+        """A copy goes on by itself, with the same noise and no log. A shallow one would share this one's buffers."""
+        return restore_agent(self._verified, self._snapshot(), None, None)
 
     __deepcopy__ = __copy__
 
@@ -127,20 +116,47 @@ class Agent:
         raise InputError("An agent cannot be pickled. Store snapshot(), and give it to policy.restore().")
 
     def __repr__(self) -> str:
-        return f"<rlserve.Agent id={self.id!r} seed={self._seed} t={self._t} policy={self._policy_id}>"
+        return f"<rlserve.Agent id={self.id!r} seed={self._seed} t={self._t} policy={self._verified.manifest.id}>"
+
+    def _use(self, verified: VerifiedPolicy, options: ResolvedOptions, stepper: Stepper) -> None:
+        self._verified, self._options, self._stepper = verified, options, stepper
+        self._fast_act = stepper.fast_act(options.knobs) if self._log is None else None
+
+    def _act_and_log(self, log: DecisionLog, obs: Any, mask: Any, knobs: Knobs) -> Decision:
+        before = [state.copy() for state in self._stepper.read_state(_ROW)]
+        decision = self._stepper.act_one(obs, mask, knobs, self._seed, self._id, self._number, self._t)
+        try:
+            log.write_decision(self._verified, decision, obs, mask, knobs, before, [self._was_reset])
+        except BaseException:
+            self._stepper.write_state(_ROW, before)
+            raise
+        self._was_reset = False
+        return decision
 
     def _snapshot(self) -> Snapshot:
         shapes, wishes = self._verified.manifest.state_shapes, self._options.wishes
         header = Header(
-            kind="agent", policy_id=self._policy_id, seed=self._seed, wishes=wishes, state=shapes, ids=self._ids
+            kind="agent",
+            policy_id=self._verified.manifest.id,
+            seed=self._seed,
+            wishes=wishes,
+            state=shapes,
+            ids=(self._id,),
         )
         records = new_records(1, self._seed, self._t, wishes)
         return Snapshot(header, records, dict(zip(shapes, self._stepper.read_state(_ROW), strict=True)))
 
 
-def restore_agent(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice) -> Agent:
-    carried = swap.carried_state(saved, verified.manifest, choice)
-    options = resolve(verified, saved.header.wishes)
-    stepper = make_stepper(verified, options, None)
+def restore_agent(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice, log: DecisionLog | None) -> Agent:
+    header, t = saved.header, int(saved.records["t"][0])
+    agent = Agent(verified, *_carried_over(verified, saved, choice), header.seed, header.ids[0], t, log)
+    agent._was_reset = clears_state(verified.manifest, choice)
+    return agent
+
+
+def _carried_over(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice) -> tuple[ResolvedOptions, Stepper]:
+    carried = carried_state(saved, verified.manifest, choice)
+    options = resolve(verified.manifest, saved.header.wishes)
+    stepper = verified.stepper(options, None)
     stepper.write_state(_ROW, carried)
-    return Agent(verified, options, stepper, saved.header.seed, saved.header.ids[0], int(saved.records["t"][0]))
+    return options, stepper

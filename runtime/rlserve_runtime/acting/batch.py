@@ -2,22 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlserve_runtime.engines.host.noise_blocks import Lookahead
-from rlserve_runtime.engines.host.stepper import HostStepper
 from rlserve_runtime.engines.inputs import write_mask, write_observation
+from rlserve_runtime.engines.members import Members, keys_of
 from rlserve_runtime.engines.options import Knobs, resolve
-from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Entry
 from rlserve_runtime.format.nesting import pack, unpack
-from rlserve_runtime.format.noise import AgentId, agent_keys
-from rlserve_runtime.format.policy_file import PolicyFile
+from rlserve_runtime.format.noise import AgentId
 from rlserve_runtime.format.snapshot import RequestedOptions
 from rlserve_runtime.support.arrays import Array
 
@@ -52,31 +48,26 @@ class BatchOutputs:
     extras: Mapping[str, Array]
 
 
-def open_for_rows(file: PolicyFile, threads: int = 1) -> VerifiedPolicy:
-    """On the engine of the file's own format, which takes a batch's noise and state from its caller."""
-    engine = "tensorflow" if isinstance(file.content, Path) else "onnxruntime"
-    return open_verified(file, device="cpu", engine=engine, threads=threads, verify=True)
-
-
 class BatchRunner:
     """Decides for `BatchInputs` with buffers that it keeps. It belongs to one thread at a time."""
 
     def __init__(self, verified: VerifiedPolicy, extras: tuple[str, ...] = ()) -> None:
-        self._verified, self._options = verified, resolve(verified, RequestedOptions(extras=extras))
-        self._stepper = HostStepper(verified, self._options, 1)
+        self._verified, self._options = verified, resolve(verified.manifest, RequestedOptions(extras=extras))
+        self._stepper = verified.stepper(self._options, 1)
 
     def decide(self, rows: BatchInputs) -> BatchOutputs:
-        verified, count = self._verified, len(rows.ids)
+        signature, count = self._verified.signature, len(rows.ids)
         if count > self._stepper.capacity:
-            self._stepper = HostStepper(verified, self._options, max(count, 2 * self._stepper.capacity))
-        stepper, keys = self._stepper, agent_keys(np.array(rows.seeds, np.uint64), rows.ids)
-        ahead = Lookahead(keys, np.array(rows.t, np.int64), verified.manifest.noise)
-        ahead.refill()
+            self._stepper = self._verified.stepper(self._options, max(count, 2 * self._stepper.capacity))
+        stepper, seeds = self._stepper, np.array(rows.seeds, np.int64)
+        members = Members(seeds, keys_of(seeds, rows.ids), np.array(rows.t, np.int64))
         stepper.write_state(slice(count), rows.state)
-        obs = pack(verified.observation_layout, rows.obs)
-        action, log_prob, extras = stepper.step(obs, rows.masks or None, rows.knobs, rows.ids, ahead)
+        obs = pack(signature.observation_layout, rows.obs)
+        made = stepper.act_many(obs, rows.masks or None, rows.knobs, members, rows.ids, None, None, False)
         next_state = [state.copy() for state in stepper.read_state(slice(count))]
-        return BatchOutputs(leaves(verified.action_layout, action, "action"), log_prob, next_state, extras)
+        return BatchOutputs(
+            leaves(signature.action_layout, made.action, "action"), made.log_prob, next_state, made.extras
+        )
 
 
 def leaves(layout: Any, value: Any, place: str) -> list[Any]:

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlserve_runtime.acting import swap
-from rlserve_runtime.acting.swap import StateChoice
+from rlserve_runtime.acting.log import DecisionLog
+from rlserve_runtime.acting.swap import StateChoice, Successor, carried_state, checked_successor, clears_state
 from rlserve_runtime.engines.decision import Decision
-from rlserve_runtime.engines.host.noise_blocks import Lookahead
-from rlserve_runtime.engines.native.stepper import NativeStepper
+from rlserve_runtime.engines.inputs import Ids, checked_resets
+from rlserve_runtime.engines.members import Members, keys_of
 from rlserve_runtime.engines.options import Knobs, ResolvedOptions, knobs_by_row, override, resolve
-from rlserve_runtime.engines.select import make_stepper
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import noise, snapshot
+from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.format.noise import AgentId
 from rlserve_runtime.format.snapshot import RECORD, Header, Snapshot, new_records
 from rlserve_runtime.support import limits
@@ -25,20 +25,18 @@ from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.messages import brief
 
 if TYPE_CHECKING:
-    from rlserve_runtime.acting.policy import Policy
     from rlserve_runtime.compatibility.report import Report
 
 
 class Group:
     """Made by `Policy.group` or `Policy.restore`. It belongs to one thread at a time."""
 
-    def __init__(self, verified: VerifiedPolicy, options: ResolvedOptions, seed: int) -> None:
-        self._verified, self._options, self._seed = verified, options, seed
-        self._columns = verified.manifest.noise
-        self._stepper = make_stepper(verified, options, 0)
-        self._ahead: Lookahead | None = None  # While all step together, it counts in place of the records' `t`.
+    def __init__(self, verified: VerifiedPolicy, options: ResolvedOptions, seed: int, log: DecisionLog | None) -> None:
+        self._verified, self._options, self._seed, self._log = verified, options, seed, log
+        self._stepper = verified.stepper(options, 0)
         self._rows: dict[AgentId, int] = {}
-        self._set_members((), np.empty(0, RECORD), np.empty(0, np.uint64), options.knobs)
+        self._were_reset: set[AgentId] = set()  # Those whose next line in the log is to say so.
+        self._set_members((), np.empty(0, RECORD), np.empty(0, np.int64), options.knobs)
 
     @property
     def seed(self) -> int:
@@ -90,27 +88,17 @@ class Group:
                 knobs = {name: np.asarray(values)[rows] for name, values in knobs.items()}
         if temperature is not None or epsilon is not None:
             knobs = override(knobs, temperature, epsilon, acting)
-        stepper = self._stepper
-        if isinstance(stepper, NativeStepper):
-            return stepper.decide_many(obs, mask, knobs, self._members, acting, rows, reset)
-        seeds = self._seeds.copy() if rows is None else self._seeds[rows]
-        if rows is None:
-            ahead = self._ahead = self._ahead or Lookahead(self._keys, self._t, self._columns)
-        else:
-            self._settle()
-            ahead = Lookahead(self._keys[rows], self._t[rows], self._columns)
-        if ahead.index == ahead.steps:
-            ahead.refill()
-        action, log_prob, extras = stepper.step_rows(obs, mask, knobs, acting, ahead, rows, reset, on_device)
-        t = ahead.t[ahead.index]
-        ahead.index += 1
-        if rows is not None:
-            self._t[rows] = t + 1
-        return Decision(action, log_prob, extras, self._verified.manifest.id, seeds, acting, t)
+        if self._log is None:
+            return self._stepper.act_many(obs, mask, knobs, self._members, acting, rows, reset, on_device)
+        if on_device:
+            raise InputError("A log needs the results on the host. Leave out on_device, or the log.")
+        return self._act_and_log(self._log, obs, mask, knobs, acting, rows, reset)
 
     def reset(self, ids: Iterable[AgentId] | None = None) -> None:
         """Starts a new episode for every agent, or for `ids` alone."""
-        self._stepper.clear_state(slice(None) if ids is None else self._find(ids)[1])
+        chosen, rows = self._find_or_all(ids)
+        self._stepper.clear_state(rows)
+        self._note_resets(chosen)
 
     def add(self, ids: Iterable[AgentId] | bytes, *, t: int = 0, state: StateChoice = None) -> None:
         """Adds agents after the others.
@@ -127,34 +115,48 @@ class Group:
             self._take_in(snapshot.decode(ids), state)
         else:
             listed = _listed(ids)
-            self._check_room(len(listed))
+            _check_room(self._verified.manifest, len(self._ids) + len(listed))
             new = tuple(map(noise.checked_id, listed))
             records = new_records(len(new), self._seed, noise.checked_counter("t", t), self._options.wishes)
             self._append(new, records, None)
 
     def remove(self, ids: Iterable[AgentId]) -> None:
         """Forgets agents. The others keep their order, state and noise."""
+        gone, rows = self._find(ids)
         kept = np.ones(len(self._ids), np.bool_)
-        kept[self._find(ids)[1]] = False
-        self._settle()
-        left, records = tuple(itertools.compress(self._ids, kept.tolist())), self._records[kept]
+        kept[rows] = False
+        left, records = tuple(itertools.compress(self._ids, kept.tolist())), self._records(kept)
+        knobs = knobs_by_row(self._verified.manifest, self._options, records, left)
         self._stepper = self._stepper.holding(np.flatnonzero(kept), len(left))
-        self._set_members(left, records, self._keys[kept], knobs_by_row(self._verified, self._options, records, left))
+        self._set_members(left, records, self._members.keys[kept], knobs)
         self._rows = dict(zip(left, itertools.count(), strict=False))
+        self._were_reset.difference_update(gone)
 
     def snapshot(self, ids: Iterable[AgentId] | None = None) -> bytes:
         """All that `Policy.restore` or another group's `add` needs for every agent, or `ids` alone, to go on."""
         return snapshot.encode(self._snapshot(ids))
 
-    def swap(self, new: "Policy", *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
+    def swap(self, new: Successor, *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
         """Moves every agent to another policy, as `Agent.swap` does for one. A refusal changes nothing."""
-        verified, report = swap.checked_successor(self._verified, new, self._options.extras, waivers)
-        vars(self).update(vars(restore_group(verified, self._snapshot(None), state)))
+        verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
+        saved, manifest, count = self._snapshot(None), verified.manifest, len(self._ids)
+        options = resolve(manifest, self._options.wishes)
+        _check_room(manifest, count)
+        carried, knobs = (
+            carried_state(saved, manifest, state),
+            knobs_by_row(manifest, options, saved.records, self._ids),
+        )
+        stepper = verified.stepper(options, count)
+        stepper.write_state(slice(count), carried)
+        self._verified, self._options, self._stepper = verified, options, stepper
+        self._set_members(self._ids, saved.records, self._members.keys, knobs)
+        if clears_state(manifest, state):
+            self._note_resets(self._ids)
         return report
 
     def __copy__(self, memo: object = None) -> "Group":
-        """A copy goes on by itself, with the same noise. A shallow one would share this one's buffers."""
-        return restore_group(self._verified, self._snapshot(None), None)
+        """A copy goes on by itself, with the same noise and no log. A shallow one would share this one's buffers."""
+        return restore_group(self._verified, self._snapshot(None), None, None)
 
     __deepcopy__ = __copy__
 
@@ -164,49 +166,73 @@ class Group:
     def __repr__(self) -> str:
         return f"<rlserve.Group of {len(self)} seed={self._seed} policy={self._verified.manifest.id}>"
 
-    def _settle(self) -> None:
-        """Brings `_t` up to date and drops the noise made ahead, before agents go their own ways."""
-        if self._ahead is not None:
-            self._t[...], self._ahead = self._ahead.next_t(), None
+    def _act_and_log(
+        self, log: DecisionLog, obs: Any, mask: Any, knobs: Knobs, acting: Ids, rows: Array | None, reset: Any
+    ) -> Decision:
+        places = np.arange(len(acting)) if rows is None else rows
+        before = self._stepper.read_state(places)
+        decision = self._stepper.act_many(obs, mask, knobs, self._members, acting, rows, reset, False)
+        try:
+            resets, start = (
+                np.array([each in self._were_reset for each in acting], np.bool_),
+                [x.copy() for x in before],
+            )
+            if reset is not None:
+                resets[checked_resets(reset, acting)] = True
+            for state in start:
+                state[resets] = 0
+            log.write_decision(self._verified, decision, obs, mask, knobs, start, resets.tolist())
+        except BaseException:
+            self._stepper.write_state(places, before)
+            self._members.advance(places, by=-1)
+            raise
+        self._were_reset.difference_update(acting)
+        return decision
+
+    def _note_resets(self, ids: Iterable[AgentId]) -> None:
+        if self._log is not None:
+            self._were_reset.update(ids)
+
+    def _records(self, rows: Array | slice = slice(None)) -> Array:
+        records = self._first_records[rows].copy()
+        records["t"] = self._members.next_t(rows)
+        return records
 
     def _snapshot(self, ids: Iterable[AgentId] | None) -> Snapshot:
-        chosen, rows = (self._ids, slice(len(self._ids))) if ids is None else self._find(ids)
+        chosen, rows = self._find_or_all(ids)
         manifest, wishes = self._verified.manifest, self._options.wishes
         shapes = manifest.state_shapes
         header = Header(kind="group", policy_id=manifest.id, seed=self._seed, wishes=wishes, state=shapes, ids=chosen)
-        self._settle()
-        state = dict(zip(shapes, self._stepper.read_state(rows), strict=True))
-        return Snapshot(header, self._records[rows], state)
+        return Snapshot(header, self._records(rows), dict(zip(shapes, self._stepper.read_state(rows), strict=True)))
 
     def _take_in(self, saved: Snapshot, choice: StateChoice) -> None:
-        self._check_room(len(saved.header.ids))
-        self._append(saved.header.ids, saved.records, swap.carried_state(saved, self._verified.manifest, choice))
-
-    def _check_room(self, added: int) -> None:
-        count, shapes = len(self._ids) + added, self._verified.manifest.state_shapes.values()
-        limits.AGENTS.check(count, "The group")
-        limits.GROUP_STATE.check(count * sum(map(math.prod, shapes)), "The group")
+        manifest, ids = self._verified.manifest, saved.header.ids
+        _check_room(manifest, len(self._ids) + len(ids))
+        self._append(ids, saved.records, carried_state(saved, manifest, choice))
+        if clears_state(manifest, choice):
+            self._note_resets(ids)
 
     def _append(self, new: tuple[AgentId, ...], added: Array, states: Sequence[Array] | None) -> None:
         _refuse_repeats(new)
         if present := [each for each in new if each in self._rows]:
             raise InputError(f"The group already has the ids {brief(present)}. Remove them first.", present)
-        self._settle()
-        before, ids, records = len(self._ids), self._ids + new, np.concatenate([self._records, added])
-        knobs = knobs_by_row(self._verified, self._options, records, ids)
+        before, ids, records = len(self._ids), self._ids + new, np.concatenate([self._records(), added])
+        knobs = knobs_by_row(self._verified.manifest, self._options, records, ids)
         if len(ids) > self._stepper.capacity:
             self._stepper = self._stepper.holding(np.arange(before), max(len(ids), before * 3 // 2))
         self._stepper.clear_state(slice(before, len(ids)))
         if states is not None:
             self._stepper.write_state(slice(before, len(ids)), states)
-        self._set_members(ids, records, np.concatenate([self._keys, noise.agent_keys(added["seed"], new)]), knobs)
+        self._set_members(ids, records, np.concatenate([self._members.keys, keys_of(added["seed"], new)]), knobs)
         self._rows.update(zip(new, itertools.count(before), strict=False))
 
     def _set_members(self, ids: tuple[AgentId, ...], records: Array, keys: Array, knobs: Knobs) -> None:
         """Row i of each of these, and of the stepper's state, belongs to agent `ids[i]`."""
-        self._ids, self._records, self._keys, self._knobs = ids, records, keys, knobs
-        self._t, self._seeds = records["t"], records["seed"].copy()
-        self._members = (self._seeds, keys.view(np.int64), self._t)
+        self._ids, self._first_records, self._knobs = ids, records, knobs
+        self._members = Members(records["seed"].copy(), keys, records["t"].copy())
+
+    def _find_or_all(self, ids: Iterable[AgentId] | None) -> tuple[tuple[AgentId, ...], Array | slice]:
+        return (self._ids, slice(len(self._ids))) if ids is None else self._find(ids)
 
     def _find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
         """The ids as plain ints and strings, and their rows."""
@@ -223,10 +249,15 @@ class Group:
         return listed, rows
 
 
-def restore_group(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice) -> Group:
-    group = Group(verified, resolve(verified, saved.header.wishes), saved.header.seed)
+def restore_group(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice, log: DecisionLog | None) -> Group:
+    group = Group(verified, resolve(verified.manifest, saved.header.wishes), saved.header.seed, log)
     group._take_in(saved, choice)
     return group
+
+
+def _check_room(manifest: Manifest, count: int) -> None:
+    limits.AGENTS.check(count, "The group")
+    limits.GROUP_STATE.check(count * sum(map(math.prod, manifest.state_shapes.values())), "The group")
 
 
 def _listed(ids: Any) -> tuple[Any, ...]:

@@ -12,8 +12,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from rlserve_runtime.acting.batch import BatchInputs, BatchOutputs
-from rlserve_runtime.engines.decision import decision_id
+from rlserve_runtime.acting.batch import BatchInputs, BatchOutputs, leaves
+from rlserve_runtime.engines.decision import Decision, decision_id
+from rlserve_runtime.engines.options import Knobs
+from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.format.manifest import Entry, Manifest
 from rlserve_runtime.format.nesting import layout_of, pack
@@ -47,10 +49,37 @@ class DecisionLog:
         with self._opened():
             pass
 
+    def write_decision(
+        self,
+        verified: VerifiedPolicy,
+        decision: Decision,
+        obs: Any,
+        mask: Any,
+        knobs: Knobs,
+        state: Sequence[Array],
+        resets: Sequence[bool],
+    ) -> None:
+        """For one call of an agent's or a group's `act`, which started from `state`."""
+        manifest, signature, unbatched = verified.manifest, verified.signature, isinstance(decision.id, int | str)
+        ids = (decision.id,) if unbatched else decision.id
+        given = signature.converted(signature.by_tensor(obs, mask), ids, unbatched)
+        rows = BatchInputs(
+            seeds=np.ravel(decision.seed).tolist(),
+            ids=ids,
+            t=np.ravel(decision.t).tolist(),
+            knobs=knobs,
+            state=state,
+            obs=[given[name] for name in signature.observations],
+            masks={action.name: given[name] for name, action in signature.masks.items() if name in given},
+        )
+        actions = zip(manifest.actions, leaves(signature.action_layout, decision.action, "action"), strict=True)
+        taken = [np.reshape(value, (len(ids), *action.shape)) for action, value in actions]
+        self.write(manifest, rows, resets, BatchOutputs(taken, np.ravel(decision.log_prob), [], {}))
+
     def write(self, manifest: Manifest, rows: BatchInputs, resets: Sequence[bool], outcome: BatchOutputs) -> None:
-        records = _records(manifest, rows, resets, outcome)
-        if not records:
+        if not rows.ids:
             return
+        records = _records(manifest, rows, resets, outcome)
         lines = [_encode(record).encode() for record in records]
         with self._opened() as file, locked(file, wait=True) as alone:
             found = os.fstat(file.fileno())

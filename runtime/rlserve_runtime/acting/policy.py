@@ -4,18 +4,18 @@ import copy
 import os
 import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlserve_runtime.acting.agent import Agent, restore_agent
 from rlserve_runtime.acting.group import Group, restore_group
+from rlserve_runtime.acting.log import DecisionLog, open_log
 from rlserve_runtime.acting.swap import StateChoice
+from rlserve_runtime.engines import Stepper
 from rlserve_runtime.engines.decision import Decision
-from rlserve_runtime.engines.native.stepper import NativeStepper
 from rlserve_runtime.engines.options import ResolvedOptions, requested_options, resolve
-from rlserve_runtime.engines.select import make_stepper, open_verified
-from rlserve_runtime.engines.stepper import Stepper
+from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.noise import AgentId, checked_counter, checked_id, checked_seed
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from rlserve_runtime.format.spec import SpecSource
 
 LogPath = str | os.PathLike[str]
-_Actor = TypeVar("_Actor", bound=Agent | Group)
 
 
 class Policy:
@@ -34,7 +33,7 @@ class Policy:
 
     def __init__(self, verified: VerifiedPolicy) -> None:
         self._verified = verified
-        self._idle: dict[tuple[str, ...], list[Stepper | NativeStepper]] = {}  # For `decide` to use again.
+        self._idle: dict[tuple[str, ...], list[Stepper]] = {}  # For `decide` to use again.
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -74,9 +73,8 @@ class Policy:
             extras: Names from the manifest's `extras`, to compute on every decision.
             log: A file to append each decision to, for `rlserve replay`, `eval --logs` and `train --logs`.
         """
-        options = resolve(self._verified, requested_options(deterministic, temperature, epsilon, extras))
-        agent = self._agent(options, make_stepper(self._verified, options, None), seed, id, t)
-        return agent if log is None else _logged(agent, log)
+        options = resolve(self._verified.manifest, requested_options(deterministic, temperature, epsilon, extras))
+        return self._agent(options, self._verified.stepper(options, None), seed, id, t, log)
 
     def group(
         self,
@@ -94,12 +92,12 @@ class Policy:
 
         The other arguments are those of `agent`, and each member acts as that agent would alone.
         """
-        options = resolve(self._verified, requested_options(deterministic, temperature, epsilon, extras))
+        options = resolve(self._verified.manifest, requested_options(deterministic, temperature, epsilon, extras))
         if isinstance(ids, int | np.integer):
             ids = range(checked_counter("The number of agents", ids))
-        group = Group(self._verified, options, checked_seed(seed))
+        group = Group(self._verified, options, checked_seed(seed), _opened(log))
         group.add(ids, t=t)
-        return group if log is None else _logged(group, log)
+        return group
 
     def restore(self, snapshot: bytes, *, state: StateChoice = None, log: LogPath | None = None) -> Any:
         """The `Agent` or `Group` that made this snapshot, to go on as it would have.
@@ -113,8 +111,9 @@ class Policy:
             IncompatibleModelError: Its state is another policy's, and `state` does not say what to do.
         """
         saved = decode(snapshot)
-        actor = (restore_agent if saved.header.kind == "agent" else restore_group)(self._verified, saved, state)
-        return actor if log is None else _logged(actor, log, state)
+        return (restore_agent if saved.header.kind == "agent" else restore_group)(
+            self._verified, saved, state, _opened(log)
+        )
 
     def decide(
         self,
@@ -139,15 +138,14 @@ class Policy:
                 "This policy is recurrent, and decide() would forget its state after each call. "
                 "Keep a policy.agent() or a policy.group() for the episode."
             )
-        options = resolve(self._verified, requested_options(deterministic, temperature, epsilon, extras))
+        options = resolve(self._verified.manifest, requested_options(deterministic, temperature, epsilon, extras))
         idle = self._idle.setdefault(options.extras, [])
         try:
             stepper = idle.pop()
         except IndexError:
-            stepper = make_stepper(self._verified, options, None)
+            stepper = self._verified.stepper(options, None)
         try:
-            agent = self._agent(options, stepper, seed, id, t)
-            return (agent if log is None else _logged(agent, log)).act(obs, mask)
+            return self._agent(options, stepper, seed, id, t, log).act(obs, mask)
         finally:
             idle.append(stepper)
 
@@ -155,15 +153,15 @@ class Policy:
         return f"<rlserve.Policy {self._verified.manifest.id} on {self.engine} ({self.device})>"
 
     def _agent(
-        self, options: ResolvedOptions, stepper: Stepper | NativeStepper, seed: int | None, id: AgentId, t: int
+        self, options: ResolvedOptions, stepper: Stepper, seed: int | None, id: AgentId, t: int, log: LogPath | None
     ) -> Agent:
-        return Agent(self._verified, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t))
+        return Agent(
+            self._verified, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t), _opened(log)
+        )
 
 
-def _logged(actor: _Actor, log: LogPath, state: StateChoice = None) -> _Actor:
-    from rlserve_runtime.acting.logged import with_log
-
-    return cast(_Actor, with_log(actor, log, state))
+def _opened(log: LogPath | None) -> DecisionLog | None:
+    return None if log is None else open_log(log)
 
 
 def file_of(policy: Policy) -> PolicyFile:

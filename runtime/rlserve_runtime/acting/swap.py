@@ -1,25 +1,33 @@
 """What happens to running agents when another policy takes them over, by `swap` or by `restore`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import IncompatibleModelError, InputError
 from rlserve_runtime.format.manifest import Manifest
+from rlserve_runtime.format.snapshot import Snapshot
 from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.messages import brief
 
 if TYPE_CHECKING:
     from rlserve_runtime.compatibility.report import Report
-    from rlserve_runtime.format.snapshot import Snapshot
 
 StateChoice = Literal["reset", "keep"] | None
 
 
+class Successor(Protocol):
+    """A `Policy`, which agents and groups cannot import."""
+
+    _verified: VerifiedPolicy
+
+    def restore(self, snapshot: bytes) -> object: ...
+
+
 def checked_successor(
-    old: VerifiedPolicy, new: Any, extras: tuple[str, ...], waivers: Mapping[str, str] | None
+    old: VerifiedPolicy, new: Successor, extras: tuple[str, ...], waivers: Mapping[str, str] | None
 ) -> tuple[VerifiedPolicy, "Report"]:
     """The new policy and what differs, or an error if it would break the old one's caller."""
     from rlserve_runtime.compatibility.compare import against_policy, require_fit
@@ -32,7 +40,7 @@ def checked_successor(
     return verified, require_fit(verified.file.name, "the running policy", findings, checked_waivers(waivers))
 
 
-def carried_state(snapshot: "Snapshot", new: Manifest, choice: StateChoice) -> list[Array]:
+def carried_state(snapshot: Snapshot, new: Manifest, choice: StateChoice) -> list[Array]:
     """The state with which the agents go on under `new`, in its order.
 
     An agent is in mid-episode when its state is not all zeros. For any other, both choices are the same.
@@ -57,3 +65,8 @@ def carried_state(snapshot: "Snapshot", new: Manifest, choice: StateChoice) -> l
             f"It may mean nothing to policy {new.id}. Pass state='reset' or state='keep', or let the episodes finish."
         )
     return [snapshot.state[entry.tensor] for entry in new.state]
+
+
+def clears_state(new: Manifest, choice: StateChoice) -> bool:
+    """Whether a log counts the change of policy as a reset."""
+    return choice == "reset" and bool(new.state)

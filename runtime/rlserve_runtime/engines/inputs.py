@@ -123,7 +123,7 @@ def failed_graph(error: Exception, ids: Ids) -> InputError:
     return InputError(f"The policy's graph failed on these observations: {error}", ids)
 
 
-def unsound_results(bad: Array, observations: Mapping[str, Array], ids: Ids) -> InputError:
+def non_finite_results(bad: Array, observations: Mapping[str, Array], ids: Ids) -> InputError:
     """For a step whose results are not finite in the `bad` rows, though its observations are."""
     rows = np.flatnonzero(bad)
     reach = {name: np.abs(values.reshape(len(ids), -1)[rows[0]]).max() for name, values in observations.items()}

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from rlserve_runtime.engines.inputs import Ids, checked_knob
-from rlserve_runtime.engines.verified import Specialization, VerifiedPolicy
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.format.manifest import MASK
+from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.format.snapshot import RequestedOptions
 from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.messages import brief, suggest
 
 Knobs = Mapping[str, float | Array]
 
-_PRUNABLE = frozenset({("temperature", 0.0), ("temperature", 1.0), ("epsilon", 0.0)})
+Specialization = tuple[tuple[str, float], ...]
+"""The inputs that a variant of the graph takes to be filled with one value: absent masks, and knobs at 0 or 1."""
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,12 @@ def requested_options(deterministic: bool, temperature: Any, epsilon: Any, extra
     return RequestedOptions(0.0, 0.0, names) if deterministic else RequestedOptions(knobs[0], knobs[1], names)
 
 
-def resolve(verified: VerifiedPolicy, wishes: RequestedOptions) -> ResolvedOptions:
-    offered = verified.manifest.extras
+def resolve(manifest: Manifest, wishes: RequestedOptions) -> ResolvedOptions:
+    offered = manifest.extras
     for name in wishes.extras:
         if name not in offered:
             raise InputError(f"The policy has no extra named {brief(name)}. {suggest(name, offered)}")
-    knobs = override(verified.knobs, wishes.temperature, wishes.epsilon, None)
+    knobs = override(manifest.knobs, wishes.temperature, wishes.epsilon, None)
     return ResolvedOptions(wishes, knobs, tuple(name for name in offered if name in wishes.extras))
 
 
@@ -70,21 +70,10 @@ def override(knobs: Knobs, temperature: Any, epsilon: Any, ids: Ids | None) -> K
     return result
 
 
-def prunable(knobs: Knobs) -> list[tuple[str, float]]:
-    """The knobs whose values let part of the graph go."""
-    return [(name, value) for name, value in knobs.items() if type(value) is float and (name, value) in _PRUNABLE]
-
-
-def usual_fixed(verified: VerifiedPolicy, options: ResolvedOptions) -> Specialization:
-    """What is fixed in a call that has the options' knobs, and only the masks that it must."""
-    unmasked = [(MASK + each.tensor, 1.0) for each in verified.manifest.discrete_actions if not each.masked]
-    return (*unmasked, *prunable(options.knobs))
-
-
-def knobs_by_row(verified: VerifiedPolicy, options: ResolvedOptions, records: Array, ids: Ids) -> Knobs:
+def knobs_by_row(manifest: Manifest, options: ResolvedOptions, records: Array, ids: Ids) -> Knobs:
     """A group's own knobs, unless agents that joined from snapshots brought others."""
     wished = (
-        np.where(np.isnan(records[name]), verified.knobs.get(name, 0.0), records[name])
+        np.where(np.isnan(records[name]), manifest.knobs.get(name, 0.0), records[name])
         for name in ("temperature", "epsilon")
     )
     knobs = override(options.knobs, next(wished), next(wished), ids)

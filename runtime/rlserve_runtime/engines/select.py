@@ -8,10 +8,6 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.engines import Engine
-from rlserve_runtime.engines.host.stepper import HostStepper
-from rlserve_runtime.engines.native.stepper import NativeStepper
-from rlserve_runtime.engines.options import ResolvedOptions
-from rlserve_runtime.engines.stepper import Stepper
 from rlserve_runtime.engines.verified import VerifiedPolicy, engine_errors
 from rlserve_runtime.errors import DeviceError, InputError, InvalidModelError
 from rlserve_runtime.format.policy_file import PolicyFile
@@ -21,7 +17,13 @@ from rlserve_runtime.support.messages import brief, suggest
 
 
 def open_verified(
-    file: PolicyFile, *, device: str, engine: str, threads: int, verify: bool, tf32: bool = False
+    file: PolicyFile,
+    *,
+    device: str = "cpu",
+    engine: str = "auto",
+    threads: int = 1,
+    verify: bool = True,
+    tf32: bool = False,
 ) -> VerifiedPolicy:
     if device == "auto":
         from rlserve_runtime.engines.gpu.discovery import worth_trying
@@ -107,14 +109,3 @@ def _check_settings(threads: object, tf32: object) -> None:
         raise InputError(f"threads is {brief(threads)}, but must be a whole number from 1 to {limits.THREADS}.")
     if tf32 not in (True, False):
         raise InputError(f"tf32 is {brief(tf32)}, but must be True or False.")
-
-
-def make_stepper(verified: VerifiedPolicy, options: ResolvedOptions, capacity: int | None) -> Stepper | NativeStepper:
-    """For up to `capacity` rows or, with None, for one agent whose arrays have no row axis."""
-    if verified.engine.name == "native":
-        return NativeStepper(verified, options, capacity)
-    if verified.engine.device == "cpu" or verified.engine.name == "tensorflow":
-        return HostStepper(verified, options, capacity)
-    from rlserve_runtime.engines.gpu.providers.stepper import GpuStepper
-
-    return GpuStepper(verified, options, capacity)

@@ -1,24 +1,22 @@
-"""A policy file on an engine: checks that they agree, and hands out programs that are proved to."""
+"""A policy file on an engine: checks that they agree, and hands out programs that are verified."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rlserve_runtime.engines import Engine, Program
+from rlserve_runtime.engines import Engine, Program, Stepper
+from rlserve_runtime.engines.options import ResolvedOptions, Specialization
+from rlserve_runtime.engines.signature import Signature
 from rlserve_runtime.errors import DeviceError, Error, InvalidModelError
 from rlserve_runtime.format import onnx_proto, reference
 from rlserve_runtime.format.manifest import TensorType
-from rlserve_runtime.format.nesting import layout_of
 from rlserve_runtime.format.policy_file import PolicyFile
 from rlserve_runtime.format.versions import version_values
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.messages import brief
 from rlserve_runtime.support.schema import SchemaError
-
-Specialization = tuple[tuple[str, float], ...]
-"""The inputs that a call fills with one known value: absent masks, and knobs at 0 or 1."""
 
 
 class VerifiedPolicy:
@@ -31,9 +29,7 @@ class VerifiedPolicy:
     def __init__(self, file: PolicyFile, engine: Engine, verify: bool) -> None:
         """With `verify`, every program replays the reference trajectory before it is handed out."""
         self.file, self.manifest, self.engine = file, file.manifest, engine
-        self.observation_layout = layout_of(self.manifest.observations)
-        self.action_layout = layout_of(self.manifest.actions)
-        self.knobs = self.manifest.knobs
+        self.signature = Signature(self.manifest)
         self.types = _agreed_types(file, engine)
         self._steps = _reference_steps(file, self.types) if verify else []
         if verify:
@@ -49,11 +45,14 @@ class VerifiedPolicy:
             program = self._programs[fixed, extras] = self._prepare(fixed, extras)
         return program
 
+    def stepper(self, options: ResolvedOptions, capacity: int | None) -> Stepper:
+        return self.engine.stepper(self, options, capacity)
+
     def replay(self) -> None:
-        """Proves the whole graph, with every extra."""
+        """Verifies the whole graph, with every extra."""
         self._prepare((), self.manifest.extras)
 
-    def prove(self, program: Program, fixed: Specialization) -> None:
+    def verify(self, program: Program, fixed: Specialization) -> None:
         """Raises unless a program of this engine gives the reference trajectory's results."""
         with engine_errors(self.file.name):
             mismatch = first_mismatch(program, self._steps, dict(fixed))
@@ -70,7 +69,7 @@ class VerifiedPolicy:
     def _prepare(self, fixed: Specialization, extras: tuple[str, ...]) -> Program:
         with engine_errors(self.file.name):
             program = self.engine.prepare(dict(fixed), [*self.manifest.outputs, *extras])
-        self.prove(program, fixed)
+        self.verify(program, fixed)
         return program
 
 

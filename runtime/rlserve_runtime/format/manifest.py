@@ -159,7 +159,7 @@ class Manifest:
     @property
     def knobs(self) -> dict[str, float]:
         """The knobs that the graph takes, with their default values."""
-        return dict(schema.plain(self.defaults))
+        return {name: value for name, value in vars(self.defaults).items() if value is not None}
 
     @property
     def discrete_actions(self) -> list[Action]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rlserve_runtime.engines.verified import VerifiedPolicy
+from rlserve_runtime.engines import Programs
 from rlserve_runtime.format.manifest import NEXT_STATE, OBSERVATION, STATE
 from rlserve_runtime.support.arrays import Array, all_finite
 
@@ -28,9 +28,9 @@ class Buffers:
         checked: For each side that a step may read its state from, the tensors that must be finite after it.
     """
 
-    def __init__(self, verified: VerifiedPolicy, extras: Sequence[str], capacity: int) -> None:
-        manifest = verified.manifest
-        types = {name: verified.types[name] for name in (*manifest.inputs, *manifest.outputs, *extras)}
+    def __init__(self, programs: Programs, extras: Sequence[str], capacity: int) -> None:
+        manifest = programs.manifest
+        types = {name: programs.types[name] for name in (*manifest.inputs, *manifest.outputs, *extras)}
         types.pop("noise", None)  # Each program has its own inputs for that.
         first, last = ([prefix + entry.tensor for entry in manifest.state] for prefix in (STATE, NEXT_STATE))
         middle = [OBSERVATION + entry.tensor for entry in manifest.observations]
@@ -63,7 +63,7 @@ class Buffers:
             slice(origin, origin + (starts[last[0]] if last else end)),
         )
 
-    def screen(self, side: int, rows: int) -> Callable[[], bool]:
+    def all_finite_test(self, side: int, rows: int) -> Callable[[], bool]:
         """A quick test after a step. True proves `checked[side]` finite; False calls for a closer look."""
         span, memory = self._spans[side], self._memory
         if span.stop - span.start <= _FEW_FLOATS:

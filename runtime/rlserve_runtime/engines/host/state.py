@@ -4,18 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
+from rlserve_runtime.engines import Programs, Stepper
 from rlserve_runtime.engines.options import ResolvedOptions
-from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.support.arrays import Array
 
 
-class HostState(ABC):
+class HostState(Stepper, ABC):
     """The part of a `Stepper` that reads, writes and moves state."""
 
     capacity: int
 
-    def __init__(self, verified: VerifiedPolicy, options: ResolvedOptions, capacity: int | None) -> None:
-        self._verified, self._manifest, self._options = verified, verified.manifest, options
+    def __init__(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
+        self._programs, self._options = programs, options
+        self._manifest, self._signature = programs.manifest, programs.signature
         self._unbatched = capacity is None
 
     @property
@@ -26,7 +27,7 @@ class HostState(ABC):
     def read_state(self, rows: Array | slice) -> list[Array]:
         return [state[rows] for state in self.state]
 
-    def write_state(self, rows: slice, values: Sequence[Array]) -> None:
+    def write_state(self, rows: Array | slice, values: Sequence[Array]) -> None:
         for state, each in zip(self.state, values, strict=True):
             state[rows] = each
 
@@ -35,6 +36,6 @@ class HostState(ABC):
             state[rows] = 0
 
     def holding(self, rows: Array, capacity: int) -> Self:
-        result = self if capacity <= self.capacity else type(self)(self._verified, self._options, capacity)
+        result = self if capacity <= self.capacity else type(self)(self._programs, self._options, capacity)
         result.write_state(slice(len(rows)), self.read_state(rows))
         return result

@@ -5,20 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from rlserve_runtime.engines import inputs
-from rlserve_runtime.engines.decision import Results, action_reader
+from rlserve_runtime.engines import Programs, inputs
+from rlserve_runtime.engines.decision import Decision, Results, action_reader
 from rlserve_runtime.engines.host.buffers import Buffers
-from rlserve_runtime.engines.host.noise_blocks import Lookahead
+from rlserve_runtime.engines.host.noise_blocks import NoiseBlocks
 from rlserve_runtime.engines.host.state import HostState
 from rlserve_runtime.engines.inputs import Ids
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, prunable, usual_fixed
-from rlserve_runtime.engines.verified import Specialization, VerifiedPolicy
+from rlserve_runtime.engines.members import Members
+from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
 from rlserve_runtime.errors import DeviceError
-from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE
+from rlserve_runtime.format.manifest import ACTION, NEXT_STATE, OBSERVATION, STATE
 from rlserve_runtime.format.nesting import pack, unpack
+from rlserve_runtime.format.noise import AgentId
 from rlserve_runtime.support.arrays import Array
 
 _FLOAT32 = np.dtype(np.float32)
+
+_Noise = tuple[Array, int]
+"""A block of noise, and which of its steps to take."""
 
 
 def padded(rows: int) -> int:
@@ -28,40 +32,63 @@ def padded(rows: int) -> int:
 
 
 class HostStepper(HostState):
-    """A `Stepper`.
+    """Acts through the programs of any engine.
 
     State has two sides. A step reads one and writes the other, and they swap only once the results are
     seen to be good, so a failed step changes nothing.
     """
 
-    def __init__(self, verified: VerifiedPolicy, options: ResolvedOptions, capacity: int | None) -> None:
-        super().__init__(verified, options, capacity)
+    def __init__(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
+        super().__init__(programs, options, capacity)
         self._extras = options.extras
         self._scratch: HostStepper | None = None  # For subsets, whose state is gathered and scattered.
         self.capacity = 1 if capacity is None else padded(capacity)
-        self._buffers = Buffers(verified, options.extras, self.capacity)
+        self._buffers = Buffers(programs, options.extras, self.capacity)
         arrays, entries = self._buffers.arrays, self._manifest.state
         self._states = [[arrays[prefix + entry.tensor] for entry in entries] for prefix in (STATE, NEXT_STATE)]
         self._side = 0
+        self._blocks = NoiseBlocks(self._manifest.noise)
         self._noise_buffers: dict[str, Array] = {}
         self._discrete = self._manifest.discrete_actions
         self._runs: dict[tuple[Specialization, int], list[Callable[[], None]]] = {}
         self._resize(self.capacity)
 
         # The usual call has no mask and the options' knobs. If that leaves nothing to fill in, it is a fast path.
-        self._usual = usual_fixed(verified, options)
+        self._usual = self._signature.usual(options)
         all_fixed = len(self._usual) == len(self._discrete) + len(options.knobs)
         self._usual_knobs = options.knobs if all_fixed else None
-        verified.program(self._usual, options.extras)  # So that the first decision is as quick as the rest.
+        programs.program(self._usual, options.extras)  # So that the first decision is as quick as the rest.
 
     @property
     def state(self) -> list[Array]:
         return self._states[self._side]
 
-    def step(self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, ahead: Lookahead) -> Results:
+    def act_one(self, obs: Any, mask: Any, knobs: Knobs, seed: int, id: AgentId, number: int, t: int) -> Decision:
+        index = self._blocks.for_agent(seed, number, t)
+        action, log_prob, extras = self._step(obs, mask, knobs, (id,), (self._blocks.block, index))
+        return Decision(action, log_prob, extras, self._manifest.id, seed, id, t)
+
+    def act_many(
+        self,
+        obs: Any,
+        mask: Any,
+        knobs: Knobs,
+        members: Members,
+        ids: Ids,
+        rows: Array | None,
+        reset: Any,
+        on_device: bool,
+    ) -> Decision:
+        index = self._blocks.for_members(members, rows)
+        action, log_prob, extras = self._step_rows(obs, mask, knobs, ids, (self._blocks.block, index), rows, reset)
+        seeds, t = members.advance(rows)
+        return Decision(action, log_prob, extras, self._manifest.id, seeds, ids, t)
+
+    def _step(self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: _Noise) -> Results:
+        """Acts on the first `len(ids)` rows."""
         if len(ids) != self._rows:
             self._resize(len(ids))
-        layout = self._verified.observation_layout
+        layout = self._signature.observation_layout
         for position, value in ((0, obs),) if layout == 0 else unpack(layout, obs, "obs"):
             entry, buffer, shape = self._observations[position]
             if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.shape == shape:
@@ -71,10 +98,11 @@ class HostStepper(HostState):
         fixed = self._usual if mask is None and knobs is self._usual_knobs else self._write_rule(mask, knobs, ids)
         if fixed is not self._fixed:
             self._select(fixed)
-        if ahead.t is not self._block:
-            self._take_block(ahead)
+        block, index = noise
+        if block is not self._block:
+            self._take_block(block)
         for buffer, steps in self._noise:
-            buffer[...] = steps[ahead.index]
+            buffer[...] = steps[index]
 
         side = self._side
         try:
@@ -84,7 +112,7 @@ class HostStepper(HostState):
         except Exception as error:  # The engines' own errors share no base class but this one.
             self._check_observations(ids)
             raise inputs.failed_graph(error, ids) from error
-        if not self._screens[side]():
+        if not self._all_finite[side]():
             self._check_observations(ids)
             self._check_results(ids)
 
@@ -92,60 +120,48 @@ class HostStepper(HostState):
         log_prob = self._log_prob.item() if self._unbatched else self._log_prob.copy()
         extras = {name: self._views[name].copy() for name in self._extras} if self._extras else {}
         self._side = side ^ 1
-        layout = self._verified.action_layout
+        layout = self._signature.action_layout
         return actions[0] if layout == 0 else pack(layout, actions), log_prob, extras
 
-    def step_rows(
-        self,
-        obs: Any,
-        mask: Any,
-        knobs: Knobs,
-        ids: Ids,
-        ahead: Lookahead,
-        rows: Array | None,
-        reset: Any,
-        on_device: bool,
+    def _step_rows(
+        self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: _Noise, rows: Array | None, reset: Any
     ) -> Results:
-        if on_device and self._verified.engine.device != "cpu":
-            raise DeviceError("A SavedModel returns numpy arrays only. Leave on_device out, or export as ONNX.")
         resets = None if reset is None else inputs.checked_resets(reset, ids)
         if rows is not None:
-            return self._step_gathered(obs, mask, knobs, ids, ahead, rows, resets)
+            return self._step_gathered(obs, mask, knobs, ids, noise, rows, resets)
         if resets is None or not resets.size:
-            return self.step(obs, mask, knobs, ids, ahead)
+            return self._step(obs, mask, knobs, ids, noise)
         before = [(state, state[resets]) for state in self.state]
         try:
             self.clear_state(resets)
-            return self.step(obs, mask, knobs, ids, ahead)
+            return self._step(obs, mask, knobs, ids, noise)
         except BaseException:
             for state, values in before:
                 state[resets] = values
             raise
 
     def _step_gathered(
-        self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, ahead: Lookahead, rows: Array, resets: Array | None
+        self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: _Noise, rows: Array, resets: Array | None
     ) -> Results:
-        scratch = self._scratch = self._scratch or HostStepper(self._verified, self._options, self.capacity)
+        scratch = self._scratch = self._scratch or HostStepper(self._programs, self._options, self.capacity)
         for state, gathered in zip(self.state, scratch.state, strict=True):
             state.take(rows, axis=0, out=gathered[: len(rows)], mode="clip")  # "raise" would copy twice.
         if resets is not None:
             scratch.clear_state(resets)
-        results = scratch.step(obs, mask, knobs, ids, ahead)
+        results = scratch._step(obs, mask, knobs, ids, noise)
         for state, advanced in zip(self.state, scratch.state, strict=True):
             state[rows] = advanced[: len(rows)]
         return results
 
     def _write_rule(self, mask: Any, knobs: Knobs, ids: Ids) -> Specialization:
         """Fills the masks and knobs that vary, and returns those that do not."""
-        fixed = []
-        for action, given in zip(self._discrete, inputs.masks_by_action(self._discrete, mask), strict=True):
-            if given is None:
-                fixed.append((MASK + action.tensor, 1.0))
-            else:
-                inputs.write_mask(action, given, self._views[MASK + action.tensor], ids)
+        masks = zip(self._signature.masks, inputs.masks_by_action(self._discrete, mask), strict=True)
+        given = {name: value for name, value in masks if value is not None}
+        for name, value in given.items():
+            self._signature.write(name, value, self._views[name], ids)
         for name, value in knobs.items():
             self._views[name][...] = value
-        result = (*fixed, *prunable(knobs))
+        result = self._signature.specialization(given, knobs)
         return self._fixed if result == self._fixed else result
 
     def _resize(self, rows: int) -> None:
@@ -161,25 +177,24 @@ class HostStepper(HostState):
             self._observations.append((entry, view, view.shape if view.dtype is _FLOAT32 else None))
         self._actions = [action_reader(action, views[ACTION + action.tensor]) for action in manifest.actions]
         self._log_prob = views["log_prob"]
-        self._screens = [buffers.screen(side, rows) for side in (0, 1)]
+        self._all_finite = [buffers.all_finite_test(side, rows) for side in (0, 1)]
 
     def _select(self, fixed: Specialization) -> None:
-        self._program = self._verified.program(fixed, self._extras)
+        self._program = self._programs.program(fixed, self._extras)
         key = (fixed, padded(self._rows))
         if key not in self._runs:
             self._runs[key] = self._bind(*key)
         self._run, self._fixed = self._runs[key], fixed
         self._block: Array | None = None
 
-    def _take_block(self, ahead: Lookahead) -> None:
-        block = ahead.noise()
+    def _take_block(self, block: Array) -> None:
         steps, rows, columns = block.shape
         made = self._program.noise_inputs(block.reshape(steps * rows, columns)) if block.size else {}
         self._noise = [
             (self._noise_buffers[name][:rows], values.reshape(steps, rows, *values.shape[1:]))
             for name, values in made.items()
         ]
-        self._block = ahead.t
+        self._block = block
 
     def _bind(self, fixed: Specialization, rows: int) -> list[Callable[[], None]]:
         """A call for each side of the state."""
@@ -205,11 +220,11 @@ class HostStepper(HostState):
             inputs.write_observation(entry, buffer, buffer, ids)
 
     def _check_results(self, ids: Ids) -> None:
-        """Raises if an acting row is not finite. Spare rows are cleared, as they may have raised the alarm."""
+        """Raises if an acting row is not finite. Spare rows are cleared, as they may have failed the quick test."""
         bad = np.zeros(len(ids), np.bool_)
         for name in self._buffers.checked[self._side]:
             array = self._buffers.arrays[name]
             array[len(ids) :] = 0
             bad |= ~np.isfinite(array[: len(ids)]).all(axis=tuple(range(1, array.ndim)))
         if bad.any():
-            raise inputs.unsound_results(bad, {entry.name: view for entry, view, _ in self._observations}, ids)
+            raise self._signature.non_finite(bad, self._views, ids)

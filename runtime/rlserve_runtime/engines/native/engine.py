@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,12 +11,14 @@ from rlserve_runtime.compiler import builder as v
 from rlserve_runtime.compiler.from_onnx.walk import evaluate
 from rlserve_runtime.compiler.passes import checks
 from rlserve_runtime.compiler.targets.bytecode import Plan
+from rlserve_runtime.engines import Programs, Stepper
 from rlserve_runtime.engines.native import _core
-from rlserve_runtime.engines.native.bindings import Ties
+from rlserve_runtime.engines.native.program import NativeProgram
+from rlserve_runtime.engines.native.stepper import NativeStepper
+from rlserve_runtime.engines.options import ResolvedOptions
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.format.manifest import NEXT_STATE, Manifest, TensorType
 from rlserve_runtime.format.shortcuts import prune
-from rlserve_runtime.support.arrays import Array
 
 
 class NativeEngine:
@@ -44,10 +46,13 @@ class NativeEngine:
         self.inputs: Mapping[str, TensorType] = onnx_proto.batched_types(graph.input)
         self.outputs: Mapping[str, TensorType] = onnx_proto.batched_types(graph.output)
 
-    def prepare(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> "NativeProgram":
+    def prepare(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> NativeProgram:
         plan = self.lower(fixed, outputs)
         with _as_unsupported():
             return NativeProgram(plan, _core.Runner(plan.encode(), self.instruction_set, self._threads), self.outputs)
+
+    def stepper(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> Stepper:
+        return NativeStepper(programs, options, capacity)
 
     def lower(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> Plan:
         plan, model = Plan(self._only_if_faster), prune(self._data, fixed, outputs)
@@ -78,32 +83,6 @@ class NativeEngine:
         if kind and (value.dtype.name, value.shape) != (kind.dtype, (1, *kind.shape)):
             raise UnsupportedError(f"its output {name} is not {kind}, as it declares")
         plan.store(name, v.cells_of(plan, value))
-
-
-class NativeProgram:
-    def __init__(self, plan: Plan, runner: _core.Runner, types: Mapping[str, TensorType]) -> None:
-        self.runner, self._types = runner, types
-        self._ties: dict[bool, Ties] = {}
-        self.inputs: Sequence[str] = list(plan.inputs)
-        self.outputs: Sequence[str] = list(plan.outputs)
-
-    def noise_inputs(self, noise: Array) -> dict[str, Array]:
-        return {"noise": noise} if "noise" in self.inputs else {}
-
-    def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
-        inputs = tuple(arrays[name] for name in self.inputs)
-        outputs = tuple(np.atleast_1d(arrays[name]) for name in self.outputs)  # The versions have no batch axis.
-
-        def run() -> None:
-            if self.runner.run(inputs, outputs, len(outputs[0])) & _core.ALARM_INDEX:
-                raise IndexError("the indices of a Gather are out of bounds")
-
-        return run
-
-    def tied(self, manifest: Manifest, states: Mapping[str, Array], capacity: int, lone: bool) -> _core.Act:
-        if lone not in self._ties:
-            self._ties[lone] = Ties(manifest, self.inputs, {name: self._types[name] for name in self.outputs}, lone)
-        return self._ties[lone].act(self.runner, states, capacity)
 
 
 @contextlib.contextmanager

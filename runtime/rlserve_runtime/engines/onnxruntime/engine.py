@@ -6,9 +6,11 @@ from typing import Any
 
 import onnxruntime as ort
 
-from rlserve_runtime.engines import Program
+from rlserve_runtime.engines import Program, Programs, Stepper
+from rlserve_runtime.engines.host.stepper import HostStepper
 from rlserve_runtime.engines.onnxruntime.fork_safety import RemadeAfterFork
 from rlserve_runtime.engines.onnxruntime.noise_graph import split_off_noise
+from rlserve_runtime.engines.options import ResolvedOptions
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.format.manifest import TensorType
 from rlserve_runtime.format.shortcuts import prune
@@ -33,6 +35,9 @@ class OnnxRuntimeEngine:
         make = functools.partial(self._program, dict(fixed), list(outputs))
         return make() if self._threads == 1 else RemadeAfterFork(make)
 
+    def stepper(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> Stepper:
+        return HostStepper(programs, options, capacity)
+
     def _program(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> "_Program":
         model = prune(self._data, fixed, outputs)
         early = split_off_noise(model)
@@ -41,7 +46,7 @@ class OnnxRuntimeEngine:
         return _Program(_session(model, self._threads), noise_session)
 
 
-class _Program:
+class _Program(Program):
     def __init__(self, session: Any, noise_session: Any) -> None:
         self._session, self._noise_session = session, noise_session
         self.inputs: Sequence[str] = [value.name for value in session.get_inputs()]
@@ -50,7 +55,7 @@ class _Program:
 
     def noise_inputs(self, noise: Array) -> dict[str, Array]:
         if self._noise_session is None:
-            return {"noise": noise} if "noise" in self.inputs else {}
+            return super().noise_inputs(noise)
         values = self._noise_session.run(self._from_noise, {"noise": noise})
         return dict(zip(self._from_noise, values, strict=True))
 

@@ -15,6 +15,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from rlserve_runtime.engines import Program, Programs, Stepper
+from rlserve_runtime.engines.decision import Decision
+from rlserve_runtime.engines.host.stepper import HostStepper
+from rlserve_runtime.engines.options import ResolvedOptions
 from rlserve_runtime.engines.tensorflow.op_screen import TAG, checked_meta_graph
 from rlserve_runtime.errors import DeviceError, Error
 from rlserve_runtime.format.manifest import TensorType
@@ -46,16 +50,26 @@ class TensorFlowEngine:
             program.call({name: np.zeros((1, *kind.shape), kind.dtype) for name, kind in self.inputs.items()})
         return program
 
+    def stepper(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> Stepper:
+        return (HostStepper if self.device == "cpu" else _GpuStepper)(programs, options, capacity)
+
+
+class _GpuStepper(HostStepper):
+    """Its state and results pass through the host."""
+
+    def act_many(self, *arguments: Any) -> Decision:
+        *_, on_device = arguments
+        if on_device:
+            raise DeviceError("A SavedModel returns numpy arrays only. Leave on_device out, or export as ONNX.")
+        return super().act_many(*arguments)
+
 
 @dataclass
-class _Signature:
+class _Signature(Program):
     model: Any
     place: Placement
     inputs: Sequence[str]
     outputs: Sequence[str]
-
-    def noise_inputs(self, noise: Array) -> dict[str, Array]:
-        return {"noise": noise} if "noise" in self.inputs else {}
 
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         def run() -> None:

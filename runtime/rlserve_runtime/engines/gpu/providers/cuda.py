@@ -2,13 +2,10 @@
 
 import collections
 import contextlib
-import ctypes
-import functools
 import importlib.util
 import io
 import math
 import weakref
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +15,11 @@ from rlserve_runtime.engines.gpu.cuda import Driver
 from rlserve_runtime.engines.gpu.providers.device import Buffer
 from rlserve_runtime.engines.gpu.providers.device_lock import Held, turn
 from rlserve_runtime.errors import DeviceError
-from rlserve_runtime.format import noise
 from rlserve_runtime.support import dlpack
 from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.dlpack import Borrowed, DeviceArray
 
 _NON_BLOCKING = 1
-_BLOCK_THREADS = 256
 _SPARE_RESULTS = 32
 
 
@@ -106,33 +101,6 @@ class Cuda:
         memory = Borrowed(block.memory.value, shape, buffer.dtype, None, block)
         weakref.finalize(memory, self._returned.append, block)
         return DeviceArray(memory, self.index)
-
-    def make_noise(self, out: Buffer, rows: Buffer) -> None:
-        """Queues `noise.uniforms` for `rows`, which holds each agent's key and decision number."""
-        self._launch(self._noise_kernel, out, rows)
-
-    @functools.cached_property
-    def _noise_kernel(self) -> int:
-        with self._driver:
-            module = self._driver.get("cuModuleLoadData", Path(__file__).with_name("noise.ptx").read_bytes())
-            kernel = self._driver.get("cuModuleGetFunction", module, b"uniforms")
-        keys, t = noise.agent_keys(7, range(100)), np.arange(100, dtype=np.int64) << 40
-        pairs, made = np.stack([keys, t.view(np.uint64)], axis=1), np.empty((100, 3), np.float32)
-        rows, out = self.allocate(pairs.shape, "uint64"), self.allocate(made.shape, "float32")
-        self.upload(rows, pairs)
-        self._launch(kernel, out, rows)
-        self.download(out, made)
-        if not np.array_equal(made, noise.uniforms(keys, t, 3)):
-            raise DeviceError(f"{self.adapter} does not make the noise that the CPU makes. Update its driver.")
-        return kernel
-
-    def _launch(self, kernel: int, out: Buffer, rows: Buffer) -> None:
-        total = math.prod(out.shape)
-        values = np.array([rows.memory.value, out.memory.value, total, out.shape[1]], np.uint64)
-        parameters = (ctypes.c_void_p * 4)(*(values.ctypes.data + 8 * i for i in range(4)))
-        shape = (-(-total // _BLOCK_THREADS), 1, 1, _BLOCK_THREADS, 1, 1)
-        with self._driver:
-            self._driver.call("cuLaunchKernel", kernel, *shape, 0, self.stream, parameters, None)
 
     def _result_block(self, size: int) -> Buffer:
         # A result that its owner has let go may still be read by work queued on any stream. One wait for

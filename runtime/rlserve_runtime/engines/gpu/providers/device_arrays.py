@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from rlserve_runtime.engines import inputs
 from rlserve_runtime.engines.gpu.providers.bound_graph import Lane
 from rlserve_runtime.engines.gpu.providers.cuda import Cuda
 from rlserve_runtime.engines.gpu.providers.io_graph import RESET
-from rlserve_runtime.engines.host.noise_blocks import Lookahead
 from rlserve_runtime.engines.inputs import Ids
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import MASK, OBSERVATION, Manifest
@@ -38,20 +35,11 @@ def borrow(cuda: Cuda, manifest: Manifest, given: Mapping[str, Any], lone: bool,
     return borrowed
 
 
-def fill(cuda: Cuda, lane: Lane, borrowed: Mapping[str, Borrowed], ahead: Lookahead) -> list[str]:
+def fill(cuda: Cuda, lane: Lane, borrowed: Mapping[str, Borrowed]) -> list[str]:
     """Queues the work that fills the lane's resident inputs, and returns their names."""
     for name, array in borrowed.items():
         cuda.take_in(lane.buffers[name], array)
-    if "noise" not in lane.buffers:
-        return list(borrowed)
-    if lane.noise_rows is None:
-        lane.noise_rows = cuda.allocate((lane.size, 2), "uint64"), cuda.staging((lane.size, 2), "uint64")
-    buffer, pairs = lane.noise_rows
-    count = len(ahead.keys)
-    pairs[:count, 0], pairs[:count, 1] = ahead.keys, ahead.t[ahead.index].view(np.uint64)
-    cuda.upload(buffer, pairs)
-    cuda.make_noise(lane.buffers["noise"], buffer)
-    return [*borrowed, "noise"]
+    return list(borrowed)
 
 
 def hand_out(cuda: Cuda, lane: Lane, count: int) -> dict[str, DeviceArray]:

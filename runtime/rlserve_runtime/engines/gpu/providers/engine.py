@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlserve_runtime.engines import Program
+from rlserve_runtime.engines import Program, Programs, Stepper
 from rlserve_runtime.engines.gpu.providers import io_graph
 from rlserve_runtime.engines.gpu.providers.bound_graph import Graph, Lane, batch_size, bucket
 from rlserve_runtime.engines.gpu.providers.device import Device
@@ -17,7 +17,9 @@ from rlserve_runtime.engines.gpu.providers.device_lock import Held, in_turn
 from rlserve_runtime.engines.gpu.providers.io_graph import RESET, Route
 from rlserve_runtime.engines.gpu.providers.sessions import device_errors, strict_session
 from rlserve_runtime.engines.gpu.providers.state_table import Table
+from rlserve_runtime.engines.gpu.providers.stepper import GpuStepper
 from rlserve_runtime.engines.onnxruntime.engine import OnnxRuntimeEngine
+from rlserve_runtime.engines.options import ResolvedOptions
 from rlserve_runtime.format.manifest import NEXT_STATE, STATE, Manifest
 from rlserve_runtime.format.shortcuts import prune
 from rlserve_runtime.support.arrays import Array
@@ -36,6 +38,9 @@ class GpuEngine:
         if self.outputs.keys().isdisjoint(outputs):  # The version numbers are constants, with nothing to compute.
             return self._host.prepare(fixed, outputs)
         return self.routed(fixed, outputs, Route())
+
+    def stepper(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> Stepper:
+        return GpuStepper(self, programs, options, capacity)
 
     def routed(self, fixed: Mapping[str, float], outputs: Sequence[str], route: Route) -> "GpuProgram":
         kept = [*outputs, *io_graph.score_types(self.manifest)]

@@ -1,0 +1,43 @@
+"""What a step needs to know of a group's agents: their noise, and how far each has come."""
+
+from collections.abc import Sequence
+
+from rlserve_runtime.format.noise import AgentId, agent_keys
+from rlserve_runtime.support.arrays import Array
+
+
+class Members:
+    """Row `i` of each array belongs to the agent whose state is in row `i` of the stepper.
+
+    Agent `i` makes decision number `t[i] + steps` next. So a step of the whole group can count in `steps`, at no cost
+    for each agent. While `steps` is above 0, nothing writes to `t`.
+
+    Attributes:
+        seeds, keys, t: int64. An agent's noise follows from its key.
+        epoch: Replaced whenever `t` changes here. A stepper may keep what it derived from `t` until then.
+    """
+
+    __slots__ = ("epoch", "keys", "seeds", "steps", "t")
+
+    def __init__(self, seeds: Array, keys: Array, t: Array) -> None:
+        self.seeds, self.keys, self.t = seeds, keys, t
+        self.steps, self.epoch = 0, object()
+
+    def next_t(self, rows: Array | slice = slice(None)) -> Array:
+        return self.t[rows] + self.steps
+
+    def advance(self, rows: Array | None, by: int = 1) -> tuple[Array, Array]:
+        """Counts a step of these rows, or of all. Returns their seeds, and the `t` of that step."""
+        if rows is None:
+            before = self.seeds.copy(), self.next_t()
+            self.steps += by
+            return before
+        if self.steps:
+            self.t, self.steps = self.next_t(), 0
+        before = self.seeds[rows], self.t[rows]
+        self.t[rows], self.epoch = before[1] + by, object()
+        return before
+
+
+def keys_of(seeds: Array, ids: Sequence[AgentId]) -> Array:
+    return agent_keys(seeds, ids).view("int64")

@@ -1,0 +1,73 @@
+"""Between the arguments and results of `act`, and the graph's named tensors."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import numpy as np
+
+from rlserve_runtime.engines import inputs
+from rlserve_runtime.engines.inputs import Ids
+from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.format.manifest import MASK, OBSERVATION, Manifest
+from rlserve_runtime.format.nesting import layout_of, unpack
+from rlserve_runtime.support.arrays import Array
+
+_PRUNABLE = frozenset({("temperature", 0.0), ("temperature", 1.0), ("epsilon", 0.0)})
+
+
+class Signature:
+    """One policy's. Safe to share between threads.
+
+    Attributes:
+        observations, masks: The manifest's entries, by the name of their input.
+    """
+
+    def __init__(self, manifest: Manifest) -> None:
+        self.observation_layout, self.action_layout = layout_of(manifest.observations), layout_of(manifest.actions)
+        self._types, self._discrete = manifest.inputs, manifest.discrete_actions
+        self.observations = {OBSERVATION + entry.tensor: entry for entry in manifest.observations}
+        self.masks = {MASK + action.tensor: action for action in self._discrete}
+        self._names = list(self.observations)
+        self._needed_masks = [name for name, action in self.masks.items() if action.masked]
+
+    def by_tensor(self, obs: Any, mask: Any) -> dict[str, Any]:
+        """The caller's arrays, unchecked, by the name of their input. An absent mask is left out."""
+        if self.observation_layout == 0:
+            given = {self._names[0]: obs}
+        else:
+            found = dict(unpack(self.observation_layout, obs, "obs"))
+            given = {name: found[position] for position, name in enumerate(self._names)}
+        if mask is not None or self._needed_masks:
+            for name, value in zip(self.masks, inputs.masks_by_action(self._discrete, mask), strict=True):
+                if value is not None:
+                    given[name] = value
+        return given
+
+    def specialization(self, given: Container[str], knobs: Knobs) -> Specialization:
+        """For a call with these inputs and knobs."""
+        masks = [(name, 1.0) for name in self.masks if name not in given]
+        return (*masks, *[(name, x) for name, x in knobs.items() if type(x) is float and (name, x) in _PRUNABLE])
+
+    def usual(self, options: ResolvedOptions) -> Specialization:
+        """For a call that has the options' knobs, and only the masks that it must."""
+        return self.specialization(self._needed_masks, options.knobs)
+
+    def write(self, name: str, value: Any, out: Array, ids: Ids) -> None:
+        """Checks an observation or a mask, and copies it."""
+        if name in self.observations:
+            inputs.write_observation(self.observations[name], value, out, ids)
+        else:
+            inputs.write_mask(self.masks[name], value, out, ids)
+
+    def converted(self, given: Mapping[str, Any], ids: Ids, unbatched: bool) -> dict[str, Array]:
+        """Checked copies of observations and masks, `[len(ids), ...]` in the graph's dtypes."""
+        arrays = {name: np.empty((len(ids), *self._types[name].shape), self._types[name].dtype) for name in given}
+        for name, array in arrays.items():
+            self.write(name, given[name], array[0, ...] if unbatched else array, ids)
+        return arrays
+
+    def non_finite(self, bad: Array, arrays: Mapping[str, Array], ids: Ids) -> Exception:
+        """The error for a step whose results are not finite in the `bad` rows. `arrays` has its observations."""
+        return inputs.non_finite_results(
+            bad, {entry.name: arrays[name] for name, entry in self.observations.items()}, ids
+        )
