@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed-dev
 DEMO := build/demo
 
+C_SOURCES := $(wildcard runtime/rlserve_runtime/engines/native/c/* runtime/rlserve_runtime/compiler/kernels/*.h)
 JS := runtime/js
 PORT ?= 8000
 
@@ -12,7 +13,7 @@ PORT ?= 8000
 install: $(READY)
 
 # Installs the extra that the name ends in. The demo needs no more than [train]; [dev] adds PyTorch, JAX and Ray.
-$(VENV)/.installed-%: pyproject.toml setup.py constraints.txt $(wildcard runtime/rlserve_runtime/engines/native/c/*)
+$(VENV)/.installed-%: pyproject.toml setup.py constraints.txt $(C_SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[$*]'
 	touch $@

@@ -11,6 +11,7 @@ from setuptools.command.build_ext import build_ext
 CORE = Extension(
     "rlserve_runtime.engines.native._core",
     sorted(path.as_posix() for path in Path("runtime/rlserve_runtime/engines/native/c").glob("*.c")),
+    include_dirs=["runtime/rlserve_runtime/compiler/kernels"],
     extra_compile_args=[
         "-std=gnu11",
         "-O2",

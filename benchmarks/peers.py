@@ -8,7 +8,10 @@ import sys
 import numpy as np
 
 from benchmarks.by_hand import ByHand
-from rlserve_runtime.engines.native import _core
+from rlserve_runtime.compiler.builder import as_tensor
+from rlserve_runtime.compiler.graph import Graph
+from rlserve_runtime.compiler.pipeline import Compiler
+from rlserve_runtime.compiler.targets.bytecode import Plan, Step, _panels
 from rlserve_runtime.engines.native.engine import NativeEngine
 
 
@@ -79,14 +82,15 @@ def on_stable_baselines3(case):
 
 def dense_layers_alone(path, rows):
     """A call that runs only the plan's dense steps, and how many times it runs them, to hide the call's own cost."""
-    engine = NativeEngine(path.read_bytes(), 1)
-    plan = engine.lower({}, ["log_prob"])
-    repeats = max(1, 64 // rows)
-    layers = [step for step in plan.steps if step.op == "dense"]
-    source = plan.constant(np.ones(layers[0].n, np.float32))
-    for step in layers:  # Each reads the one before, and as far beyond it as it must.
-        step.then, step.operands = "none", (source,)
-        step.out = source = plan.block(max(each.width + each.n for each in layers))
-    plan.steps, plan.inputs, plan.outputs = [plan.steps[-1], *layers * repeats], {}, {}
-    runner = _core.Runner(plan.encode(), engine.instruction_set, 1)
+    compiler, repeats = Compiler(path.read_bytes()), max(1, 64 // rows)
+    layers = compiler.graph({}, ["log_prob"]).layers
+    plan = Plan(Graph([]))
+    room = max(sum(layer.data.shape) for layer in layers)
+    source = plan._run(as_tensor(np.ones(room, np.float32)))
+    for layer in layers:  # Each reads the one before, and as far beyond it as it must.
+        (n, width), weights = layer.data.shape, plan._constant(_panels(layer.data, layer.bias))
+        plan.steps.append(Step("dense", width, out := plan._block(room), (source,), n, weights))
+        source = out
+    plan.steps[1:] *= repeats
+    runner = NativeEngine(compiler).program(plan).runner
     return (lambda _: runner.run((), (), rows)), repeats

@@ -11,6 +11,8 @@ import numpy as np
 import onnxruntime as ort
 
 import rlserve_runtime.engines.native
+from rlserve_runtime.compiler.pipeline import Compiler
+from rlserve_runtime.compiler.targets.bytecode import Plan
 from rlserve_runtime.format import noise
 from rlserve_runtime.format.manifest import MASK, OBSERVATION
 from rlserve_runtime.format.nesting import layout_of, unpack
@@ -50,18 +52,19 @@ def on_onnxruntime(model, feed):
 
 def on_native(model, feed, build=HERE[0], *, manifest=None, threads=1):
     need_extension()
-    opened = engine.NativeEngine(model, threads, manifest, build if build in HERE else "")
+    compiler = Compiler(model, manifest)
+    opened = engine.NativeEngine(compiler, threads, build if build in HERE else "")
     rows = len(next(iter(feed.values())))
     outputs = {name: np.zeros((rows, *kind.shape), kind.dtype) for name, kind in opened.outputs.items()}
     if build in HERE:
         opened.prepare({}, list(outputs)).bind(feed | outputs)()
         return outputs
-    plan = opened.lower({}, list(outputs))
+    plan = Plan(compiler.graph({}, list(outputs)))
     encoded, (kernels, _, emulator) = plan.encode(), _BUILT[build]
-    data = b"".join([encoded, *(feed[name].astype(np.float32).tobytes() for name in plan.inputs)])
+    data = b"".join([encoded, *plan.constants, *(feed[port.name].astype(np.float32).tobytes() for port in plan.inputs)])
     command = [*emulator, _driver(build), kernels, str(len(encoded)), str(rows)]
     flat = np.frombuffer(subprocess.run(command, input=data, capture_output=True, check=True).stdout, np.float32)
-    for array in map(outputs.get, plan.outputs):
+    for array in (outputs[port.name] for port in plan.outputs):
         array.flat, flat = flat[: array.size], flat[array.size :]
     return outputs
 
@@ -100,6 +103,12 @@ def _driver(build):
         need(shutil.which(program), f"{program} is not installed")
     out = Path(_FOLDER.name, build)
     sources = [SOURCES / name for name in ("plan.c", "ports.c", "run.c")] + sorted(SOURCES.glob("kernels_*.c"))
-    flags = ["-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
+    flags = [
+        "-ffp-contract=off",
+        "-fno-math-errno",
+        "-pthread",
+        f"-I{SOURCES}",
+        f"-I{SOURCES.parents[2]}/compiler/kernels",
+    ]
     subprocess.run([*compiler, *flags, DRIVER, *sources, "-lm", "-o", out], check=True)
     return out

@@ -1,15 +1,11 @@
-"""The native engine: a policy's graph as a flat plan of row-wise steps, run by a small C extension.
+"""From a policy file to code that does a whole step. It is Python and numpy alone, and runs nothing.
 
-Rows never influence one another, so the graph is lowered for a batch of one. Every shape is then a constant,
-and an op that only moves data moves the *numbers* of cells, with numpy, at no cost to the plan.
+    policy file -> pruned graph -> from_onnx/ -> tensor graph -> passes/ -> targets/ -> bytecode or CUDA source
 
-    lowering.py   walks the graph, with the ops in layout_ops.py, maths_ops.py and recurrent_ops.py
-    values.py     what those are written in: operations on tensors that emit steps, or fold constants
-    plan.py       collects the steps, fuses and places them, and encodes them for c/plan.h
-    engine.py     the Engine, whose plans also carry the checks of guards.py
-    stepper.py    keeps agents' state, and makes one C call for each `act`, wired up by ties.py
+Rows never influence one another, so a graph describes one row, and every shape in it is a constant.
+Start with ops.py and graph.py. pipeline.py runs the stages in order.
 """
 
 
 class UnsupportedError(Exception):
-    """The native engine cannot run this graph. The message is a clause that says why."""
+    """The compiler cannot take this graph. The message is a clause that says why."""

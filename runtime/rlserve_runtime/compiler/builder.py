@@ -1,79 +1,26 @@
-"""Operations on a graph's tensors. On constants numpy does them now; on what varies they add steps to the plan.
+"""Operations on values. numpy does those on constants now, and the others become nodes of the tensor graph."""
 
-Every cell is a float32. It holds a boolean as 0 or 1, and an integer exactly: bounds are tracked to prove it.
-"""
-
+import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
-from rlserve_runtime.compiler.targets.bytecode import ALARM_INDEX, Plan, Step
+from rlserve_runtime.compiler.graph import BOOL, FLOAT, INT64, UNBOUNDED, Node, Tensor
+from rlserve_runtime.compiler.ops import OPS
 from rlserve_runtime.support.arrays import Array
 
-FLOAT, BOOL, INT64 = np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64)
 EXACT = 2**24  # Every integer up to this is a float32.
-UNBOUNDED = (-math.inf, math.inf)
 _MOST_ELEMENTS = 2**25
-_MANY_PRODUCTS = 2**18
 
-
-@dataclass(slots=True, eq=False)
-class Varying:
-    """A tensor that depends on the row.
-
-    Attributes:
-        cells: In the tensor's shape, the cell that holds each element.
-        bounds: The least and the greatest that an integer can be.
-    """
-
-    plan: Plan
-    cells: Array
-    dtype: np.dtype[Any] = FLOAT
-    bounds: tuple[float, float] = UNBOUNDED
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.cells.shape)
-
-    @property
-    def ndim(self) -> int:
-        return self.cells.ndim
-
-    @property
-    def size(self) -> int:
-        return self.cells.size
-
-
-Value: TypeAlias = Array | Varying
+Value: TypeAlias = Array | Tensor
 Operand: TypeAlias = Value | float
 
-_NUMPY: dict[str, Callable[..., Any]] = {
-    "relu": lambda x: np.maximum(x, 0),
-    "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "softplus": lambda x: np.logaddexp(x, 0),
-    "erf": np.vectorize(math.erf, otypes=[float]),
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "min": np.minimum,
-    "max": np.maximum,
-    "pow": np.power,
-    "product": np.prod,
-    "largest": np.max,
-}
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 
-
-def _numpy(op: str) -> Callable[..., Any]:
-    return _NUMPY.get(op) or getattr(np, op)
-
-
-def affordable(shape: Sequence[int]) -> tuple[int, ...]:
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
     """The shape, unless a small file is asking for a huge tensor."""
     lengths = tuple(map(int, shape))
     if math.prod(lengths) > _MOST_ELEMENTS:
@@ -81,72 +28,96 @@ def affordable(shape: Sequence[int]) -> tuple[int, ...]:
     return lengths
 
 
-def known(value: Value) -> Array:
-    if isinstance(value, Varying):
+def as_constant(value: Value) -> Array:
+    if isinstance(value, Tensor):
         raise UnsupportedError("a shape, axis, weight or condition depends on the observation")
     return value
 
 
-def cells_from(first: int, shape: tuple[int, ...]) -> Array:
-    return np.arange(first, first + math.prod(shape), dtype=np.int64).reshape(shape)
+def as_tensor(value: Value, shape: tuple[int, ...] | None = None) -> Tensor:
+    """As a node's input, broadcast to `shape`."""
+    if not value.size:
+        raise UnsupportedError("it computes with an empty tensor")
+    if not isinstance(value, Tensor):
+        value = Node("constant", (), value.shape, _floats(value)).result(value.dtype, bounds_of(value))
+    if shape is None or shape == value.shape:
+        return value
+    if np.broadcast_shapes(value.shape, shape) != shape:
+        raise UnsupportedError(f"it broadcasts shape {list(value.shape)} to {list(shape)}")
+    own = [stride * (length > 1) for length, stride in zip(value.shape, value.strides, strict=True)]
+    return dataclasses.replace(value, shape=shape, strides=(*[0] * (len(shape) - value.ndim), *own))
 
 
 def bounds_of(value: Value) -> tuple[float, float]:
-    if isinstance(value, Varying):
+    if isinstance(value, Tensor):
         return (0, 1) if value.dtype == BOOL else value.bounds
     return (float(value.min()), float(value.max())) if value.size and value.dtype.kind != "f" else UNBOUNDED
 
 
-def moved(move: Callable[..., Any], *values: Value) -> Value:
+def rearrange(move: Callable[..., Any], *values: Value) -> Value:
     """Applies a numpy function that only selects and arranges elements."""
-    first = _varying(values)
-    if first is None:
+    if not _vary(values):
         return np.asarray(move(*values))
-    cells = np.asarray(move(*(cells_of(first.plan, value) for value in values)))
-    return Varying(first.plan, cells, first.dtype, first.bounds if len(values) == 1 else _hull(values))
+    if len(values) == 1:
+        source = as_tensor(values[0])
+        return _select(source, np.asarray(move(source.indices())))
+    source = as_tensor(concat([reshape(value, [-1]) for value in values], 0))
+    parts = np.split(source.indices(), list(itertools.accumulate(value.size for value in values[:-1])))
+    return _select(source, np.asarray(move(*map(np.reshape, parts, [value.shape for value in values]))))
 
 
-def reshaped(x: Value, shape: Sequence[int]) -> Value:
-    return moved(lambda array: array.reshape(shape), x)
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    return rearrange(lambda array: array.reshape(shape), x)
 
 
-def expanded(x: Value, shape: Sequence[int]) -> Value:
-    return x if x.shape == shape else moved(lambda array: np.broadcast_to(array, affordable(shape)), x)
+def expand(x: Value, shape: Sequence[int]) -> Value:
+    shape = checked_shape(shape)
+    return (
+        as_tensor(x, shape)
+        if isinstance(x, Tensor) and all(shape)
+        else rearrange(lambda a: np.broadcast_to(a, shape), x)
+    )
 
 
 def part(x: Value, index: Any) -> Value:
-    return moved(lambda array: array[index], x)
+    return rearrange(lambda array: array[index], x)
 
 
-def joined(values: Sequence[Value], axis: int) -> Value:
-    affordable([sum(value.size for value in values)])
-    return moved(lambda *arrays: np.concatenate(arrays, axis), *values)
+def concat(values: Sequence[Value], axis: int) -> Value:
+    checked_shape([sum(value.size for value in values)])
+    if not _vary(values):
+        return np.concatenate([as_constant(value) for value in values], axis)
+    axis = range(values[0].ndim)[axis]
+    ((before, after),) = {(value.shape[:axis], value.shape[axis + 1 :]) for value in values}
+    parts = tuple(as_tensor(value) for value in values if value.size)
+    if len(parts) == 1:
+        return parts[0]
+    shape = (*before, sum(each.shape[axis] for each in parts), *after)
+    return Node("concat", parts, shape, axis=axis).result(parts[0].dtype, _hull(parts))
 
 
-def stacked(values: Sequence[Value], axis: int) -> Value:
-    return joined([moved(lambda array: np.expand_dims(array, axis), value) for value in values], axis)
+def stack(values: Sequence[Value], axis: int) -> Value:
+    return concat([rearrange(lambda array: np.expand_dims(array, axis), value) for value in values], axis)
 
 
 def unary(op: str, x: Value) -> Value:
-    if not isinstance(x, Varying):
-        return np.asarray(_numpy(op)(x), x.dtype)
+    if not isinstance(x, Tensor):
+        return np.asarray(_fold(op, x), x.dtype)
     if x.dtype != FLOAT and op not in ("abs", "relu"):
         raise UnsupportedError(f"it takes the {op} of an integer")
-    bounds = (0, max(map(abs, x.bounds)))
-    return Varying(x.plan, _step(x.plan, op, x.shape, x), x.dtype, UNBOUNDED if x.dtype == FLOAT else bounds)
+    return _node(op, x.shape, x).result(x.dtype, UNBOUNDED if x.dtype == FLOAT else (0, max(map(abs, x.bounds))))
 
 
 def binary(op: str, left: Operand, right: Operand) -> Value:
     a, b = _typed(left, right)
-    shape = a.shape if a.shape == b.shape else affordable(np.broadcast_shapes(a.shape, b.shape))
+    shape = a.shape if a.shape == b.shape else checked_shape(np.broadcast_shapes(a.shape, b.shape))
     dtype = BOOL if op in ("less", "equal") else a.dtype
-    first = _varying((a, b))
-    if first is None:
-        return np.asarray(_numpy(op)(a, b), dtype)
-    if (a is b and op in ("min", "max")) or (op in _NEUTRAL and not isinstance(b, Varying) and _all(b, _NEUTRAL[op])):
-        return expanded(a, shape)
+    if not _vary((a, b)):
+        return np.asarray(_fold(op, a, b), dtype)
+    if (a is b and op in ("min", "max")) or (not isinstance(b, Tensor) and _all(b, OPS[op].neutral)):
+        return expand(a, shape)
     bounds = UNBOUNDED if dtype.kind in "fb" else _integer_bounds(op, dtype, bounds_of(a), bounds_of(b))
-    return Varying(first.plan, _step(first.plan, op, shape, a, b), dtype, bounds)
+    return _node(op, shape, a, b).result(dtype, bounds)
 
 
 def add(a: Operand, b: Operand) -> Value:
@@ -173,107 +144,143 @@ def equal(a: Operand, b: Operand) -> Value:
     return binary("equal", a, b)
 
 
-def clipped(x: Value, low: Operand, high: Operand) -> Value:
+def clip(x: Value, low: Operand, high: Operand) -> Value:
     return binary("min", binary("max", x, low), high)
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     yes, no = _typed(if_true, if_false)
-    shape = affordable(np.broadcast_shapes(condition.shape, yes.shape, no.shape))
-    if isinstance(condition, Varying):
-        cells = _step(condition.plan, "where", shape, condition, yes, no)
-        return Varying(condition.plan, cells, yes.dtype, _hull((yes, no)))
+    shape = checked_shape(np.broadcast_shapes(condition.shape, yes.shape, no.shape))
+    if isinstance(condition, Tensor):
+        return _node("where", shape, condition, yes, no).result(yes.dtype, _hull((yes, no)))
     if condition.all() or not condition.any():
-        return expanded(yes if condition.all() else no, shape)
-    return moved(lambda *arrays: np.where(condition, *arrays), yes, no)
+        return expand(yes if condition.all() else no, shape)
+    return rearrange(lambda *arrays: np.where(condition, *arrays), yes, no)
 
 
-def relabelled(x: Value, dtype: np.dtype[Any]) -> Value:
+def reinterpret(x: Value, dtype: np.dtype[Any]) -> Value:
     """As another type, which must be able to hold the values unchanged."""
-    if not isinstance(x, Varying):
+    if not isinstance(x, Tensor):
         return x.astype(dtype)
-    return Varying(x.plan, x.cells, dtype, UNBOUNDED if dtype == FLOAT else bounds_of(x))
+    return dataclasses.replace(x, dtype=dtype, bounds=UNBOUNDED if dtype == FLOAT else bounds_of(x))
 
 
-def folded(op: str, x: Value, axes: Sequence[int]) -> Value:
-    """The sum, product, largest or argmax over `axes`, which stay, with length 1."""
+def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
+    """Over `axes`, which stay, with length 1."""
     axes = sorted(range(x.ndim)[axis] for axis in axes)
-    if not isinstance(x, Varying):
-        result = _numpy(op)(x, axis=axes[0] if op == "argmax" else tuple(axes), keepdims=True)
+    if not isinstance(x, Tensor):
+        result = _fold(op, x, axis=axes[0] if op == "argmax" else tuple(axes), keepdims=True)
         return np.asarray(result, INT64 if op == "argmax" else x.dtype)
     n = math.prod(x.shape[axis] for axis in axes)
     if n == 1:
         return np.zeros(x.shape, INT64) if op == "argmax" else x
-    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
-    runs = x.plan.run_of(x.cells.transpose(*axes, *(axis for axis in range(x.ndim) if axis not in axes)))
-    cells = cells_from(x.plan.compute(op, math.prod(shape), runs, n=n), shape)
+    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    runs = rearrange(lambda array: array.transpose(*axes, *kept).reshape(n, *[x.shape[axis] for axis in kept]), x)
+    node = Node(op, (as_tensor(runs),), tuple(1 if axis in axes else length for axis, length in enumerate(x.shape)))
     if op == "argmax":
-        return Varying(x.plan, cells, INT64, (0, n - 1))
-    return Varying(x.plan, cells, x.dtype, x.bounds if op == "largest" else _total_bounds(op, x, n))
+        return node.result(INT64, (0, n - 1))
+    return node.result(x.dtype, x.bounds if op == "reduce_max" else _total_bounds(op, x, n))
 
 
-def running_sum(x: Value, axis: int) -> Value:
-    if not isinstance(x, Varying):
+def dot(a: Value, b: Value, axis: int) -> Value:
+    """The sum along `axis` of `a * b`, which broadcast. The axis goes."""
+    shape = checked_shape(np.broadcast_shapes(a.shape, b.shape))
+    if not _vary((a, b)) or a.dtype != FLOAT:
+        return rearrange(lambda array: array.squeeze(axis), reduce("reduce_sum", mul(a, b), [axis]))
+    runs = [as_tensor(rearrange(lambda array: np.moveaxis(array, axis, 0), as_tensor(x, shape))) for x in (a, b)]
+    return Node("dot", tuple(runs), runs[0].shape[1:]).result()
+
+
+def cumsum(x: Value, axis: int) -> Value:
+    if not isinstance(x, Tensor):
         return np.cumsum(x, axis, x.dtype)
-    runs = x.cells.swapaxes(0, axis)
-    first = x.plan.compute("cumsum", runs[0].size, x.plan.run_of(runs), n=len(runs))
-    bounds = _total_bounds("sum", x, len(runs))
-    return Varying(x.plan, cells_from(first, runs.shape).swapaxes(0, axis), x.dtype, bounds)
+    runs = rearrange(lambda array: array.swapaxes(0, axis), x)
+    sums = _node("cumsum", runs.shape, runs).result(x.dtype, _total_bounds("reduce_sum", x, runs.shape[0]))
+    return rearrange(lambda array: array.swapaxes(0, axis), sums)
 
 
-def picked(choices: Value, index: Value) -> Varying:
+def gather(choices: Value, index: Value) -> Tensor:
     """`choices[index[i], i]` for each place `i` of `index`. `choices` broadcasts to `[n, *index.shape]`."""
-    assert isinstance(index, Varying)
-    plan, n = index.plan, choices.shape[0]
-    runs = _run(plan, choices, affordable((n, *index.shape)))
-    first = plan.compute("pick", index.size, runs, _run(plan, _checked(index, n), index.shape), n=n)
-    return Varying(plan, cells_from(first, index.shape), choices.dtype, bounds_of(choices))
+    n = choices.shape[0]
+    inputs = as_tensor(choices, checked_shape((n, *index.shape))), _from_the_front(as_tensor(index), n)
+    return Node("gather", inputs, index.shape).result(choices.dtype, bounds_of(choices))
 
 
-def looked_up(table: Array, index: Varying) -> Varying:
+def lookup(table: Array, index: Tensor) -> Tensor:
     """`table[index]`."""
-    plan, n, width, data = index.plan, len(table), table[0].size, _floats(table)
-    out = plan.block(index.size * width)
-    for place, cell in enumerate(cells_of(plan, _checked(index, n)).ravel().tolist()):
-        plan.steps.append(Step("lookup", width, out + place * width, (cell,), n, data=data))
-    return Varying(plan, cells_from(out, index.shape + table.shape[1:]), table.dtype, bounds_of(table))
+    node = Node(
+        "lookup", (_from_the_front(index, len(table)),), index.shape + table.shape[1:], as_tensor(table).node.data
+    )
+    return node.result(table.dtype, bounds_of(table))
 
 
 def dense(x: Value, weights: Array) -> Value:
     """`x @ weights`, for a matrix of weights."""
     n, width = weights.shape
-    shape = affordable((*x.shape[:-1], width))
-    if not isinstance(x, Varying):
+    shape = checked_shape((*x.shape[:-1], width))
+    if not isinstance(x, Tensor):
         if x.size * width > _MOST_ELEMENTS:
             raise UnsupportedError("it multiplies large constants")
         return np.asarray(x @ weights)
-    if not x.dtype == weights.dtype == FLOAT or x.shape[-1] != n:
+    if not x.dtype == weights.dtype == FLOAT or x.shape[-1] != n or not width:
         raise UnsupportedError(f"it multiplies {x.dtype} {list(x.shape)} by {weights.dtype} {list(weights.shape)}")
-    out, bias = x.plan.block(math.prod(shape)), np.zeros(width, FLOAT)
-    if x.size // n > 16 and x.size * width > _MANY_PRODUCTS:
-        x.plan.drawback("it applies a large layer to many parts of one observation")
-    runs = [x.plan.run_of(row) for row in x.cells.reshape(-1, n)]
-    for place, run in enumerate(runs):  # In ascending order, as each may write past its end.
-        x.plan.steps.append(Step("dense", width, out + place * width, (run,), n, data=weights, bias=bias))
-    return Varying(x.plan, cells_from(out, shape))
+    return Node("dense", (x,), shape, weights, np.zeros(width, FLOAT)).result()
 
 
-def check(op: str, x: Value, alarm: int, plan: Plan) -> None:
-    """Raises the alarm in any row where `x` is not all finite, or for "require" not all true."""
-    plan.steps.append(Step(op, x.size, operands=(_run(plan, x, x.shape),), n=alarm))
+def _node(op: str, shape: tuple[int, ...], *inputs: Value) -> Node:
+    return Node(op, tuple([as_tensor(each, shape) for each in inputs]), shape)
 
 
-def _checked(index: Varying, n: int) -> Value:
-    """An index that counts from the front, with an alarm if it can be out of range."""
+def _select(source: Tensor, indices: Array) -> Value:
+    """The elements of `source.node` at these indices: a view of the node that computed them, where strides allow."""
+    if not indices.size:
+        return np.empty(indices.shape, source.dtype)
+    node = source.node
+    while found := _origin(node, indices):
+        node, indices = found
+    offset = int(indices.flat[0])
+    strides = [
+        int(indices.flat[math.prod(indices.shape[axis + 1 :])]) - offset if length > 1 else 0
+        for axis, length in enumerate(indices.shape)
+    ]
+    view = Tensor(node, indices.shape, tuple(strides), offset, source.dtype, source.bounds)
+    if np.array_equal(view.indices(), indices):
+        return view
+    return Node("gather_static", (node.result(),), indices.shape, indices).result(source.dtype, source.bounds)
+
+
+def _origin(node: Node, indices: Array) -> tuple[Node, Array] | None:
+    """Where a node that only moves elements took these from, if that is one place."""
+    if node.op == "gather_static":
+        return node.inputs[0].node, np.asarray(node.data.ravel()[indices])
+    if node.op == "concat" and indices.size < node.size:
+        places = list(np.unravel_index(indices, node.shape))
+        first, last = places[node.axis].min(), places[node.axis].max()
+        start = 0
+        for each in node.inputs:
+            if start <= first and last < start + each.shape[node.axis]:
+                places[node.axis] = places[node.axis] - start
+                return each.node, np.asarray(each.indices()[tuple(places)])
+            start += each.shape[node.axis]
+    return None
+
+
+def _from_the_front(index: Tensor, n: int) -> Tensor:
+    """An index that is not negative. Its bounds tell passes/checks.py whether it can be out of range."""
     low, high = index.bounds
-    number = relabelled(index, FLOAT)
-    if low < -n or high >= n:
-        check("require", equal(clipped(number, -n, n - 1), number), ALARM_INDEX, index.plan)
-    return where(less(number, 0), add(number, n), number) if low < 0 else number
+    number = reinterpret(index, FLOAT)
+    wrapped = as_tensor(where(less(number, 0), add(number, n), number) if low < 0 else number)
+    return dataclasses.replace(wrapped, bounds=(0, n - 1) if -n <= low and high < n else UNBOUNDED)
 
 
-def _varying(values: Sequence[Value]) -> Varying | None:
-    return next((value for value in values if isinstance(value, Varying)), None)
+def _fold(op: str, *arguments: Any, **keywords: Any) -> Any:
+    function = OPS[op].on_constants
+    assert function is not None
+    return function(*arguments, **keywords)
+
+
+def _vary(values: Sequence[Value]) -> bool:
+    return any(isinstance(value, Tensor) for value in values)
 
 
 def _typed(a: Any, b: Any) -> tuple[Value, Value]:
@@ -283,7 +290,7 @@ def _typed(a: Any, b: Any) -> tuple[Value, Value]:
     return a, np.array(b, a.dtype) if isinstance(b, int | float) else b
 
 
-def _all(array: Array, number: float) -> bool:
+def _all(array: Array, number: float | None) -> bool:
     return bool(array.size and array.flat[0] == number and (array == number).all())
 
 
@@ -296,39 +303,21 @@ def _floats(array: Array) -> Array:
     return floats
 
 
-def cells_of(plan: Plan, value: Value) -> Array:
-    if isinstance(value, Varying):
-        return value.cells
-    return cells_from(plan.constant(_floats(value)) if value.size else 0, value.shape)
-
-
-def _run(plan: Plan, value: Value, shape: tuple[int, ...]) -> int:
-    array = value.cells if isinstance(value, Varying) else _floats(value)
-    if array.shape != shape:
-        array, narrow = np.empty(shape, array.dtype), array
-        array[...] = narrow
-    return plan.run_of(array) if isinstance(value, Varying) else plan.constant(array)
-
-
-def _step(plan: Plan, op: str, shape: tuple[int, ...], *operands: Value) -> Array:
-    return cells_from(plan.compute(op, math.prod(shape), *[_run(plan, each, shape) for each in operands]), shape)
-
-
 def _hull(values: Sequence[Value]) -> tuple[float, float]:
     lows, highs = zip(*(bounds_of(value) for value in values if value.size), UNBOUNDED[::-1], strict=True)
     return min(lows), max(highs)
 
 
-def _total_bounds(op: str, x: Varying, n: int) -> tuple[float, float]:
+def _total_bounds(op: str, x: Tensor, n: int) -> tuple[float, float]:
     if x.dtype == FLOAT:
         return UNBOUNDED
     reach = max(map(abs, x.bounds))
-    total = reach * n if op == "sum" else min(reach, EXACT + 1) ** min(n, 25)
+    total = reach * n if op == "reduce_sum" else min(reach, EXACT + 1) ** min(n, 25)
     return _exact(x.dtype, -total if x.bounds[0] < 0 else 0, total)
 
 
 def _integer_bounds(op: str, dtype: np.dtype[Any], a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:
-    corners = _numpy(op)(np.array(a, float)[:, None], np.array(b, float))
+    corners = _fold(op, np.array(a, float)[:, None], np.array(b, float))
     low, high = float(corners.min()), float(corners.max())
     return (low, high) if op in ("min", "max") else _exact(dtype, low, high)
 

@@ -2,11 +2,14 @@
 
 import contextlib
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.compiler.graph import Graph
+from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.engines import Engine
 from rlserve_runtime.engines.verified import VerifiedPolicy, engine_errors
 from rlserve_runtime.errors import DeviceError, InputError, InvalidModelError
@@ -14,6 +17,10 @@ from rlserve_runtime.format.policy_file import PolicyFile
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.extras import prepare_tensorflow
 from rlserve_runtime.support.messages import brief, suggest
+
+# Beyond these, onnxruntime was measured to be as fast as the native engine, or faster: see `benchmarks.engines`.
+_MOST_WEIGHTS, _MOST_VARYING_PRODUCTS = 2**21, 256
+_MOST_PARTS, _MOST_PRODUCTS_OF_PARTS = 16, 2**18
 
 
 def open_verified(
@@ -56,7 +63,7 @@ def open_native(file: PolicyFile, threads: int, verify: bool, *, only_if_faster:
         raise UnsupportedError("rlserve was installed without its C extension, which needs gcc or clang") from error
     try:
         with engine_errors(file.name):
-            engine = NativeEngine(file.content, threads, file.manifest, only_if_faster=only_if_faster)
+            engine = NativeEngine((_FasterOnly if only_if_faster else Compiler)(file.content, file.manifest), threads)
         verified = VerifiedPolicy(file, engine, verify)
         verified.replay()  # Even with no steps to replay, this shows that the whole graph can be lowered.
     except InvalidModelError as error:
@@ -94,6 +101,22 @@ def open_engine(
         from rlserve_runtime.engines.onnxruntime.engine import OnnxRuntimeEngine
 
         return OnnxRuntimeEngine(file.content, int(threads))
+
+
+class _FasterOnly(Compiler):
+    """Also refuses what onnxruntime would run faster."""
+
+    def graph(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> Graph:
+        graph = super().graph(fixed, outputs)
+        if any(node.op == "dot" and node.inputs[0].size > _MOST_VARYING_PRODUCTS for node in graph.nodes):
+            raise UnsupportedError("it multiplies large matrices that both vary, as attention does")
+        for layer in graph.layers:
+            parts = layer.size // len(layer.bias)
+            if parts > _MOST_PARTS and parts * layer.data.size > _MOST_PRODUCTS_OF_PARTS:
+                raise UnsupportedError("it applies a large layer to many parts of one observation")
+        if sum({id(layer.data): layer.data.size for layer in graph.layers}.values()) > _MOST_WEIGHTS:
+            raise UnsupportedError("its weights are too many for a processor's cache")
+        return graph
 
 
 def checked_device(device: object) -> str:

@@ -1,6 +1,6 @@
 """Between the arguments and results of `act`, and the graph's named tensors."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,8 @@ class Signature:
         self.observations = {OBSERVATION + entry.tensor: entry for entry in manifest.observations}
         self.masks = {MASK + action.tensor: action for action in self._discrete}
         self._names = list(self.observations)
-        self._needed_masks = [name for name, action in self.masks.items() if action.masked]
+        self._all_allowed = [(name, 1.0) for name in self.masks]
+        self._needs_mask = any(action.masked for action in self._discrete)
 
     def by_tensor(self, obs: Any, mask: Any) -> dict[str, Any]:
         """The caller's arrays, unchecked, by the name of their input. An absent mask is left out."""
@@ -37,20 +38,26 @@ class Signature:
         else:
             found = dict(unpack(self.observation_layout, obs, "obs"))
             given = {name: found[position] for position, name in enumerate(self._names)}
-        if mask is not None or self._needed_masks:
+        if mask is not None or self._needs_mask:
             for name, value in zip(self.masks, inputs.masks_by_action(self._discrete, mask), strict=True):
                 if value is not None:
                     given[name] = value
         return given
 
-    def specialization(self, given: Container[str], knobs: Knobs) -> Specialization:
-        """For a call with these inputs and knobs."""
-        masks = [(name, 1.0) for name in self.masks if name not in given]
-        return (*masks, *[(name, x) for name, x in knobs.items() if type(x) is float and (name, x) in _PRUNABLE])
+    def specialization(self, masks: Iterable[Any], knobs: Knobs) -> Specialization:
+        """For a call with these knobs, and a mask or None for each discrete action."""
+        fixed = []
+        for each, mask in zip(self._all_allowed, masks, strict=True):
+            if mask is None:
+                fixed.append(each)
+        for name, value in knobs.items():
+            if type(value) is float and (name, value) in _PRUNABLE:
+                fixed.append((name, value))
+        return tuple(fixed)
 
     def usual(self, options: ResolvedOptions) -> Specialization:
         """For a call that has the options' knobs, and only the masks that it must."""
-        return self.specialization(self._needed_masks, options.knobs)
+        return self.specialization([action.masked or None for action in self._discrete], options.knobs)
 
     def write(self, name: str, value: Any, out: Array, ids: Ids) -> None:
         """Checks an observation or a mask, and copies it."""

@@ -5,6 +5,7 @@ that can stand in for others when an input has a given value, such as the raw sc
 when everything is allowed. Pruning takes those that apply and drops what then goes unused.
 """
 
+import functools
 import json
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -56,12 +57,16 @@ def drop_unused(graph: Any) -> None:
 def _stand_ins(model: Any, fixed: Mapping[str, float]) -> dict[str, str]:
     text = onnx_proto.metadata(model, SHORTCUTS_KEY)
     stand_ins: dict[str, str] = {}
-    if text is not None:
-        # Shortcuts are listed in graph order, so the stand-in of a stand-in is already known.
-        for shortcut in schema.parse(_Shortcuts, json.loads(text), by_hand=False).shortcuts:
-            if shortcut.when.items() <= fixed.items():
-                stand_ins[shortcut.tensor] = stand_ins.get(shortcut.use, shortcut.use)
+    # Shortcuts are listed in graph order, so the stand-in of a stand-in is already known.
+    for shortcut in () if text is None else _decoded(text):
+        if shortcut.when.items() <= fixed.items():
+            stand_ins[shortcut.tensor] = stand_ins.get(shortcut.use, shortcut.use)
     return stand_ins
+
+
+@functools.lru_cache(maxsize=4)  # Each variant of a policy reads them again.
+def _decoded(text: bytes) -> tuple[Shortcut, ...]:
+    return schema.parse(_Shortcuts, json.loads(text), by_hand=False).shortcuts
 
 
 def _keep(values: Any, wanted: Callable[[str], bool]) -> None:

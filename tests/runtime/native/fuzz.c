@@ -4,7 +4,7 @@
 
 #include "run.h"
 
-enum { MOST_PORTS = 8, MOST_WIDTH = 4096, MOST_CELLS = 8192, MOST_COST = 300000 };
+enum { MOST_PORTS = 8, MOST_WIDTH = 4096, MOST_SLOTS = 8192, MOST_FLOATS = 1 << 20, MOST_COST = 300000 };
 
 static const size_t SIZES[] = {
     [FLOAT32] = 4, [FLOAT64] = 8, [BOOL] = 1, [UINT8] = 1, [INT8] = 1, [INT32] = 4, [INT64] = 8,
@@ -25,7 +25,9 @@ static bool is_quick(const Plan *plan) {
     if (count->inputs > MOST_PORTS || count->outputs > MOST_PORTS) return false;
     for (size_t i = 0; i < count->inputs + count->outputs; i++)
         if (plan->input_widths[i] > MOST_WIDTH) return false;
-    return count->cells <= MOST_CELLS && plan->cost <= MOST_COST;
+    uint64_t floats = 0;
+    for (size_t i = 0; i < count->constants; i++) floats += plan->constant_sizes[i];
+    return floats <= MOST_FLOATS && count->slots <= MOST_SLOTS && plan->cost <= MOST_COST;
 }
 
 static void run(const Plan *plan, const Kernels *kernels, size_t rows, uint64_t seed) {
@@ -44,13 +46,19 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (plan && is_quick(plan)) {
         uint64_t seed = 0;
         for (size_t i = 0; i < size; i++) seed = seed * 31 + data[i];
+        for (size_t i = 0; i < plan->count.constants; i++) {
+            float *values = malloc(plan->constant_sizes[i] * sizeof(float));
+            for (size_t j = 0; j < plan->constant_sizes[i]; j++) values[j] = 8 * uniform(seed + i, j) - 2;
+            plan->constants[i] = values;
+        }
         const Kernels *kernels;
         /* The widest tile, which ends where the arena does, and then any other. */
         for (size_t i = 0; (kernels = kernels_available(i)); i++) {
             run(plan, kernels, TILE_VECTORS * kernels->lanes, seed);
             run(plan, kernels, 1 + draw(seed, i) % (2 * kernels->lanes), seed);
         }
+        for (size_t i = 0; i < plan->count.constants; i++) free((void *)plan->constants[i]);
     }
-    plan_free(plan);
+    free(plan);
     return 0;
 }

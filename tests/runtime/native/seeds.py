@@ -3,12 +3,13 @@
 import sys
 from pathlib import Path
 
-from rlserve_runtime.engines.native.engine import NativeEngine
+from rlserve_runtime.compiler.pipeline import Compiler
+from rlserve_runtime.compiler.targets.bytecode import Plan
 from tests.support.random_graphs import random_graph
 
 if __name__ == "__main__":
     for seed in range(300):
-        engine = NativeEngine(random_graph(seed, count=1 + seed % 2)[0], 1)
-        plan = engine.lower({}, list(engine.outputs)).encode()
+        compiler = Compiler(random_graph(seed, count=1 + seed % 2)[0])
+        plan = Plan(compiler.graph({}, list(compiler.outputs))).encode()
         if len(plan) <= 4096:
             Path(sys.argv[1], f"seed-{seed}").write_bytes(plan)

@@ -120,7 +120,7 @@ def _as(kind):
         (lambda g, x: g.to_float(g("Add", _as("INT64")(g, x), 1)), "too large for float32"),
         (lambda g, x: g("Reshape", x, _as("INT64")(g, x)), "depends on the observation"),
         (lambda g, x: g("Add", x, g("ReduceSum", g("ConstantOfShape", [2**20, 2**20]))), "too large"),
-        (lambda g, x: g("ReduceSum", g("Exp", g("Tile", x, [1, 2**22])), [1]), "too many values"),
+        (lambda g, x: g("Add", x, g("ReduceSum", g("Exp", g("Tile", x, [1, 2**22])), [1])), "too many values"),
         (lambda g, x: g("Add", x, [1.0, 2.0, 3.0]), "could not be lowered"),
         (lambda g, x: g("Concat", x, x, axis=1), r"is not float32 \[B, 4\]"),
     ],

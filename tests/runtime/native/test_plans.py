@@ -1,19 +1,24 @@
-"""The C side's defences against a bad plan, and the Python side's fusing."""
+"""The C side's defences against a bad plan, and what plans share."""
 
 import contextlib
+import gc
+import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rlserve
 from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.compiler.pipeline import Compiler
+from rlserve_runtime.compiler.targets.bytecode import OPCODES
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support.native import HERE, _core, engine, need_extension
 from tests.support.policies import stored
 
-CELLS, POOL = 40, 64
+SLOTS, CONSTANT = 40, np.zeros(64, np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -21,11 +26,19 @@ def _extension():
     need_extension()
 
 
-def encoded(op, *, width=4, out=0, a=0, b=0, c=0, n=0, then="none", table=(0, 1, 2, 3), cells=CELLS):
-    """A plan of one step, with one input and one output of width 4."""
+def encoded(op, *, width=4, out=0, a=0, b=0, c=0, n=0, activation="none", gathered=(0, 1, 2, 3), slots=SLOTS):
+    """A plan of one step, with one input and one output of width 4, and one constant."""
     codes = [*_core.OPS.split(), "unknown"]
-    step = [codes.index(op), width, out, a, b, c, n, codes.index(then)]
-    return np.array([cells, 1, 1, 1, len(table), POOL, 4, 4, *step, *table, *[0] * POOL], np.uint32).tobytes()
+    step = [codes.index(op), width, out, a, b, c, n, codes.index(activation)]
+    return np.array([slots, 1, 1, 1, 1, len(gathered), 4, 4, len(CONSTANT), *step, *gathered], np.uint32).tobytes()
+
+
+def runner_of(plan, instruction_set=HERE[0], constants=(CONSTANT,)):
+    return _core.Runner(plan, constants, instruction_set, 1)
+
+
+def test_the_target_and_the_extension_number_the_steps_alike():
+    assert _core.OPS.split() == list(OPCODES)
 
 
 @pytest.mark.parametrize(
@@ -36,67 +49,85 @@ def encoded(op, *, width=4, out=0, a=0, b=0, c=0, n=0, then="none", table=(0, 1,
         ("copy", {"width": 40}, "width"),
         ("add", {"b": 36}, "b"),
         ("where", {"c": 36}, "c"),
-        ("sum", {"n": 10}, "n"),
+        ("reduce_sum", {"n": 10}, "n"),
         ("argmax", {"n": 9, "a": 4}, "a"),
-        ("pick", {"n": 2, "b": 36}, "b"),
+        ("gather", {"n": 2, "b": 36}, "b"),
         ("cumsum", {"n": 2, "out": 32}, "out"),
-        ("spread", {"a": 39}, "a"),
-        ("load", {"b": 0}, "b"),
-        ("load", {"width": 4}, "width"),
-        ("store", {"b": 0}, "b"),
-        ("store", {"a": 36}, "a"),
-        ("constant", {"b": 60}, "b"),
-        ("take", {"b": 0}, "b"),
+        ("broadcast", {"a": 39}, "a"),
+        ("input", {"b": 0}, "b"),
+        ("input", {"width": 4}, "width"),
+        ("output", {"b": 0}, "b"),
+        ("output", {"a": 36}, "a"),
+        ("constant", {"b": 0}, "b"),
+        ("lookup", {"n": 1, "b": 0}, "b"),
+        ("dense", {"n": 1, "b": 0}, "b"),
+        ("gather_static", {"b": 0}, "b"),
         ("lookup", {"n": 16}, "n"),
         ("lookup", {"n": 1, "a": 39}, "a"),
         ("dense", {"n": 3}, "n"),
         ("dense", {"n": 3, "width": 16}, "width"),
         ("dense", {"n": 3, "a": 37}, "a"),
-        ("finite", {"n": 2}, "n"),
-        ("require", {"n": 1, "a": 36}, "a"),
+        ("check_finite", {"n": 2}, "n"),
+        ("check_true", {"n": 1, "a": 36}, "a"),
     ],
 )
 def test_a_step_may_reach_the_edge_but_not_pass_it(op, fits, field):
     for name in HERE:
         for rows in (1, 5, 48):
             arrays = np.ones((2, rows, 4), np.float32)
-            _core.Runner(encoded(op, **fits), name, 1).run((arrays[0],), (arrays[1],), rows)
+            runner_of(encoded(op, **fits), name).run((arrays[0],), (arrays[1],), rows)
     for beyond in (fits[field] + 1, 2**31, 2**32 - 1):
         with pytest.raises(ValueError, match="out of bounds"):
-            _core.Runner(encoded(op, **fits | {field: beyond}), HERE[0], 1)
+            runner_of(encoded(op, **fits | {field: beyond}))
 
 
 def test_other_faults_are_named():
     plans = {
-        "unknown": [encoded("unknown"), encoded("dense", n=1, then="add"), encoded("sum"), encoded("add", width=0)],
-        "table names a cell": [encoded("take", table=(0, 1, 2, CELLS))],
-        "too many cells": [encoded("add", cells=2**31)],
+        "unknown": [
+            encoded("unknown"),
+            encoded("dense", n=1, activation="add"),
+            encoded("reduce_sum"),
+            encoded("add", width=0),
+        ],
+        "gathers a slot": [encoded("gather_static", gathered=(0, 1, 2, SLOTS))],
+        "too many slots": [encoded("add", slots=2**31)],
         "length": [b"", encoded("add")[:-1], encoded("add") + bytes(4)],
     }
     for message, faulty in plans.items():
         for plan in faulty:
             with pytest.raises(ValueError, match=message):
-                _core.Runner(plan, HERE[0], 1)
+                runner_of(plan)
     with pytest.raises(ValueError, match="lacks its instruction set"):
-        _core.Runner(encoded("add"), "vax", 1)
+        runner_of(encoded("add"), "vax")
 
 
 def test_arrays_must_fit_the_plan():
-    runner, good = _core.Runner(encoded("store"), HERE[0], 1), np.zeros((2, 4), np.float32)
+    runner, good = runner_of(encoded("output")), np.zeros((2, 4), np.float32)
     frozen = np.frombuffer(good.tobytes(), np.float32).reshape(2, 4)
     for outputs in [(), (good[:1],), (good[:, :3],), (good.astype("f2"),), (good[:, ::-1],), (frozen,), (None,)]:
         with pytest.raises(ValueError, match="do not fit"):
             runner.run((good,), outputs, 2)
 
 
-def lowered(name):
-    return engine.NativeEngine(stored(name).read_bytes(), 1).lower({}, ["log_prob"])
+def test_constants_must_fit_the_plan():
+    for constants in [(), (CONSTANT[1:],), (CONSTANT.astype("i4"),), (CONSTANT[::-1],), (None,), (CONSTANT,) * 2]:
+        with pytest.raises(ValueError, match="constants are not of the sizes"):
+            runner_of(encoded("add"), constants=constants)
 
 
-def test_biases_and_activations_are_fused_into_dense_steps():
-    steps = [step for step in lowered("8-64-64-4").steps if step.op != "load"][:3]
-    assert [(step.op, step.then) for step in steps] == [("dense", "tanh"), ("dense", "tanh"), ("dense", "none")]
-    assert all(step.bias.all() for step in steps)
+def test_the_variants_of_a_policy_share_one_copy_of_the_weights():
+    policy, obs = rlserve.load(stored("48-256-LSTM128-12"), engine="native"), np.zeros(48, np.float32)
+    tracemalloc.start()
+    try:
+        for extras in ([], policy.manifest["extras"]):
+            for temperature in (0.0, 0.5, 1.0):
+                policy.agent(extras=extras, temperature=temperature).act(obs)
+        gc.collect()
+        gained = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert len(policy._verified._programs) == 6
+    assert gained < stored("48-256-LSTM128-12").stat().st_size / 4
 
 
 @settings(max_examples=150)
@@ -109,6 +140,6 @@ def test_a_damaged_graph_is_lowered_or_refused_with_a_reason(data):
     node.op_type = data.draw(st.sampled_from([node.op_type, *sorted(walk.OPS), "Loop", "If", "Scan"]))
     names = ["", *(tensor.name for tensor in model.graph.initializer), *node.input]
     node.input[:] = data.draw(st.lists(st.sampled_from(names), max_size=4) | st.just(list(node.input)))
-    opened = engine.NativeEngine(model.SerializeToString(), 1, read_policy_file(stored("recurrent")).manifest)
+    opened = engine.NativeEngine(Compiler(model.SerializeToString(), read_policy_file(stored("recurrent")).manifest))
     with contextlib.suppress(UnsupportedError):
         assert set(opened.prepare({}, list(opened.outputs)).outputs) == set(opened.outputs)

@@ -233,7 +233,7 @@ def test_auto_leaves_a_convolution_to_onnxruntime_and_native_refuses_it(cli):
 
 
 def test_auto_leaves_to_onnxruntime_what_it_does_faster(cli, monkeypatch):
-    monkeypatch.setattr("rlserve_runtime.compiler.targets.bytecode._MOST_WEIGHTS", 1000)
+    monkeypatch.setattr("rlserve_runtime.engines.select._MOST_WEIGHTS", 1000)
     assert [rlserve.load(SMALL, engine=engine).engine for engine in ("auto", "native")] == ["onnxruntime", "native"]
     assert "because its weights are too many" in cli("inspect", SMALL).out
 

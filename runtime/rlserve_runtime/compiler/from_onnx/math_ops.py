@@ -1,4 +1,4 @@
-"""The ONNX ops that compute, each in terms of the few that the kernels have."""
+"""The ONNX ops that compute, each in terms of the few that the tensor graph has."""
 
 import functools
 import math
@@ -9,10 +9,9 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler import builder as v
-from rlserve_runtime.compiler.builder import BOOL, FLOAT, Value, Varying, add, div, equal, known, less, mul, sub, unary
-from rlserve_runtime.compiler.from_onnx.node import Node, Op, dtype_of
-
-_FEW_PRODUCTS = 256
+from rlserve_runtime.compiler.builder import Value, add, as_constant, div, equal, less, mul, sub, unary
+from rlserve_runtime.compiler.from_onnx.node import OnnxNode, Op, dtype_of
+from rlserve_runtime.compiler.graph import BOOL, FLOAT, Tensor
 
 
 def _not(x: Value) -> Value:
@@ -25,12 +24,12 @@ def _at_most(a: Value, b: Value) -> Value:
 
 def _floor(x: Value) -> Value:
     nearest = unary("round", x)
-    return sub(nearest, v.relabelled(less(x, nearest), x.dtype))
+    return sub(nearest, v.reinterpret(less(x, nearest), x.dtype))
 
 
 def _ceil(x: Value) -> Value:
     nearest = unary("round", x)
-    return add(nearest, v.relabelled(less(nearest, x), x.dtype))
+    return add(nearest, v.reinterpret(less(nearest, x), x.dtype))
 
 
 def _sign(x: Value) -> Value:
@@ -38,32 +37,32 @@ def _sign(x: Value) -> Value:
 
 
 def _cast(x: Value, dtype: np.dtype[Any]) -> Value:
-    if not isinstance(x, Varying) or dtype == x.dtype:
-        return v.relabelled(x, dtype)
+    if not isinstance(x, Tensor) or dtype == x.dtype:
+        return v.reinterpret(x, dtype)
     if dtype == BOOL:
         return _not(_not(x))
     if dtype.name not in ("float32", "int32", "int64"):
         raise UnsupportedError(f"it computes in {dtype}")
-    return v.relabelled(v.where(less(x, 0), _ceil(x), _floor(x)) if x.dtype == FLOAT else x, dtype)
+    return v.reinterpret(v.where(less(x, 0), _ceil(x), _floor(x)) if x.dtype == FLOAT else x, dtype)
 
 
 def _divide(a: Value, b: Value) -> Value:
     """Integers round towards zero."""
     if a.dtype.kind == "f":
         return div(a, b)
-    if not known(b).all():
+    if not as_constant(b).all():
         raise UnsupportedError("it divides an integer by zero")
-    if not isinstance(a, Varying):
-        return np.asarray((a - np.fmod(a, known(b))) // b)
+    if not isinstance(a, Tensor):
+        return np.asarray((a - np.fmod(a, as_constant(b))) // b)
     reach = max(map(abs, v.bounds_of(mul(a, -1))))  # Which also proves that the quotient is exact.
-    quotient = _cast(div(v.relabelled(a, FLOAT), v.relabelled(b, FLOAT)), a.dtype)
-    return v.clipped(quotient, -int(reach), int(reach))
+    quotient = _cast(div(v.reinterpret(a, FLOAT), v.reinterpret(b, FLOAT)), a.dtype)
+    return v.clip(quotient, -int(reach), int(reach))
 
 
-def _modulo(node: Node) -> Value:
+def _modulo(node: OnnxNode) -> Value:
     a, b = node.inputs
-    if not isinstance(a, Varying):
-        return np.asarray((np.fmod if node.get("fmod") else np.mod)(a, known(b)))
+    if not isinstance(a, Tensor):
+        return np.asarray((np.fmod if node.get("fmod") else np.mod)(a, as_constant(b)))
     if a.dtype == FLOAT:
         raise UnsupportedError("it takes the Mod of a float")
     rest = sub(a, mul(_divide(a, b), b))
@@ -71,19 +70,19 @@ def _modulo(node: Node) -> Value:
 
 
 def _power(x: Value, exponent: Value) -> Value:
-    if not isinstance(exponent, Varying) and exponent.size == 1 and exponent.ndim <= x.ndim:
+    if not isinstance(exponent, Tensor) and exponent.size == 1 and exponent.ndim <= x.ndim:
         if exponent.item() == 2:
             return mul(x, x)
         if exponent.item() == 3:
             return mul(mul(x, x), x)
-    if isinstance(x, Varying) or isinstance(exponent, Varying):
+    if isinstance(x, Tensor) or isinstance(exponent, Tensor):
         if x.dtype != FLOAT:
             raise UnsupportedError("it raises an integer to a power")
-        exponent = v.relabelled(exponent, FLOAT)
+        exponent = v.reinterpret(exponent, FLOAT)
     return v.binary("pow", x, exponent)
 
 
-def _clip(node: Node) -> Value:
+def _clip(node: OnnxNode) -> Value:
     x: Value = node.inputs[0]
     for op, limit in (("max", node.get("min", node.optional(1))), ("min", node.get("max", node.optional(2)))):
         x = x if limit is None else v.binary(op, x, limit)
@@ -98,16 +97,16 @@ def _elu(x: Value, alpha: float) -> Value:
     return unary("elu", x) if alpha == 1 else _leaky(unary("elu", x), alpha)
 
 
-def _celu(node: Node) -> Value:
+def _celu(node: OnnxNode) -> Value:
     x, alpha = node.inputs[0], node.get("alpha", 1.0)
     return v.where(less(x, 0), mul(unary("elu", div(x, alpha)), alpha), x)
 
 
 def _hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
-    return v.clipped(add(mul(x, alpha), beta), 0, 1)
+    return v.clip(add(mul(x, alpha), beta), 0, 1)
 
 
-def _gelu(node: Node) -> Value:
+def _gelu(node: OnnxNode) -> Value:
     x = node.inputs[0]
     if node.get("approximate") == b"tanh":
         step = unary("tanh", mul(add(x, mul(mul(mul(x, x), x), 0.044715)), math.sqrt(2 / math.pi)))
@@ -116,14 +115,14 @@ def _gelu(node: Node) -> Value:
     return mul(mul(x, 0.5), add(step, 1))
 
 
-def _is_infinite(node: Node) -> Value:
+def _is_infinite(node: OnnxNode) -> Value:
     sides = {"detect_positive": math.inf, "detect_negative": -math.inf}
     above, below = (equal(node.inputs[0], end if node.get(side, 1) else math.nan) for side, end in sides.items())
     return v.binary("max", above, below)
 
 
 def _sum(x: Value, axes: Sequence[int]) -> Value:
-    return v.folded("sum", x, axes)
+    return v.reduce("reduce_sum", x, axes)
 
 
 def _mean(x: Value, axes: Sequence[int]) -> Value:
@@ -131,16 +130,16 @@ def _mean(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    top = v.clipped(v.folded("largest", x, axes), -3e38, 3e38)  # Finite, so that an infinity stays one.
+    top = v.clip(v.reduce("reduce_max", x, axes), -3e38, 3e38)  # Finite, so that an infinity stays one.
     return add(unary("log", _sum(unary("exp", sub(x, top)), axes)), top)
 
 
-def _without(x: Value, axes: Sequence[int], node: Node) -> Value:
-    return x if node.get("keepdims", 1) else v.moved(lambda array: array.squeeze(tuple(axes)), x)
+def _without(x: Value, axes: Sequence[int], node: OnnxNode) -> Value:
+    return x if node.get("keepdims", 1) else v.rearrange(lambda array: array.squeeze(tuple(axes)), x)
 
 
 def _reduction(reduce: Callable[[Value, Sequence[int]], Value]) -> Op:
-    def op(node: Node) -> Value:
+    def op(node: OnnxNode) -> Value:
         x, axes = node.inputs[0], node.integers("axes", 1)
         axes = axes or ([] if node.get("noop_with_empty_axes") else list(range(x.ndim)))
         return _without(reduce(x, axes), axes, node)
@@ -148,44 +147,44 @@ def _reduction(reduce: Callable[[Value, Sequence[int]], Value]) -> Op:
     return op
 
 
-def _arg_extreme(node: Node) -> Value:
+def _arg_extreme(node: OnnxNode) -> Value:
     x, axis = node.inputs[0], node.get("axis", 0)
     x = mul(x, -1) if node.op == "ArgMin" else x
     if node.get("select_last_index"):
-        index = sub(x.shape[axis] - 1, v.folded("argmax", _flipped(x, axis), [axis]))
+        index = sub(x.shape[axis] - 1, v.reduce("argmax", _flipped(x, axis), [axis]))
     else:
-        index = v.folded("argmax", x, [axis])
+        index = v.reduce("argmax", x, [axis])
     return _without(index, [axis], node)
 
 
 def _flipped(x: Value, axis: int) -> Value:
-    return v.moved(lambda array: np.flip(array, axis), x)
+    return v.rearrange(lambda array: np.flip(array, axis), x)
 
 
-def _cumulative_sum(node: Node) -> Value:
-    x, axis = node.inputs[0], int(known(node.inputs[1]).item())
+def _cumulative_sum(node: OnnxNode) -> Value:
+    x, axis = node.inputs[0], int(as_constant(node.inputs[1]).item())
     x = _flipped(x, axis) if node.get("reverse") else x
     if node.get("exclusive"):
-        earlier = v.moved(lambda array: np.delete(array, -1, axis), x)
-        x = v.joined([np.zeros(x.shape, x.dtype).take([0], axis), earlier], axis)
-    sums = v.running_sum(x, axis)
+        earlier = v.rearrange(lambda array: np.delete(array, -1, axis), x)
+        x = v.concat([np.zeros(x.shape, x.dtype).take([0], axis), earlier], axis)
+    sums = v.cumsum(x, axis)
     return _flipped(sums, axis) if node.get("reverse") else sums
 
 
-def _softmax(node: Node) -> Value:
+def _softmax(node: OnnxNode) -> Value:
     x = node.inputs[0]
     axes = [node.get("axis", -1)] if node.opset >= 13 else range(x.ndim)[node.get("axis", 1) :]
-    shifted = sub(x, v.folded("largest", x, axes))
+    shifted = sub(x, v.reduce("reduce_max", x, axes))
     weights = unary("exp", shifted)
     total = _sum(weights, axes)
     return div(weights, total) if node.op == "Softmax" else sub(shifted, unary("log", total))
 
 
-def _standardised(x: Value, variance: Value, node: Node) -> Value:
+def _standardised(x: Value, variance: Value, node: OnnxNode) -> Value:
     return div(x, unary("sqrt", add(variance, node.get("epsilon", 1e-5))))
 
 
-def _layer_normalization(node: Node) -> Value:
+def _layer_normalization(node: OnnxNode) -> Value:
     x, scale, bias = node.inputs[0], node.inputs[1], node.optional(2)
     axes = range(x.ndim)[node.get("axis", -1) :]
     centred = sub(x, _mean(x, axes)) if node.op == "LayerNormalization" else x
@@ -193,16 +192,16 @@ def _layer_normalization(node: Node) -> Value:
     return scaled if bias is None else add(scaled, bias)
 
 
-def _batch_normalization(node: Node) -> Value:
+def _batch_normalization(node: OnnxNode) -> Value:
     if node.get("training_mode"):
         raise UnsupportedError("a BatchNormalization is in training mode")
     x = node.inputs[0]
-    scale, bias, mean, variance = (v.reshaped(each, (-1, *[1] * (x.ndim - 2))) for each in node.inputs[1:])
+    scale, bias, mean, variance = (v.reshape(each, (-1, *[1] * (x.ndim - 2))) for each in node.inputs[1:])
     return add(mul(sub(x, mean), _standardised(scale, variance, node)), bias)
 
 
 def _transposed(x: Value) -> Value:
-    return v.moved(lambda array: array.swapaxes(-1, -2), x)
+    return v.rearrange(lambda array: array.swapaxes(-1, -2), x)
 
 
 def _matmul(a: Value, b: Value) -> Value:
@@ -210,19 +209,16 @@ def _matmul(a: Value, b: Value) -> Value:
         return v.part(_matmul(a, v.part(b, (..., None))), (..., 0))
     if a.ndim == 1:
         return v.part(_matmul(v.part(a, None), b), (..., 0, slice(None)))
-    if not isinstance(b, Varying) and b.ndim == 2:
+    if not isinstance(b, Tensor) and b.ndim == 2:
         return v.dense(a, b)
-    if not isinstance(a, Varying) and a.ndim == 2:
+    if not isinstance(a, Tensor) and a.ndim == 2:
         return _transposed(v.dense(_transposed(b), a.T))
     if a.shape[-1] != b.shape[-2]:
         raise UnsupportedError(f"it multiplies shape {list(a.shape)} by {list(b.shape)}")
-    products = mul(v.part(a, (..., None)), v.part(b, (..., None, slice(None), slice(None))))
-    if isinstance(products, Varying) and products.size > _FEW_PRODUCTS:
-        products.plan.drawback("it multiplies large matrices that both vary, as attention does")
-    return v.part(_sum(products, [-2]), (..., 0, slice(None)))
+    return v.dot(v.part(a, (..., None)), v.part(b, (..., None, slice(None), slice(None))), -2)
 
 
-def _gemm(node: Node) -> Value:
+def _gemm(node: OnnxNode) -> Value:
     a, b = (_transposed(x) if node.get(flag) else x for x, flag in zip(node.inputs, ("transA", "transB"), strict=False))
     product, beta = mul(_matmul(a, b), node.get("alpha", 1.0)), node.get("beta", 1.0)
     return product if node.optional(2) is None or not beta else add(product, mul(node.inputs[2], beta))
@@ -280,10 +276,10 @@ OPS: dict[str, Op] = {
     "ReduceL1": _reduction(lambda x, axes: _sum(unary("abs", x), axes)),
     "ReduceL2": _reduction(lambda x, axes: unary("sqrt", _sum(mul(x, x), axes))),
     "ReduceLogSumExp": _reduction(_log_sum_exp),
-    "ReduceMax": _reduction(functools.partial(v.folded, "largest")),
+    "ReduceMax": _reduction(functools.partial(v.reduce, "reduce_max")),
     "ReduceMean": _reduction(_mean),
-    "ReduceMin": _reduction(lambda x, axes: mul(v.folded("largest", mul(x, -1), axes), -1)),
-    "ReduceProd": _reduction(functools.partial(v.folded, "product")),
+    "ReduceMin": _reduction(lambda x, axes: mul(v.reduce("reduce_max", mul(x, -1), axes), -1)),
+    "ReduceProd": _reduction(functools.partial(v.reduce, "reduce_prod")),
     "ReduceSum": _reduction(_sum),
     "ReduceSumSquare": _reduction(lambda x, axes: _sum(mul(x, x), axes)),
     "Selu": lambda node: mul(_elu(node.inputs[0], node.get("alpha", 1.67326319)), node.get("gamma", 1.05070102)),

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
-from rlserve_runtime.compiler.builder import Value, known
+from rlserve_runtime.compiler.builder import Value, as_constant
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.support.arrays import Array
 
@@ -14,7 +14,7 @@ from rlserve_runtime.support.arrays import Array
 _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "strings"}
 
 
-class Node:
+class OnnxNode:
     """`inputs` has None for an optional one that is left out."""
 
     def __init__(self, proto: Any, inputs: Sequence[Any], opset: int) -> None:
@@ -32,10 +32,10 @@ class Node:
         given = self.optional(position)
         if given is None:
             return list(self.attributes[name]) if name in self.attributes else None
-        return list(known(given).ravel().tolist())
+        return list(as_constant(given).ravel().tolist())
 
 
-Op: TypeAlias = Callable[[Node], Value | list[Value]]
+Op: TypeAlias = Callable[[OnnxNode], Value | list[Value]]
 
 
 def dtype_of(code: int) -> np.dtype[Any]:

@@ -7,8 +7,9 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler import builder as v
-from rlserve_runtime.compiler.builder import FLOAT, Value, add, dense, known, mul, sub, unary
-from rlserve_runtime.compiler.from_onnx.node import Node, Op
+from rlserve_runtime.compiler.builder import Value, add, as_constant, dense, mul, sub, unary
+from rlserve_runtime.compiler.from_onnx.node import OnnxNode, Op
+from rlserve_runtime.compiler.graph import FLOAT
 from rlserve_runtime.support.arrays import Array
 
 _Cell = Callable[[Value, Sequence[Value]], list[Value]]
@@ -30,13 +31,13 @@ class _Direction:
         """One dense layer over the input and the state together."""
         columns = slice(first * self.size, (first + count) * self.size)
         weights, bias = np.concatenate([self.w[:, columns], self.r[:, columns]]), (self.w_bias + self.r_bias)[columns]
-        return lambda x, h: add(dense(v.joined([x, h], 1), weights), bias)
+        return lambda x, h: add(dense(v.concat([x, h], 1), weights), bias)
 
     def each_gate(self, gates: Value) -> list[Value]:
         return [v.part(gates, np.s_[:, start : start + self.size]) for start in range(0, gates.shape[1], self.size)]
 
 
-def _lstm(d: _Direction, node: Node) -> _Cell:
+def _lstm(d: _Direction, node: OnnxNode) -> _Cell:
     switches, candidate, (f, g, squash) = d.gates(0, 3), d.gates(3, 1), d.activations
 
     def cell(x: Value, state: Sequence[Value]) -> list[Value]:
@@ -48,7 +49,7 @@ def _lstm(d: _Direction, node: Node) -> _Cell:
     return cell
 
 
-def _gru(d: _Direction, node: Node) -> _Cell:
+def _gru(d: _Direction, node: OnnxNode) -> _Cell:
     switches, candidate, (f, g) = d.gates(0, 2), d.gates(2, 1), d.activations
     w, r, w_bias, r_bias = (each[..., 2 * d.size :] for each in (d.w, d.r, d.w_bias, d.r_bias))
 
@@ -64,18 +65,18 @@ def _gru(d: _Direction, node: Node) -> _Cell:
     return cell
 
 
-def _rnn(d: _Direction, node: Node) -> _Cell:
+def _rnn(d: _Direction, node: OnnxNode) -> _Cell:
     layer = d.gates(0, 1)
     return lambda x, state: [unary(d.activations[0], layer(x, state[0]))]
 
 
-def _recurrent(make_cell: Callable[[_Direction, Node], _Cell], states: int, *usual: str) -> Op:
-    def op(node: Node) -> list[Value]:
-        x, w, r = node.inputs[0], known(node.inputs[1]), known(node.inputs[2])
+def _recurrent(make_cell: Callable[[_Direction, OnnxNode], _Cell], states: int, *usual: str) -> Op:
+    def op(node: OnnxNode) -> list[Value]:
+        x, w, r = node.inputs[0], as_constant(node.inputs[1]), as_constant(node.inputs[2])
         directions, width, size = r.shape
         activations = [name.decode().lower() for name in node.get("activations", ())] or usual * directions
         _refuse_variants(node, activations)
-        bias = np.zeros((directions, 2 * width), FLOAT) if node.optional(3) is None else known(node.inputs[3])
+        bias = np.zeros((directions, 2 * width), FLOAT) if node.optional(3) is None else as_constant(node.inputs[3])
         zeros = np.zeros((directions, x.shape[1], size), FLOAT)
         initial = [zeros if each is None else each for each in map(node.optional, range(5, 5 + states))]
         sequences, finals = [], []
@@ -89,19 +90,20 @@ def _recurrent(make_cell: Callable[[_Direction, Node], _Cell], states: int, *usu
             for t in range(x.shape[0])[::order]:
                 state = cell(v.part(x, t), state)
                 outputs.append(state[0])
-            sequences.append(v.stacked(outputs[::order], 0))
+            sequences.append(v.stack(outputs[::order], 0))
             finals.append(state)
-        return [v.stacked(sequences, 1), *(v.stacked(parts, 0) for parts in zip(*finals, strict=True))]
+        return [v.stack(sequences, 1), *(v.stack(parts, 0) for parts in zip(*finals, strict=True))]
 
     return op
 
 
-def _refuse_variants(node: Node, activations: Sequence[str]) -> None:
+def _refuse_variants(node: OnnxNode, activations: Sequence[str]) -> None:
     lengths, peepholes = node.optional(4), node.optional(7)
     variants = {
         **{f"the attribute {name}": node.get(name) for name in ("clip", "input_forget", "layout")},
-        "sequences of their own lengths": lengths is not None and (known(lengths) != node.inputs[0].shape[0]).any(),
-        "peepholes": peepholes is not None and known(peepholes).any(),
+        "sequences of their own lengths": lengths is not None
+        and (as_constant(lengths) != node.inputs[0].shape[0]).any(),
+        "peepholes": peepholes is not None and as_constant(peepholes).any(),
         "an unusual activation": not {"sigmoid", "tanh", "relu"}.issuperset(activations),
     }
     for variant, present in variants.items():

@@ -9,9 +9,10 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler import builder as v
-from rlserve_runtime.compiler.builder import INT64, Value, known
+from rlserve_runtime.compiler.builder import Value, as_constant
 from rlserve_runtime.compiler.from_onnx import layout_ops, math_ops, recurrent_ops
-from rlserve_runtime.compiler.from_onnx.node import Node, array_of
+from rlserve_runtime.compiler.from_onnx.node import OnnxNode, array_of
+from rlserve_runtime.compiler.graph import INT64
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.support import limits
 
@@ -20,12 +21,12 @@ CONTROL_OPS = frozenset({"If", "Loop", "Scan"})
 
 _STANDARD = ("", "ai.onnx")
 _OPSETS = range(7, 25)  # Older ones broadcast differently, and newer ones are not known.
-# What a file may make the lowering do, in elements; a node counts as a thousand.
+# What a file may make the compiler do, in elements; a node counts as a thousand.
 _BUDGET, _NODE = 2**27, 2**10
 
 
 def evaluate(model: Any, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    """The model's outputs. Those that depend on a `Varying` input have added their steps to its plan."""
+    """The model's outputs, as constants or as tensors of the graph that leads from `inputs`."""
     opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), 0)
     if opset not in _OPSETS:
         raise UnsupportedError(f"it is in opset {opset}")
@@ -47,7 +48,7 @@ class _Walk:
         scope = ChainMap(own, outer) if outer else own
         self._spend(list(own.values()))
         for proto in graph.node:
-            node = Node(proto, [scope[name] if name else None for name in proto.input], self._opset)
+            node = OnnxNode(proto, [scope[name] if name else None for name in proto.input], self._opset)
             result = self._control(node, scope) if node.op in CONTROL_OPS else OPS[node.op](node)
             results = result if isinstance(result, list) else [result]
             if any(proto.output[len(results) :]):
@@ -61,28 +62,30 @@ class _Walk:
         if self._budget < 0:
             raise UnsupportedError("it is too large")
 
-    def _control(self, node: Node, scope: MutableMapping[str, Value]) -> list[Value]:
+    def _control(self, node: OnnxNode, scope: MutableMapping[str, Value]) -> list[Value]:
         if node.op == "If":
-            return self.graph(node.get("then_branch" if known(node.inputs[0]).item() else "else_branch"), scope, {})
+            return self.graph(
+                node.get("then_branch" if as_constant(node.inputs[0]).item() else "else_branch"), scope, {}
+            )
         return self._loop(node, scope) if node.op == "Loop" else self._scan(node, scope)
 
-    def _body(self, node: Node, scope: MutableMapping[str, Value], inputs: Sequence[Value]) -> list[Value]:
+    def _body(self, node: OnnxNode, scope: MutableMapping[str, Value], inputs: Sequence[Value]) -> list[Value]:
         body, self._rounds = node.get("body"), self._rounds + 1
         limits.ROUNDS.check(self._rounds, "it", UnsupportedError)
         return self.graph(body, scope, dict(zip((each.name for each in body.input), inputs, strict=True)))
 
-    def _loop(self, node: Node, scope: MutableMapping[str, Value]) -> list[Value]:
+    def _loop(self, node: OnnxNode, scope: MutableMapping[str, Value]) -> list[Value]:
         trips, going, *carried = node.inputs
         going, count, rounds = np.array(True) if going is None else going, len(carried), []
-        for index in itertools.count() if trips is None else range(known(trips).item()):
-            if not known(going).item():
+        for index in itertools.count() if trips is None else range(as_constant(trips).item()):
+            if not as_constant(going).item():
                 break
             going, *results = self._body(node, scope, [np.array(index, INT64), going, *carried])
             carried = results[:count]
             rounds.append(results[count:])
-        return [*carried, *(v.stacked(each, 0) for each in zip(*rounds, strict=True))]
+        return [*carried, *(v.stack(each, 0) for each in zip(*rounds, strict=True))]
 
-    def _scan(self, node: Node, scope: MutableMapping[str, Value]) -> list[Value]:
+    def _scan(self, node: OnnxNode, scope: MutableMapping[str, Value]) -> list[Value]:
         if self._opset < 9 or any(any(value) for name, value in node.attributes.items() if name.startswith("scan_")):
             raise UnsupportedError("a Scan goes backwards, or along another axis than the first")
         count = len(node.inputs) - node.get("num_scan_inputs")
@@ -91,4 +94,4 @@ class _Walk:
             results = self._body(node, scope, [*carried, *(v.part(each, index) for each in scanned)])
             carried = results[:count]
             rounds.append(results[count:])
-        return [*carried, *(v.stacked(each, 0) for each in zip(*rounds, strict=True))]
+        return [*carried, *(v.stack(each, 0) for each in zip(*rounds, strict=True))]

@@ -1,41 +1,55 @@
-"""The checks on a step's inputs and results, as steps of its plan. They raise an alarm; inputs.py words the error."""
+"""Adds the checks on a step's inputs and results. A check only raises a flag: engines/inputs.py words the error."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
 from rlserve_runtime.compiler import builder as v
-from rlserve_runtime.compiler.builder import FLOAT, Value, Varying
-from rlserve_runtime.compiler.targets.bytecode import ALARM_CHECK, Plan
-from rlserve_runtime.format.manifest import MASK, OBSERVATION, Manifest
+from rlserve_runtime.compiler.builder import Value
+from rlserve_runtime.compiler.graph import FLOAT, Graph, Node, Tensor
+from rlserve_runtime.compiler.ops import BAD_INDEX, BAD_VALUE
+from rlserve_runtime.format.manifest import MASK, OBSERVATION, Action, Entry, Manifest
 
 
-def integer_limits(manifest: Manifest) -> dict[str, tuple[int, int]]:
-    """The least and the greatest value of each discrete observation."""
-    return {
-        OBSERVATION + entry.tensor: (min(entry.start), max(map(sum, zip(entry.start, entry.sizes, strict=True))) - 1)
-        for entry in manifest.observations
-        if entry.sizes and entry.start
-    }
+def add_checks(graph: Graph, manifest: Manifest | None) -> Graph:
+    """Without a manifest, only indices are checked."""
+    observations = {OBSERVATION + entry.tensor: entry for entry in manifest.observations} if manifest else {}
+    masks = {MASK + action.tensor: action for action in manifest.discrete_actions} if manifest else {}
+    checks: list[Node] = []
+    for node in graph.nodes:
+        name = node.port.name if node.port else ""
+        if node.op in ("gather", "lookup"):
+            checks += _index(node.inputs[-1], node.inputs[0].shape[0] if node.op == "gather" else len(node.data))
+        elif node.op == "input" and name in observations:
+            checks += _observation(node.result(), observations[name])
+        elif node.op == "input" and name in masks:
+            checks += _mask(node.result(), masks[name])
+        elif node.op == "output" and manifest and node.inputs[0].dtype == FLOAT:
+            checks.append(_check("check_finite", node.inputs[0]))
+    return Graph.reaching([*graph.nodes, *checks])
 
 
-def add_guards(plan: Plan, manifest: Manifest, inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> None:
-    for entry in manifest.observations:
-        x = v.reshaped(inputs[OBSERVATION + entry.tensor], [-1])
-        if entry.sizes:
-            x, low = v.relabelled(x, FLOAT), np.array(entry.start)
-            inside = v.clipped(x, low.astype(FLOAT), (low + entry.sizes - 1).astype(FLOAT))
-            v.check("require", v.equal(inside, x), ALARM_CHECK, plan)
-        elif x.dtype == FLOAT:
-            v.check("finite", x, ALARM_CHECK, plan)
-    for action in manifest.actions:
-        mask = inputs.get(MASK + action.tensor)
-        if isinstance(mask, Varying) and action.sizes:
-            v.check("require", v.equal(v.mul(mask, v.sub(mask, 1)), 0), ALARM_CHECK, plan)
-            for size in set(action.sizes):
-                starts = np.array(action.branch_starts)[np.equal(action.sizes, size)]
-                branches = v.part(mask, (0, starts + np.arange(size)[:, None]))
-                v.check("require", v.folded("sum", branches, [0]), ALARM_CHECK, plan)
-    for value in outputs.values():
-        if value.dtype == FLOAT:
-            v.check("finite", value, ALARM_CHECK, plan)
+def _index(index: Tensor, n: int) -> Iterator[Node]:
+    if index.bounds != (0, n - 1):
+        yield _check("check_true", v.equal(v.clip(index, 0, n - 1), index), BAD_INDEX)
+
+
+def _observation(x: Tensor, entry: Entry) -> Iterator[Node]:
+    if entry.sizes and entry.start:
+        low = np.reshape(entry.start, entry.shape)
+        high = low + np.reshape(entry.sizes, entry.shape) - 1
+        yield _check("check_true", v.equal(v.clip(x, low.astype(FLOAT), np.asarray(high, FLOAT)), x))
+    elif entry.tensor_type.dtype == "float32":
+        yield _check("check_finite", x)
+
+
+def _mask(mask: Tensor, action: Action) -> Iterator[Node]:
+    yield _check("check_true", v.equal(v.mul(mask, v.sub(mask, 1)), 0))
+    for size in sorted(set(action.sizes or ())):
+        starts = np.array(action.branch_starts)[np.equal(action.sizes or (), size)]
+        branches = v.part(mask, (0, starts + np.arange(size)[:, None]))
+        yield _check("check_true", v.reduce("reduce_sum", branches, [0]))
+
+
+def _check(op: str, x: Value, flag: int = BAD_VALUE) -> Node:
+    return Node(op, (v.as_tensor(x),), x.shape, flag=flag)

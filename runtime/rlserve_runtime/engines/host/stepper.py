@@ -155,13 +155,13 @@ class HostStepper(HostState):
 
     def _write_rule(self, mask: Any, knobs: Knobs, ids: Ids) -> Specialization:
         """Fills the masks and knobs that vary, and returns those that do not."""
-        masks = zip(self._signature.masks, inputs.masks_by_action(self._discrete, mask), strict=True)
-        given = {name: value for name, value in masks if value is not None}
-        for name, value in given.items():
-            self._signature.write(name, value, self._views[name], ids)
+        masks = inputs.masks_by_action(self._discrete, mask)
+        for name, value in zip(self._signature.masks, masks, strict=True):
+            if value is not None:
+                self._signature.write(name, value, self._views[name], ids)
         for name, value in knobs.items():
             self._views[name][...] = value
-        result = self._signature.specialization(given, knobs)
+        result = self._signature.specialization(masks, knobs)
         return self._fixed if result == self._fixed else result
 
     def _resize(self, rows: int) -> None:

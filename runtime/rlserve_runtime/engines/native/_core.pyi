@@ -5,11 +5,7 @@ from rlserve_runtime.engines.decision import Decision
 from rlserve_runtime.support.arrays import Array
 
 OPS: str
-UNARY_OPS: str
-PANEL: int
-SLACK: int
-ALARM_CHECK: int
-ALARM_INDEX: int
+"""The names of the steps, in the order of their codes."""
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this processor can run, the fastest first."""
@@ -17,19 +13,19 @@ def instruction_sets() -> tuple[str, ...]:
 class Runner:
     """An encoded plan, proved in bounds, on one instruction set. Safe to share between threads."""
 
-    def __init__(self, plan: bytes, instruction_set: str, threads: int, /) -> None: ...
+    def __init__(self, plan: bytes, constants: tuple[Array, ...], instruction_set: str, threads: int, /) -> None: ...
     def run(self, inputs: tuple[Array, ...], outputs: tuple[Array, ...], rows: int, /) -> int:
-        """Fills the outputs, and returns the alarms that any row raised."""
+        """Fills the outputs, and returns the error flags that any row raised."""
 
 class Act:
-    """A runner, tied to the state of `capacity` agents.
+    """A runner, bound to the state of `capacity` agents.
 
     `one` and `many` return None, having changed nothing, if an argument is not of the plainest type or
-    the plan raises an alarm.
+    the plan raises an error flag.
 
     Args:
         arguments: How many of a call's arguments it reads. It ignores any more.
-        inputs, outputs: A `ties.Tie` for each port. The first `results` outputs are results, and the rest state.
+        inputs, outputs: A `Binding` for each port. The first `results` outputs are results, and the rest state.
         arrange: Makes (action, log_prob, extras) of the results. Without it, they are the action and log_prob.
         toolkit: ndarray, empty and int64 from numpy; Decision, and its slots in the order of its arguments.
     """

@@ -4,32 +4,32 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from rlserve_runtime.compiler.targets.bytecode import Plan
+from rlserve_runtime.compiler.graph import Port
+from rlserve_runtime.compiler.ops import BAD_INDEX
 from rlserve_runtime.engines import Program
 from rlserve_runtime.engines.native import _core
-from rlserve_runtime.engines.native.bindings import Ties
-from rlserve_runtime.format.manifest import Manifest, TensorType
+from rlserve_runtime.engines.native.bindings import Bindings
+from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.arrays import Array
 
 
 class NativeProgram(Program):
-    def __init__(self, plan: Plan, runner: _core.Runner, types: Mapping[str, TensorType]) -> None:
-        self.runner, self._types = runner, types
-        self._ties: dict[bool, Ties] = {}
-        self.inputs: Sequence[str] = list(plan.inputs)
-        self.outputs: Sequence[str] = list(plan.outputs)
+    def __init__(self, runner: _core.Runner, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        self.runner, self._ports = runner, (inputs, outputs)
+        self.inputs, self.outputs = [port.name for port in inputs], [port.name for port in outputs]
+        self._bindings: dict[bool, Bindings] = {}
 
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         inputs = tuple(arrays[name] for name in self.inputs)
         outputs = tuple(np.atleast_1d(arrays[name]) for name in self.outputs)  # The versions have no batch axis.
 
         def run() -> None:
-            if self.runner.run(inputs, outputs, len(outputs[0])) & _core.ALARM_INDEX:
+            if self.runner.run(inputs, outputs, len(outputs[0])) & BAD_INDEX:
                 raise IndexError("the indices of a Gather are out of bounds")
 
         return run
 
-    def act(self, manifest: Manifest, states: Mapping[str, Array], capacity: int, lone: bool) -> _core.Act:
-        if lone not in self._ties:
-            self._ties[lone] = Ties(manifest, self.inputs, {name: self._types[name] for name in self.outputs}, lone)
-        return self._ties[lone].act(self.runner, states, capacity)
+    def act(self, manifest: Manifest, states: Mapping[str, Array], capacity: int, unbatched: bool) -> _core.Act:
+        if unbatched not in self._bindings:
+            self._bindings[unbatched] = Bindings(manifest, *self._ports, unbatched)
+        return self._bindings[unbatched].act(self.runner, states, capacity)

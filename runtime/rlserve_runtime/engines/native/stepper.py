@@ -35,6 +35,7 @@ class NativeStepper(HostState):
             for entry in self._manifest.state
         }
         self._state = [sides[0] for sides in self._states.values()]
+        self._discrete = self._manifest.discrete_actions
         self._acts: dict[Specialization, Act] = {}
         self._rules: dict[bool, tuple[Specialization, Act, list[Any]]] = {}
 
@@ -110,9 +111,8 @@ class NativeStepper(HostState):
         return fixed, act, arguments + rest if mask is None else [*arguments, mask, *rest[1:]]
 
     def _rule(self, mask: Any, knobs: Knobs) -> tuple[Specialization, Act, list[Any]]:
-        names, masks = self._signature.masks, inputs.masks_by_action(self._manifest.discrete_actions, mask)
-        given = [name for name, value in zip(names, masks, strict=True) if value is not None]
-        fixed = self._signature.specialization(given, knobs)
+        masks = inputs.masks_by_action(self._discrete, mask)
+        fixed = self._signature.specialization(masks, knobs)
         return fixed, self._act(fixed), [*masks, *knobs.values()]
 
     def _converted(self, obs: Any, mask: Any, ids: Ids) -> dict[str, Array]:

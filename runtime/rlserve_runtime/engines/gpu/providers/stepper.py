@@ -74,7 +74,7 @@ class GpuStepper(Stepper):
         subset = bool(self._table.sides) and (rows is not None or size < self.capacity)
         acting = rows if subset and rows is not None else slice(count)
         borrowed = device_arrays.borrow(self._cuda, self._manifest, given, self._unbatched, ids) if self._cuda else {}
-        fixed = self._verified.signature.specialization(given, knobs)
+        fixed = self._verified.signature.specialization(map(given.get, self._discrete), knobs)
         lane = self._lane(fixed, subset, borrowed, on_device, size)
 
         index: Any = (0, ...) if self._unbatched else slice(count)

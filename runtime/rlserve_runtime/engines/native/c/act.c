@@ -1,35 +1,35 @@
 /* A whole `act` in one call: from the caller's arrays to a Decision. _core.pyi documents the interface.
  *
- * It handles only success. Given anything unusual, or after an alarm, it returns None having changed nothing,
+ * It handles only success. Given anything unusual, or after a flag, it returns None having changed nothing,
  * and Python converts the arguments or words the error.
  */
 #include "binding.h"
 
 enum { FIELDS = 7 };
 
-/* What one port is tied to. The objects belong to the Act's `arguments`. */
+/* What one port is bound to. The objects belong to the Act's `arguments`. */
 typedef struct {
-    enum { ARGUMENT = 'a', KNOB = 'k', STATE = 's', UNIFORMS = 'n', ARRAY = 'r', SCALAR = 'x' } role;
+    enum { ARGUMENT = 'a', KNOB = 'k', STATE = 's', UNIFORMS = 'n', ARRAY = 'r', NUMBER = 'x' } role;
     int position;         /* Of an ARGUMENT or KNOB among the call's. */
     unsigned kinds;       /* That its array may have: a bit for each. */
     PyObject *shape;      /* Of one row. */
-    PyObject *maker;      /* An ARRAY's dtype, or what turns a SCALAR's Python int into a result. */
+    PyObject *maker;      /* An ARRAY's dtype, or what turns a NUMBER's Python int into a result. */
     Port now, next;       /* A STATE. A step writes `next`, which is copied to `now` once all is well. */
-} Tie;
+} Binding;
 
 typedef struct {
     PyObject_HEAD
     PyObject *arguments, *array_type, *empty, *int64, *decision_type, *fields, *policy_id, *arrange;
     Runner *runner;
     Py_ssize_t capacity, argument_count, result_count;
-    Tie *inputs, *outputs;
-    Loans states;
+    Binding *inputs, *outputs;
+    BufferViews states;
     bool is_noisy;
 } Act;
 
 /* Who acts, and on what. */
 typedef struct {
-    Py_ssize_t rows; /* Or LONE. */
+    Py_ssize_t rows; /* Or UNBATCHED. */
     const int64_t *places;
     const uint8_t *resets;
     uint64_t *noise_keys;
@@ -38,7 +38,7 @@ typedef struct {
 } Call;
 
 static PyObject *new_array(const Act *self, Py_ssize_t rows, PyObject *shape, PyObject *dtype) {
-    if (rows == LONE) return PyObject_CallFunctionObjArgs(self->empty, shape, dtype, NULL);
+    if (rows == UNBATCHED) return PyObject_CallFunctionObjArgs(self->empty, shape, dtype, NULL);
     Py_ssize_t axes = shape ? PyTuple_Size(shape) : 0;
     PyObject *count = PyLong_FromSsize_t(rows), *whole = count && axes ? PyTuple_New(1 + axes) : Py_XNewRef(count);
     for (Py_ssize_t i = 0; whole && axes && i <= axes; i++)
@@ -49,55 +49,56 @@ static PyObject *new_array(const Act *self, Py_ssize_t rows, PyObject *shape, Py
     return array;
 }
 
-static bool tie_input(const Act *self, const Call *call, size_t i, Loans *loans, double *number, Port *port) {
-    const Tie *tie = &self->inputs[i];
+static bool bind_input(const Act *self, const Call *call, size_t i, BufferViews *held, double *number, Port *port) {
+    const Binding *binding = &self->inputs[i];
     size_t width = self->runner->plan->input_widths[i];
-    if (tie->role == STATE) {
-        *port = (Port){FLOAT32, tie->now.data, tie->now.stride, call->places, call->resets};
+    if (binding->role == STATE) {
+        *port = (Port){FLOAT32, binding->now.data, binding->now.stride, call->places, call->resets};
         return true;
     }
-    if (tie->role == UNIFORMS) {
+    if (binding->role == UNIFORMS) {
         *port = (Port){.kind = NOISE, .data = (char *)call->noise_keys, .stride = sizeof(uint64_t)};
         return true;
     }
-    PyObject *value = call->arguments[tie->position];
+    PyObject *value = call->arguments[binding->position];
     PyObject *type = (PyObject *)Py_TYPE(value);
-    Py_ssize_t axes = PyTuple_Size(tie->shape);
+    Py_ssize_t axes = PyTuple_Size(binding->shape);
     if (type != self->array_type) {
-        bool whole = call->rows == LONE && tie->kinds >> INT64 & 1 && (PyLong_CheckExact(value) || type == self->int64);
-        if (axes || width != 1 || !(whole || (tie->role == KNOB && PyFloat_CheckExact(value)))) return false;
+        bool is_integer = PyLong_CheckExact(value) || type == self->int64;
+        bool whole = call->rows == UNBATCHED && binding->kinds >> INT64 & 1 && is_integer;
+        if (axes || width != 1 || !(whole || (binding->role == KNOB && PyFloat_CheckExact(value)))) return false;
         *port = (Port){.kind = FLOAT64, .data = (char *)number}; /* With no stride, so that it serves every row. */
         *number = whole ? (double)PyLong_AsLongLong(value) : PyFloat_AsDouble(value);
         return *number != -1 || !PyErr_Occurred() || (PyErr_Clear(), false);
     }
-    const Py_buffer *view = borrow(loans, value, false, call->rows, width, port);
-    int first = call->rows != LONE;
-    if (!view || !(tie->kinds >> port->kind & 1) || view->ndim != first + axes) return false;
+    const Py_buffer *view = acquire(held, value, false, call->rows, width, port);
+    int first = call->rows != UNBATCHED;
+    if (!view || !(binding->kinds >> port->kind & 1) || view->ndim != first + axes) return false;
     for (int axis = 0; axis < axes; axis++)
-        if (view->shape[first + axis] != PyLong_AsSsize_t(PyTuple_GetItem(tie->shape, axis))) return false;
+        if (view->shape[first + axis] != PyLong_AsSsize_t(PyTuple_GetItem(binding->shape, axis))) return false;
     return true;
 }
 
-static bool tie_output(const Act *self, const Call *call, size_t i, Loans *loans, double *number, Port *port,
-                       PyObject **result) {
-    const Tie *tie = &self->outputs[i];
+static bool bind_output(const Act *self, const Call *call, size_t i, BufferViews *held, double *number, Port *port,
+                        PyObject **result) {
+    const Binding *binding = &self->outputs[i];
     size_t width = self->runner->plan->output_widths[i];
-    if (tie->role == STATE) {
-        *port = tie->next;
+    if (binding->role == STATE) {
+        *port = binding->next;
         return true;
     }
-    if (tie->role == SCALAR) {
+    if (binding->role == NUMBER) {
         *port = (Port){.kind = FLOAT64, .data = (char *)number};
         return width == 1;
     }
-    *result = new_array(self, call->rows, tie->shape, tie->maker);
-    return *result && borrow(loans, *result, true, call->rows, width, port);
+    *result = new_array(self, call->rows, binding->shape, binding->maker);
+    return *result && acquire(held, *result, true, call->rows, width, port);
 }
 
-static PyObject *new_scalar(const Tie *tie, double number) {
-    if (tie->maker == Py_None) return PyFloat_FromDouble(number);
+static PyObject *new_scalar(const Binding *binding, double number) {
+    if (binding->maker == Py_None) return PyFloat_FromDouble(number);
     PyObject *whole = PyLong_FromDouble(number);
-    PyObject *scalar = whole ? PyObject_CallFunctionObjArgs(tie->maker, whole, NULL) : NULL;
+    PyObject *scalar = whole ? PyObject_CallFunctionObjArgs(binding->maker, whole, NULL) : NULL;
     Py_XDECREF(whole);
     return scalar;
 }
@@ -140,19 +141,19 @@ static void commit_state(const Act *self, const Call *call, size_t rows) {
 /* Returns NULL on any failure, with an exception set only if it is Python's own. */
 static PyObject *decide(const Act *self, const Call *call) {
     const Header *count = &self->runner->plan->count;
-    size_t rows = call->rows == LONE ? 1 : call->rows, ports = count->inputs + count->outputs;
+    size_t rows = call->rows == UNBATCHED ? 1 : call->rows, ports = count->inputs + count->outputs;
     Py_buffer views[ports];
     Port inputs[ports], *outputs = inputs + count->inputs;
     double numbers[ports], *scalars = numbers + count->inputs;
     PyObject *results[count->outputs];
-    Loans loans = {views, 0};
+    BufferViews held = {views, 0};
     bool good = true;
     for (size_t i = 0; i < count->outputs; i++) results[i] = NULL, scalars[i] = 0;
-    for (size_t i = 0; good && i < count->inputs; i++) good = tie_input(self, call, i, &loans, &numbers[i], &inputs[i]);
+    for (size_t i = 0; good && i < count->inputs; i++) good = bind_input(self, call, i, &held, &numbers[i], &inputs[i]);
     for (size_t i = 0; good && i < count->outputs; i++)
-        good = tie_output(self, call, i, &loans, &scalars[i], &outputs[i], &results[i]);
+        good = bind_output(self, call, i, &held, &scalars[i], &outputs[i], &results[i]);
     good = good && runner_run(self->runner, inputs, outputs, rows) == 0;
-    give_back(&loans);
+    release(&held);
     for (Py_ssize_t i = 0; good && i < self->result_count; i++)
         if (!results[i]) good = (results[i] = new_scalar(&self->outputs[i], scalars[i]));
     PyObject *decision = good ? new_decision(self, call, results) : NULL;
@@ -171,7 +172,7 @@ static PyObject *act_one(PyObject *object, PyObject *const *arguments, Py_ssize_
     uint64_t key = draw(PyLong_AsUnsignedLongLongMask(arguments[0]), PyLong_AsUnsignedLongLongMask(arguments[2]));
     uint64_t noise_key = draw(key, PyLong_AsUnsignedLongLongMask(arguments[3]));
     if (PyErr_Occurred()) return NULL;
-    Call call = {LONE, NULL, NULL, &noise_key, arguments + 4, arguments[0], arguments[1], arguments[3]};
+    Call call = {UNBATCHED, NULL, NULL, &noise_key, arguments + 4, arguments[0], arguments[1], arguments[3]};
     return or_none(decide(self, &call));
 }
 
@@ -183,9 +184,9 @@ typedef struct {
 #define AT(column, index) (*(int64_t *)((column).data + (column).stride * (index)))
 
 /* Sets `good` to false unless `array` is `rows` numbers of this kind. Does nothing if it is false already. */
-static Column column(Loans *loans, PyObject *array, bool writable, Py_ssize_t rows, Kind kind, bool *good) {
+static Column column(BufferViews *held, PyObject *array, bool writable, Py_ssize_t rows, Kind kind, bool *good) {
     Port port = {0};
-    const Py_buffer *view = *good && array ? borrow(loans, array, writable, rows, 1, &port) : NULL;
+    const Py_buffer *view = *good && array ? acquire(held, array, writable, rows, 1, &port) : NULL;
     *good = view && view->ndim == 1 && port.kind == kind;
     return (Column){port.data, port.stride};
 }
@@ -207,20 +208,20 @@ static PyObject *act_many(PyObject *object, PyObject *const *arguments, Py_ssize
     call.t = call.seed ? new_array(self, rows, NULL, self->int64) : NULL;
 
     Py_buffer views[7];
-    Loans loans = {views, 0};
+    BufferViews held = {views, 0};
     bool good = call.t && (!resets || (PyObject *)Py_TYPE(reset) == self->array_type);
-    Column seeds = column(&loans, arguments[0], false, members, INT64, &good);
-    Column keys = column(&loans, arguments[1], false, members, INT64, &good);
-    Column counters = column(&loans, arguments[2], true, members, INT64, &good);
-    Column seeds_out = column(&loans, call.seed, true, rows, INT64, &good);
-    Column t_out = column(&loans, call.t, true, rows, INT64, &good);
+    Column seeds = column(&held, arguments[0], false, members, INT64, &good);
+    Column keys = column(&held, arguments[1], false, members, INT64, &good);
+    Column counters = column(&held, arguments[2], true, members, INT64, &good);
+    Column seeds_out = column(&held, call.seed, true, rows, INT64, &good);
+    Column t_out = column(&held, call.t, true, rows, INT64, &good);
     if (places) {
-        Column given = column(&loans, chosen, false, rows, INT64, &good);
+        Column given = column(&held, chosen, false, rows, INT64, &good);
         for (Py_ssize_t row = 0; good && row < rows; row++)
             good = (uint64_t)(places[row] = AT(given, row)) < (size_t)members;
     }
     if (resets) {
-        Column given = column(&loans, reset, false, rows, BOOL, &good);
+        Column given = column(&held, reset, false, rows, BOOL, &good);
         for (Py_ssize_t row = 0; good && row < rows; row++) resets[row] = given.data[given.stride * row];
     }
     if (good) {
@@ -234,26 +235,26 @@ static PyObject *act_many(PyObject *object, PyObject *const *arguments, Py_ssize
     }
     if (decision)
         for (Py_ssize_t row = 0; row < rows; row++) ++*(uint64_t *)&AT(counters, places ? places[row] : row);
-    give_back(&loans);
+    release(&held);
     PyMem_Free(noise_keys);
     Py_XDECREF(call.seed);
     Py_XDECREF(call.t);
     return or_none(decision);
 }
 
-static bool read_tie(Act *self, PyObject *description, size_t width, const char *roles, Tie *tie) {
+static bool read_binding(Act *self, PyObject *description, size_t width, const char *roles, Binding *binding) {
     int role;
     PyObject *now, *next;
-    if (!PyArg_ParseTuple(description, "CiIO!OOO", &role, &tie->position, &tie->kinds, &PyTuple_Type, &tie->shape,
-                          &tie->maker, &now, &next) ||
+    if (!PyArg_ParseTuple(description, "CiIO!OOO", &role, &binding->position, &binding->kinds, &PyTuple_Type,
+                          &binding->shape, &binding->maker, &now, &next) ||
         role < 'a' || role > 'z' || !strchr(roles, role))
         return false;
-    tie->role = role;
+    binding->role = role;
     self->is_noisy |= role == UNIFORMS;
-    if (role == ARGUMENT || role == KNOB) return tie->position >= 0 && tie->position < self->argument_count;
-    return role != STATE || (borrow(&self->states, now, true, self->capacity, width, &tie->now) &&
-                             borrow(&self->states, next, true, self->capacity, width, &tie->next) &&
-                             tie->now.kind == FLOAT32 && tie->next.kind == FLOAT32);
+    if (role == ARGUMENT || role == KNOB) return binding->position >= 0 && binding->position < self->argument_count;
+    return role != STATE || (acquire(&self->states, now, true, self->capacity, width, &binding->now) &&
+                             acquire(&self->states, next, true, self->capacity, width, &binding->next) &&
+                             binding->now.kind == FLOAT32 && binding->next.kind == FLOAT32);
 }
 
 static PyObject *act_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
@@ -269,27 +270,27 @@ static PyObject *act_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_U
     if (good) {
         const Plan *plan = self->runner->plan;
         Py_ssize_t in = plan->count.inputs, out = plan->count.outputs;
-        self->inputs = PyMem_Calloc(in + out, sizeof(Tie));
+        self->inputs = PyMem_Calloc(in + out, sizeof(Binding));
         self->states.views = PyMem_Calloc(2 * (in + out), sizeof(Py_buffer));
         good = self->inputs && self->states.views && PyTuple_Size(inputs) == in && PyTuple_Size(outputs) == out &&
                PyTuple_Size(self->fields) == FIELDS && self->capacity >= 0 && self->argument_count >= 0 &&
                self->result_count >= 2 && self->result_count <= out;
         if (good) self->outputs = self->inputs + in;
         for (Py_ssize_t i = 0; good && i < in; i++)
-            good = read_tie(self, PyTuple_GetItem(inputs, i), plan->input_widths[i], "aksn", &self->inputs[i]);
+            good = read_binding(self, PyTuple_GetItem(inputs, i), plan->input_widths[i], "aksn", &self->inputs[i]);
         for (Py_ssize_t i = 0; good && i < out; i++)
-            good = read_tie(self, PyTuple_GetItem(outputs, i), plan->output_widths[i],
-                            i < self->result_count ? "rx" : "s", &self->outputs[i]);
+            good = read_binding(self, PyTuple_GetItem(outputs, i), plan->output_widths[i],
+                                i < self->result_count ? "rx" : "s", &self->outputs[i]);
     }
     if (good) return (PyObject *)self;
     Py_DECREF((PyObject *)self);
-    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the ties do not fit the plan");
+    if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "the bindings do not fit the plan");
     return NULL;
 }
 
 static void act_free(PyObject *object) {
     Act *self = (Act *)object;
-    give_back(&self->states);
+    release(&self->states);
     PyMem_Free(self->states.views);
     PyMem_Free(self->inputs);
     Py_XDECREF(self->arguments);

@@ -10,27 +10,28 @@
 
 enum { MOST_PORTS = 256 }; /* Of each direction, so that a call can keep them on its stack. */
 
+/* The buffers that have been acquired, to release together. */
+typedef struct {
+    Py_buffer *views;
+    size_t count;
+} BufferViews;
+
 typedef struct {
     PyObject_HEAD
     Plan *plan;
     const Kernels *kernels;
     size_t threads;
+    BufferViews constants;
     float *spare_arena; /* A call takes it, under the GIL, and so never shares it. */
 } Runner;
 
-/* The buffers that one call has borrowed. */
-typedef struct {
-    Py_buffer *views;
-    size_t count;
-} Loans;
-
-/* Borrows an array of `rows` rows, or with LONE of one row that has no axis, and points `port` at it.
+/* Acquires an array of `rows` rows, or with UNBATCHED of one row that has no axis, and points `port` at it.
  * Returns NULL, with no exception set, unless each row is `width` aligned, contiguous numbers of a known kind. */
-const Py_buffer *borrow(Loans *loans, PyObject *array, bool writable, Py_ssize_t rows, size_t width, Port *port);
-void give_back(Loans *loans);
-enum { LONE = -1 };
+const Py_buffer *acquire(BufferViews *held, PyObject *array, bool writable, Py_ssize_t rows, size_t width, Port *port);
+void release(BufferViews *held);
+enum { UNBATCHED = -1 };
 
-/* Returns the alarms. With ALARM_MEMORY, an exception is set. */
+/* Returns the flags. With NO_MEMORY, an exception is set. */
 unsigned runner_run(Runner *runner, const Port *inputs, const Port *outputs, size_t rows);
 
 void free_instance(PyObject *self);

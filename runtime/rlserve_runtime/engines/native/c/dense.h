@@ -53,7 +53,7 @@ static void dense_loose(const Step *s, float *out, const float *x, const float *
 #undef ROWS
         }
     }
-    for (size_t row = 0; row < rows; row++) unary(s->then, out + row * apart, out + row * apart, s->width);
+    for (size_t row = 0; row < rows; row++) unary(s->activation, out + row * apart, out + row * apart, s->width);
 }
 
 /* Vectors of the rows of a packed tile, and some neighbours in a panel, for inputs `from` to `to`. */
@@ -87,12 +87,12 @@ INLINE void packed_rows(const Step *s, float *out, const float *x, const float *
         for (size_t first = 0; first < width; first += PANEL) {
             const float *panel = weights + first * (n + 1);
             size_t count = width - first < PANEL ? width - first : PANEL, j = 0;
-            float *cells = out + first * lanes;
+            float *slots = out + first * lanes;
             for (; j + outputs <= count; j += outputs)
-                packed_block(cells + j * lanes, x, panel + j, n, from, to, outputs, vectors);
-            for (; j + 2 <= count; j += 2) packed_block(cells + j * lanes, x, panel + j, n, from, to, 2, vectors);
-            if (j < count) packed_block(cells + j * lanes, x, panel + j, n, from, to, 1, vectors);
-            if (to == n) unary(s->then, cells, cells, count * lanes);
+                packed_block(slots + j * lanes, x, panel + j, n, from, to, outputs, vectors);
+            for (; j + 2 <= count; j += 2) packed_block(slots + j * lanes, x, panel + j, n, from, to, 2, vectors);
+            if (j < count) packed_block(slots + j * lanes, x, panel + j, n, from, to, 1, vectors);
+            if (to == n) unary(s->activation, slots, slots, count * lanes);
         }
     }
 }

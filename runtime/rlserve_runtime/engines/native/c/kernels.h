@@ -1,11 +1,28 @@
 /* Runs a plan's steps on one tile. Each kernels_*.c defines LANES and REGISTERS, and then includes this. */
+#include "vector.h"
+
 #include "maths.h"
+
+#define UNARY_CASE(name) \
+    case OP_##name: \
+        for (; i + 4 * LANES <= count; i += 4 * LANES) { \
+            Floats x[4]; \
+            UNROLLED for (int j = 0; j < 4; j++) x[j] = v_##name(load(a + i + j * LANES)); \
+            UNROLLED for (int j = 0; j < 4; j++) store(out + i + j * LANES, x[j]); \
+        } \
+        for (; i < count; i += LANES) store(out + i, v_##name(load(a + i))); \
+        break;
+
+static void unary(uint32_t op, float *out, const float *a, size_t count) {
+    size_t i = 0;
+    switch (op) { UNARY_OPS(UNARY_CASE) }
+}
 
 #include "dense.h"
 
-#define v_sum v_add
-#define v_product v_mul
-#define v_largest v_max
+#define v_reduce_sum v_add
+#define v_reduce_prod v_mul
+#define v_reduce_max v_max
 
 #define EACH_VECTOR(count) for (size_t i = 0; i < (count); i += LANES)
 #define AS_CASE(name) case OP_##name:
@@ -13,7 +30,7 @@
 #define BINARY_CASE(name) \
     case OP_##name: EACH_VECTOR(count) store(OUT + i, v_##name(load(A + i), load(B + i))); break;
 
-#define FOLDING_CASE(name) \
+#define REDUCING_CASE(name) \
     case OP_##name: \
         EACH_VECTOR(count) { \
             Floats result = load(A + i); \
@@ -34,7 +51,7 @@ INLINE Floats argmax(const float *runs, size_t n, size_t apart) {
     return place;
 }
 
-/* The plan raises an alarm for an index out of range, but memory is safe whether or not it does. */
+/* The plan raises a flag for an index out of range, but memory is safe whether or not it does. */
 INLINE size_t index_below(size_t n, float index) { return index >= 0 && index < n ? (size_t)(int32_t)index : 0; }
 
 INLINE void lookup(float *out, const float *indices, const float *runs, size_t n, size_t width, size_t lanes) {
@@ -57,7 +74,7 @@ INLINE Mask faults(uint32_t op, const float *a, size_t count) {
     UNROLLED for (int lane = 0; lane < LANES; lane++) place[lane] = lane;
     EACH_VECTOR(count) {
         Floats x = load(a + i);
-        found |= (op == OP_finite ? x - x != 0 : x == 0) & (place < (int32_t)(count - i));
+        found |= (op == OP_check_finite ? x - x != 0 : x == 0) & (place < (int32_t)(count - i));
     }
     return found;
 }
@@ -69,26 +86,26 @@ INLINE Mask faults(uint32_t op, const float *a, size_t count) {
 #define C (arena + s.c * lanes)
 
 /* Any step but a dense one, on a packed tile or on one row of a loose one. */
-INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, Mask *alarms) {
+INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, Mask *flags) {
     const Plan *plan = batch->plan;
     size_t lanes = span.lanes, count = s.width * lanes;
     switch (s.op) {
         BINARY_OPS(BINARY_CASE)
-        FOLDING_OPS(FOLDING_CASE)
+        REDUCING_OPS(REDUCING_CASE)
         UNARY_OPS(AS_CASE) unary(s.op, OUT, A, count); break;
-    case OP_finite: *alarms |= faults(OP_finite, A, count) & (int32_t)s.n; break;
-    case OP_require: *alarms |= faults(OP_require, A, count) & (int32_t)s.n; break;
-    case OP_load: port_load(&batch->inputs[s.b], &span, OUT, s.width); break;
-    case OP_store: port_store(&batch->outputs[s.b], &span, A, s.width); break;
-    case OP_lookup: lookup(OUT, A, plan->pool + s.b, s.n, s.width, lanes); break;
+    case OP_check_finite: *flags |= faults(OP_check_finite, A, count) & (int32_t)s.n; break;
+    case OP_check_true: *flags |= faults(OP_check_true, A, count) & (int32_t)s.n; break;
+    case OP_input: port_load(&batch->inputs[s.b], &span, OUT, s.width); break;
+    case OP_output: port_store(&batch->outputs[s.b], &span, A, s.width); break;
+    case OP_lookup: lookup(OUT, A, plan->constants[s.b], s.n, s.width, lanes); break;
     case OP_cumsum: cumsum(OUT, A, s.n, count); break;
     case OP_copy: EACH_VECTOR(count) store(OUT + i, load(A + i)); break;
     case OP_where: EACH_VECTOR(count) store(OUT + i, choose(load(A + i) != 0, load(B + i), load(C + i))); break;
     case OP_argmax: EACH_VECTOR(count) store(OUT + i, argmax(A + i, s.n, count)); break;
-    case OP_pick:
+    case OP_gather:
         for (size_t i = 0; i < count; i++) OUT[i] = A[index_below(s.n, B[i]) * count + i];
         break;
-    case OP_spread:
+    case OP_broadcast:
         if (lanes == 1) {
             Floats x = all(*A);
             EACH_VECTOR(count) store(OUT + i, x);
@@ -98,17 +115,17 @@ INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, 
         break;
     case OP_constant:
         if (lanes == 1) {
-            EACH_VECTOR(count) store(OUT + i, load(plan->pool + s.b + i));
+            EACH_VECTOR(count) store(OUT + i, load(plan->constants[s.b] + i));
         } else {
             for (size_t j = 0; j < s.width; j++)
-                EACH_VECTOR(lanes) store(OUT + j * lanes + i, all(plan->pool[s.b + j]));
+                EACH_VECTOR(lanes) store(OUT + j * lanes + i, all(plan->constants[s.b][j]));
         }
         break;
-    case OP_take:
+    case OP_gather_static:
         for (size_t j = 0; j < s.width; j++) {
-            const float *cell = arena + plan->table[s.b + j] * lanes;
-            if (lanes == 1) OUT[j] = *cell;
-            else EACH_VECTOR(lanes) store(OUT + j * lanes + i, load(cell + i));
+            const float *slot = arena + plan->gathered[s.b + j] * lanes;
+            if (lanes == 1) OUT[j] = *slot;
+            else EACH_VECTOR(lanes) store(OUT + j * lanes + i, load(slot + i));
         }
         break;
     }
@@ -118,22 +135,23 @@ INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, 
 
 static unsigned run_packed(const Batch *batch, float *arena, Span span) {
     size_t lanes = span.lanes;
-    Mask alarms = {0};
+    Mask flags = {0};
     EACH_STEP {
-        if (s->op != OP_dense) run_step(batch, *s, arena, span, &alarms);
-        else dense_packed(s, arena + s->out * lanes, arena + s->a * lanes, batch->plan->pool + s->b, lanes);
+        if (s->op != OP_dense) run_step(batch, *s, arena, span, &flags);
+        else dense_packed(s, arena + s->out * lanes, arena + s->a * lanes, batch->plan->constants[s->b], lanes);
     }
-    return merged(alarms);
+    return merged(flags);
 }
 
 static unsigned run_loose(const Batch *batch, float *arena, Span span) {
     size_t apart = row_room(batch->plan);
-    Mask alarms = {0};
+    Mask flags = {0};
     EACH_STEP {
-        if (s->op == OP_dense) dense_loose(s, arena + s->out, arena + s->a, batch->plan->pool + s->b, span.rows, apart);
+        if (s->op == OP_dense)
+            dense_loose(s, arena + s->out, arena + s->a, batch->plan->constants[s->b], span.rows, apart);
         else
             for (size_t row = 0; row < span.rows; row++)
-                run_step(batch, *s, arena + row * apart, (Span){span.first + row, 1, 1}, &alarms);
+                run_step(batch, *s, arena + row * apart, (Span){span.first + row, 1, 1}, &flags);
     }
-    return merged(alarms);
+    return merged(flags);
 }

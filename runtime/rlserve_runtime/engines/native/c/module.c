@@ -20,14 +20,14 @@ static bool kind_of(const Py_buffer *view, Kind *kind) {
     return false;
 }
 
-const Py_buffer *borrow(Loans *loans, PyObject *array, bool writable, Py_ssize_t rows, size_t width, Port *port) {
-    Py_buffer *view = &loans->views[loans->count];
+const Py_buffer *acquire(BufferViews *held, PyObject *array, bool writable, Py_ssize_t rows, size_t width, Port *port) {
+    Py_buffer *view = &held->views[held->count];
     if (PyObject_GetBuffer(array, view, writable ? PyBUF_RECORDS : PyBUF_RECORDS_RO) < 0) {
         PyErr_Clear();
         return NULL;
     }
-    loans->count++;
-    int first = rows != LONE;
+    held->count++;
+    int first = rows != UNBATCHED;
     *port = (Port){.data = view->buf};
     if (!kind_of(view, &port->kind) || (first && (view->ndim == 0 || view->shape[0] != rows))) return NULL;
     Py_ssize_t size = view->itemsize;
@@ -38,28 +38,28 @@ const Py_buffer *borrow(Loans *loans, PyObject *array, bool writable, Py_ssize_t
     return aligned && (size_t)size == width * view->itemsize ? view : NULL;
 }
 
-void give_back(Loans *loans) {
-    while (loans->count) PyBuffer_Release(&loans->views[--loans->count]);
+void release(BufferViews *held) {
+    while (held->count) PyBuffer_Release(&held->views[--held->count]);
 }
 
 unsigned runner_run(Runner *self, const Port *inputs, const Port *outputs, size_t rows) {
     float *arena = self->spare_arena ? self->spare_arena : arena_new(self->plan, self->kernels);
-    if (!arena) return PyErr_NoMemory(), ALARM_MEMORY;
+    if (!arena) return PyErr_NoMemory(), NO_MEMORY;
     self->spare_arena = NULL;
     Batch batch = {self->plan, self->kernels, inputs, outputs, rows, self->threads};
     PyThreadState *python = self->plan->cost * rows >= LONG_CALL ? PyEval_SaveThread() : NULL;
-    unsigned alarms = batch_run(&batch, arena);
+    unsigned flags = batch_run(&batch, arena);
     if (python) PyEval_RestoreThread(python);
     if (self->spare_arena) free(arena);
     else self->spare_arena = arena;
-    return alarms;
+    return flags;
 }
 
-static bool borrow_all(Loans *loans, PyObject *arrays, bool writable, Py_ssize_t rows, const uint32_t *widths,
-                       uint32_t count, Port *ports) {
+static bool acquire_all(BufferViews *held, PyObject *arrays, bool writable, Py_ssize_t rows, const uint32_t *widths,
+                        uint32_t count, Port *ports) {
     bool good = PyTuple_Size(arrays) == (Py_ssize_t)count;
     for (uint32_t i = 0; good && i < count; i++)
-        good = borrow(loans, PyTuple_GetItem(arrays, i), writable, rows, widths[i], &ports[i]);
+        good = acquire(held, PyTuple_GetItem(arrays, i), writable, rows, widths[i], &ports[i]);
     return good;
 }
 
@@ -72,37 +72,51 @@ static PyObject *run_method(PyObject *object, PyObject *arguments) {
     const Plan *plan = self->plan;
     Py_buffer views[plan->count.inputs + plan->count.outputs + 1];
     Port inputs[plan->count.inputs + 1], outputs[plan->count.outputs + 1];
-    Loans loans = {views, 0};
-    if (rows >= 0 && borrow_all(&loans, input_arrays, false, rows, plan->input_widths, plan->count.inputs, inputs) &&
-        borrow_all(&loans, output_arrays, true, rows, plan->output_widths, plan->count.outputs, outputs)) {
-        unsigned alarms = runner_run(self, inputs, outputs, rows);
-        if (!(alarms & ALARM_MEMORY)) result = PyLong_FromLong(alarms);
+    BufferViews held = {views, 0};
+    if (rows >= 0 && acquire_all(&held, input_arrays, false, rows, plan->input_widths, plan->count.inputs, inputs) &&
+        acquire_all(&held, output_arrays, true, rows, plan->output_widths, plan->count.outputs, outputs)) {
+        unsigned flags = runner_run(self, inputs, outputs, rows);
+        if (!(flags & NO_MEMORY)) result = PyLong_FromLong(flags);
     } else {
         PyErr_SetString(PyExc_ValueError, "the arrays do not fit the plan");
     }
-    give_back(&loans);
+    release(&held);
     return result;
+}
+
+static bool bind_constants(Runner *self, PyObject *arrays) {
+    Plan *plan = self->plan;
+    self->constants.views = PyMem_Calloc(plan->count.constants + 1, sizeof(Py_buffer));
+    bool good = self->constants.views && PyTuple_Size(arrays) == (Py_ssize_t)plan->count.constants;
+    for (uint32_t i = 0; good && i < plan->count.constants; i++) {
+        Port port = {0};
+        PyObject *array = PyTuple_GetItem(arrays, i);
+        good = acquire(&self->constants, array, false, UNBATCHED, plan->constant_sizes[i], &port) &&
+               port.kind == FLOAT32;
+        plan->constants[i] = (const float *)port.data;
+    }
+    return good;
 }
 
 static PyObject *runner_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords)) {
     Py_buffer encoded;
     const char *name, *fault;
     Py_ssize_t threads;
-    if (!PyArg_ParseTuple(arguments, "y*sn", &encoded, &name, &threads)) return NULL;
-    Plan *plan = plan_new(encoded.buf, encoded.len, &fault);
+    PyObject *constants;
+    if (!PyArg_ParseTuple(arguments, "y*O!sn", &encoded, &PyTuple_Type, &constants, &name, &threads)) return NULL;
+    Runner *self = (Runner *)PyType_GenericAlloc(type, 0);
+    Plan *plan = self ? self->plan = plan_new(encoded.buf, encoded.len, &fault) : NULL;
     PyBuffer_Release(&encoded);
-    const Kernels *kernels;
-    for (size_t i = 0; (kernels = kernels_available(i)) && strcmp(kernels->name, name) != 0;) i++;
-    if (!kernels) fault = "this processor lacks its instruction set";
+    if (!self) return NULL;
+    self->threads = threads > 0 ? threads : 1;
+    for (size_t i = 0; (self->kernels = kernels_available(i)) && strcmp(self->kernels->name, name) != 0;) i++;
+    if (!self->kernels) fault = "this processor lacks its instruction set";
     if (plan && (plan->count.inputs > MOST_PORTS || plan->count.outputs > MOST_PORTS))
         fault = "it has too many tensors";
-    Runner *self = fault ? NULL : (Runner *)PyType_GenericAlloc(type, 0);
-    if (!self) {
-        plan_free(plan);
-        return fault ? PyErr_Format(PyExc_ValueError, "the plan is refused: %s", fault) : NULL;
-    }
-    self->plan = plan, self->kernels = kernels, self->threads = threads > 0 ? threads : 1;
-    return (PyObject *)self;
+    if (!fault && !bind_constants(self, constants)) fault = "its constants are not of the sizes that it states";
+    if (!fault) return (PyObject *)self;
+    Py_DECREF((PyObject *)self);
+    return PyErr_Format(PyExc_ValueError, "the plan is refused: %s", fault);
 }
 
 void free_instance(PyObject *self) {
@@ -111,10 +125,13 @@ void free_instance(PyObject *self) {
     Py_DECREF((PyObject *)type);
 }
 
-static void runner_free(PyObject *self) {
-    plan_free(((Runner *)self)->plan);
-    free(((Runner *)self)->spare_arena);
-    free_instance(self);
+static void runner_free(PyObject *object) {
+    Runner *self = (Runner *)object;
+    release(&self->constants);
+    PyMem_Free(self->constants.views);
+    free(self->plan);
+    free(self->spare_arena);
+    free_instance(object);
 }
 
 static PyMethodDef runner_methods[] = {{"run", run_method, METH_VARARGS, NULL}, {0}};
@@ -143,10 +160,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (module && !((runner_type = PyType_FromSpec(&runner_spec)) && (act_type = PyType_FromSpec(&act_spec)) &&
                     PyModule_AddObjectRef(module, "Runner", runner_type) == 0 &&
                     PyModule_AddObjectRef(module, "Act", act_type) == 0 &&
-                    PyModule_AddStringConstant(module, "OPS", ALL_OPS(AS_WORD)) == 0 &&
-                    PyModule_AddStringConstant(module, "UNARY_OPS", UNARY_OPS(AS_WORD)) == 0 &&
-                    PyModule_AddIntMacro(module, PANEL) == 0 && PyModule_AddIntMacro(module, SLACK) == 0 &&
-                    PyModule_AddIntMacro(module, ALARM_CHECK) == 0 && PyModule_AddIntMacro(module, ALARM_INDEX) == 0))
+                    PyModule_AddStringConstant(module, "OPS", ALL_OPS(AS_WORD)) == 0))
         Py_CLEAR(module);
     Py_XDECREF(act_type);
     return module;

@@ -1,4 +1,4 @@
-/* Moves rows between the caller's arrays and a tile's cells, which transposes them and converts their type. */
+/* Moves rows between the caller's arrays and a tile's slots, which transposes them and converts their type. */
 #include <math.h>
 #include <string.h>
 
@@ -21,7 +21,7 @@ static inline void transpose(Quad q[4]) {
     q[2] = SHUFFLE(c, d, 0, 1, 4, 5), q[3] = SHUFFLE(c, d, 2, 3, 6, 7);
 }
 
-#define CELL cells[i * lanes + lane]
+#define SLOT slots[i * lanes + lane]
 
 #define EACH_ELEMENT(type, from, count, statement) \
     if (lanes == 1) { \
@@ -36,7 +36,7 @@ static inline void transpose(Quad q[4]) {
     } \
     break
 
-void port_load(const Port *port, const Span *span, float *cells, size_t width) {
+void port_load(const Port *port, const Span *span, float *slots, size_t width) {
     size_t lanes = span->lanes, first = span->first, last = span->rows - 1, done = 0;
     char *rows[MOST_LANES], *data = port->data;
     const int64_t *places = port->places;
@@ -48,7 +48,7 @@ void port_load(const Port *port, const Span *span, float *cells, size_t width) {
     switch (port->kind) {
     case FLOAT32:
         if (lanes == 1) {
-            memcpy(cells, ROW(0), width * sizeof *cells);
+            memcpy(slots, ROW(0), width * sizeof *slots);
             break;
         }
         done = width / 4 * 4;
@@ -58,53 +58,53 @@ void port_load(const Port *port, const Span *span, float *cells, size_t width) {
             for (size_t i = 0; i < done; i += 4) {
                 Quad q[4] = {*(Quad *)(a + i), *(Quad *)(b + i), *(Quad *)(c + i), *(Quad *)(d + i)};
                 transpose(q);
-                FOUR_TIMES(j) *(Quad *)(&CELL + j * lanes) = q[j];
+                FOUR_TIMES(j) *(Quad *)(&SLOT + j * lanes) = q[j];
             }
         }
-        EACH_ELEMENT(float, done, lanes, CELL = row[i]);
-    case FLOAT64: EACH_ELEMENT(double, 0, lanes, CELL = (float)row[i]);
-    case BOOL: EACH_ELEMENT(uint8_t, 0, lanes, CELL = row[i] != 0);
-    case UINT8: EACH_ELEMENT(uint8_t, 0, lanes, CELL = row[i]);
-    case INT8: EACH_ELEMENT(int8_t, 0, lanes, CELL = row[i]);
-    case INT32: EACH_ELEMENT(int32_t, 0, lanes, CELL = (float)row[i]);
-    case INT64: EACH_ELEMENT(int64_t, 0, lanes, CELL = (float)row[i]);
-    case NOISE: EACH_ELEMENT(uint64_t, 0, lanes, CELL = ((float)(int32_t)(draw(*row, i) >> 41) + 0.5f) * 0x1p-23f);
+        EACH_ELEMENT(float, done, lanes, SLOT = row[i]);
+    case FLOAT64: EACH_ELEMENT(double, 0, lanes, SLOT = (float)row[i]);
+    case BOOL: EACH_ELEMENT(uint8_t, 0, lanes, SLOT = row[i] != 0);
+    case UINT8: EACH_ELEMENT(uint8_t, 0, lanes, SLOT = row[i]);
+    case INT8: EACH_ELEMENT(int8_t, 0, lanes, SLOT = row[i]);
+    case INT32: EACH_ELEMENT(int32_t, 0, lanes, SLOT = (float)row[i]);
+    case INT64: EACH_ELEMENT(int64_t, 0, lanes, SLOT = (float)row[i]);
+    case NOISE: EACH_ELEMENT(uint64_t, 0, lanes, SLOT = uniform(*row, i));
     }
 #undef ROW
     for (size_t lane = 0; port->cleared && lane < lanes; lane++)
         if (port->cleared[first + (lane < last ? lane : last)])
-            for (size_t i = 0; i < width; i++) CELL = 0;
+            for (size_t i = 0; i < width; i++) SLOT = 0;
 }
 
 /* C leaves it undefined to convert a float that is out of an integer's range. */
 static inline int64_t whole(float x) { return fabsf(x) < 0x1p63f ? (int64_t)x : INT64_MIN; }
 
-void port_store(const Port *port, const Span *span, const float *cells, size_t width) {
+void port_store(const Port *port, const Span *span, const float *slots, size_t width) {
     size_t lanes = span->lanes, count = span->rows, done = 0;
     ptrdiff_t stride = port->stride;
     char *data = port->data + stride * (ptrdiff_t)span->first;
 #define ROW(lane) (data + stride * (ptrdiff_t)(lane))
     switch (port->kind) {
     case FLOAT32:
-        if (lanes == 1 || (width == 1 && stride == sizeof *cells)) {
-            memcpy(data, cells, count * width * sizeof *cells);
+        if (lanes == 1 || (width == 1 && stride == sizeof *slots)) {
+            memcpy(data, slots, count * width * sizeof *slots);
             break;
         }
         done = width / 4 * 4;
         for (size_t lane = 0; done && lane < count; lane += 4)
             for (size_t i = 0; i < done; i += 4) {
                 Quad q[4];
-                FOUR_TIMES(j) q[j] = *(const Quad *)(&CELL + j * lanes);
+                FOUR_TIMES(j) q[j] = *(const Quad *)(&SLOT + j * lanes);
                 transpose(q);
                 FOUR_TIMES(j) if (lane + j < count) *(Quad *)((float *)ROW(lane + j) + i) = q[j];
             }
-        EACH_ELEMENT(float, done, count, row[i] = CELL);
-    case FLOAT64: EACH_ELEMENT(double, 0, count, row[i] = CELL);
-    case BOOL: EACH_ELEMENT(uint8_t, 0, count, row[i] = CELL != 0);
+        EACH_ELEMENT(float, done, count, row[i] = SLOT);
+    case FLOAT64: EACH_ELEMENT(double, 0, count, row[i] = SLOT);
+    case BOOL: EACH_ELEMENT(uint8_t, 0, count, row[i] = SLOT != 0);
     case UINT8:
-    case INT8: EACH_ELEMENT(uint8_t, 0, count, row[i] = (uint8_t)whole(CELL));
-    case INT32: EACH_ELEMENT(uint32_t, 0, count, row[i] = (uint32_t)whole(CELL));
-    case INT64: EACH_ELEMENT(int64_t, 0, count, row[i] = whole(CELL));
+    case INT8: EACH_ELEMENT(uint8_t, 0, count, row[i] = (uint8_t)whole(SLOT));
+    case INT32: EACH_ELEMENT(uint32_t, 0, count, row[i] = (uint32_t)whole(SLOT));
+    case INT64: EACH_ELEMENT(int64_t, 0, count, row[i] = whole(SLOT));
     case NOISE: break;
     }
 #undef ROW

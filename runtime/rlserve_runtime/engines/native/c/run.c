@@ -7,7 +7,7 @@
 #include <string.h>
 
 /* A thread must have a few times as much to do as it costs to start it and clear its arena. In multiply-adds. */
-enum { MOST_THREADS = 64, COST_PER_THREAD = 6000000, COST_PER_CELL = 1000 };
+enum { MOST_THREADS = 64, COST_PER_THREAD = 6000000, COST_PER_SLOT = 1000 };
 
 extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;
 
@@ -31,30 +31,30 @@ static unsigned run_rows(const Batch *batch, float *arena, size_t first, size_t 
     const Plan *plan = batch->plan;
     const Kernels *kernels = batch->kernels;
     size_t lanes = kernels->lanes, most = TILE_VECTORS * lanes;
-    unsigned alarms = 0;
+    unsigned flags = 0;
     for (Span span = {.first = first}; span.first < end; span.first += span.rows) {
         size_t left = end - span.first;
         span.rows = left <= most ? left : left <= most + lanes ? 2 * lanes : most; /* A small last tile is slow. */
         span.lanes = (span.rows + lanes - 1) & -lanes;
         size_t paid_for = span.lanes == lanes ? lanes * 3 / 2 : span.lanes; /* One vector waits for its weights. */
         bool is_loose = span.rows == 1 || span.rows * plan->loose_cost < paid_for * plan->cost;
-        alarms |= (is_loose ? kernels->run_loose : kernels->run_packed)(batch, arena, span);
+        flags |= (is_loose ? kernels->run_loose : kernels->run_packed)(batch, arena, span);
     }
-    return alarms;
+    return flags;
 }
 
 typedef struct {
     const Batch *batch;
     size_t share;
     atomic_size_t next;
-    atomic_uint alarms;
+    atomic_uint flags;
 } Work;
 
 static void take_shares(Work *work, float *arena) {
     size_t rows = work->batch->rows, share = work->share;
     for (size_t first; (first = atomic_fetch_add(&work->next, share)) < rows;) {
         size_t end = first + share < rows ? first + share : rows;
-        atomic_fetch_or(&work->alarms, run_rows(work->batch, arena, first, end));
+        atomic_fetch_or(&work->flags, run_rows(work->batch, arena, first, end));
     }
 }
 
@@ -70,7 +70,7 @@ static void *help(void *argument) {
 unsigned batch_run(const Batch *batch, float *arena) {
     size_t threads = batch->threads < MOST_THREADS ? batch->threads : MOST_THREADS, lanes = batch->kernels->lanes;
     if (threads <= 1) return run_rows(batch, arena, 0, batch->rows);
-    double worth = batch->plan->cost * batch->rows / (COST_PER_THREAD + COST_PER_CELL * (double)row_room(batch->plan));
+    double worth = batch->plan->cost * batch->rows / (COST_PER_THREAD + COST_PER_SLOT * (double)row_room(batch->plan));
     while (threads > 1 && (batch->rows < threads * lanes || worth < threads)) threads--;
     if (threads <= 1) return run_rows(batch, arena, 0, batch->rows);
 
@@ -80,5 +80,5 @@ unsigned batch_run(const Batch *batch, float *arena) {
     while (started < threads - 1 && pthread_create(&helpers[started], NULL, help, &work) == 0) started++;
     take_shares(&work, arena); /* Including those of any helper that could not start. */
     while (started) pthread_join(helpers[--started], NULL);
-    return work.alarms;
+    return work.flags;
 }

@@ -3,6 +3,9 @@
 
 #include "plan.h"
 
+#define SCALAR static inline
+#include "noise.h"
+
 typedef enum { FLOAT32, FLOAT64, BOOL, UINT8, INT8, INT32, INT64, NOISE } Kind;
 
 /* Where the rows of one input or output lie. Each row is contiguous, and as wide as the plan says. */
@@ -14,7 +17,7 @@ typedef struct {
     const uint8_t *cleared; /* If not NULL, the rows of an input that are flagged here read as zeros. */
 } Port;
 
-/* The rows of a tile. Any lanes beyond them repeat the last, so they raise no alarm of their own. */
+/* The rows of a tile. Any lanes beyond them repeat the last, so they raise no flag of their own. */
 typedef struct {
     size_t first, rows, lanes;
 } Span;
@@ -28,7 +31,7 @@ typedef struct {
     size_t rows, threads;
 } Batch;
 
-/* Compiled for one instruction set. Each runs a tile of up to TILE_VECTORS * lanes rows, and returns its alarms. */
+/* Compiled for one instruction set. Each runs a tile of up to TILE_VECTORS * lanes rows, and returns its flags. */
 struct Kernels {
     const char *name;
     size_t lanes;
@@ -42,21 +45,13 @@ enum { TILE_VECTORS = 3, MOST_LANES = 16 * TILE_VECTORS };
 const Kernels *kernels_available(size_t index);
 
 /* Floats from one row of a loose tile to the next: an odd number of cache lines, so that rows share no cache set. */
-static inline size_t row_room(const Plan *plan) { return ((plan->count.cells + SLACK + 15) / 16 | 1) * 16; }
+static inline size_t row_room(const Plan *plan) { return ((plan->count.slots + SLACK + 15) / 16 | 1) * 16; }
 
 /* Room for any tile of this plan. Release it with free(). */
 float *arena_new(const Plan *plan, const Kernels *kernels);
 
-/* Returns the alarms that any row raised. */
+/* Returns the flags that any row raised. */
 unsigned batch_run(const Batch *batch, float *arena);
 
-void port_load(const Port *port, const Span *span, float *cells, size_t width);
-void port_store(const Port *port, const Span *span, const float *cells, size_t width);
-
-/* Output `index` of SplitMix64 seeded with `key`, as in noise.py. */
-static inline uint64_t draw(uint64_t key, uint64_t index) {
-    uint64_t z = key + 0x9E3779B97F4A7C15u * (index + 1);
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBu;
-    return z ^ z >> 31;
-}
+void port_load(const Port *port, const Span *span, float *slots, size_t width);
+void port_store(const Port *port, const Span *span, const float *slots, size_t width);

@@ -1,9 +1,10 @@
-/* A vector of LANES floats. This is the only file that names an instruction, and only where C has no operator. */
+/* What maths.h is written in, as vectors of LANES floats. It names an instruction only where C has no operator. */
 #include <math.h>
 #include <stdint.h>
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
-typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef Ints Mask; /* What a comparison gives. */
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -19,6 +20,9 @@ typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_a
 INLINE Floats load(const float *from) { return *(const Unaligned *)from; }
 INLINE void store(float *to, Floats x) { *(Unaligned *)to = x; }
 INLINE Floats all(float x) { return x - (Floats){0}; }
+INLINE Bits bits_of(Floats x) { return (Bits)x; }
+INLINE Floats from_bits(Bits bits) { return (Floats)bits; }
+INLINE Floats from_ints(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats choose(Mask mask, Floats yes, Floats no) { return (Floats)((mask & (Mask)yes) | (~mask & (Mask)no)); }
 
 INLINE int32_t merged(Mask mask) {
@@ -30,6 +34,13 @@ INLINE int32_t merged(Mask mask) {
 INLINE Floats each(float (*function)(float), Floats x) {
     for (int lane = 0; lane < LANES; lane++) x[lane] = function(x[lane]);
     return x;
+}
+
+INLINE Floats library_sine(Floats x, uint32_t quarters) { return each(quarters ? cosf : sinf, x); }
+
+INLINE Floats library_pow(Floats a, Floats b) {
+    for (int lane = 0; lane < LANES; lane++) a[lane] = powf(a[lane], b[lane]);
+    return a;
 }
 
 /* mad(a, b, c) is a * b + c. at_least(low, x) and at_most(high, x) keep a NaN in x. */

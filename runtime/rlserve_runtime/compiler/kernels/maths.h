@@ -1,24 +1,25 @@
-/* The elementwise functions. Each gives NaN for NaN, and the right limit for an infinity. */
-#include "vector.h"
+/* The elementary functions, for every target. Each gives NaN for NaN, and the right limit for an infinity.
+ *
+ * They are written over `Floats`, which is a vector after vector.h, and one float after scalar.cuh.
+ */
 
 #define SIGN 0x80000000u
 #define ROUNDER 0x1.8p23f /* Adding it rounds to a whole number, which is then in the sum's low bits. */
 #define LN2_HIGH 0x1.62e4p-1f /* Short enough that its multiples are exact. */
 #define LN2_LOW 0x1.7f7d1cp-20f
 
-/* The coefficients start with the highest power's. */
-#define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
-
-INLINE Floats horner(Floats x, const float *coefficients, int count) {
-    Floats sum = all(coefficients[0]);
-    UNROLLED for (int i = 1; i < count; i++) sum = mad(sum, x, all(coefficients[i]));
-    return sum;
+/* Polynomials, whose coefficients start with the highest power's. */
+INLINE Floats cubic(Floats x, float a, float b, float c, float d) {
+    return mad(mad(mad(all(a), x, all(b)), x, all(c)), x, all(d));
+}
+INLINE Floats quartic(Floats x, float a, float b, float c, float d, float e) {
+    return mad(cubic(x, a, b, c, d), x, all(e));
 }
 
 INLINE Floats clamp(Floats x, float low, float high) { return at_most(all(high), at_least(all(low), x)); }
-INLINE Floats with_sign(Floats size, Floats sign) { return (Floats)((Bits)size | ((Bits)sign & SIGN)); }
-INLINE Floats one_if(Mask mask) { return (Floats)(mask & (Mask)all(1)); }
-INLINE Floats two_to_the(Bits power) { return (Floats)((power + 127) << 23); }
+INLINE Floats with_sign(Floats size, Floats sign) { return from_bits(bits_of(size) | (bits_of(sign) & SIGN)); }
+INLINE Floats one_if(Mask mask) { return choose(mask, all(1), all(0)); }
+INLINE Floats two_to_the(Bits power) { return from_bits((power + 127) << 23); }
 
 INLINE Floats v_add(Floats a, Floats b) { return a + b; }
 INLINE Floats v_sub(Floats a, Floats b) { return a - b; }
@@ -28,14 +29,10 @@ INLINE Floats v_min(Floats a, Floats b) { return choose(a != a, a, at_most(a, b)
 INLINE Floats v_max(Floats a, Floats b) { return choose(a != a, a, at_least(a, b)); }
 INLINE Floats v_less(Floats a, Floats b) { return one_if(a < b); }
 INLINE Floats v_equal(Floats a, Floats b) { return one_if(a == b); }
-INLINE Floats v_abs(Floats x) { return (Floats)((Bits)x & ~SIGN); }
+INLINE Floats v_abs(Floats x) { return from_bits(bits_of(x) & ~SIGN); }
 INLINE Floats v_relu(Floats x) { return at_least(all(0), x); }
 INLINE Floats v_sqrt(Floats x) { return square_root(x); }
-
-INLINE Floats v_pow(Floats a, Floats b) {
-    for (int lane = 0; lane < LANES; lane++) a[lane] = powf(a[lane], b[lane]);
-    return a;
-}
+INLINE Floats v_pow(Floats a, Floats b) { return library_pow(a, b); }
 
 INLINE Floats v_round(Floats x) {
     return choose(v_abs(x) < 0x1p23f, with_sign(v_abs(x) + 0x1p23f - 0x1p23f, x), x);
@@ -45,8 +42,8 @@ INLINE Floats v_round(Floats x) {
 INLINE Floats exp_parts(Floats x, Bits *power) {
     Floats rounded = mad(x, all(0x1.715476p0f), all(ROUNDER)), n = rounded - ROUNDER;
     Floats r = mad(n, all(-LN2_LOW), mad(n, all(-LN2_HIGH), x));
-    *power = (Bits)rounded;
-    return mad(r * r, POLYNOMIAL(r, 0.00833807528f, 0.0418727177f, 0.166668312f, 0.499994018f), r);
+    *power = bits_of(rounded);
+    return mad(r * r, cubic(r, 0.00833807528f, 0.0418727177f, 0.166668312f, 0.499994018f), r);
 }
 
 /* e^x - 1, for x from -87 to 88. */
@@ -69,7 +66,7 @@ INLINE Floats v_elu(Floats x) { return v_relu(x) + exp_less_one(clamp(x, -20, 0)
 INLINE Floats v_tanh(Floats x) {
     Floats square = at_most(all(64), x * x);
     Floats above = x * mad(mad(square + 257.586123f, square, all(11268.2929f)), square, all(87146.1214f));
-    Floats below = POLYNOMIAL(square, 0.0215528856f, 20.8552172f, 2077.19196f, 40316.9311f, 87146.1214f);
+    Floats below = quartic(square, 0.0215528856f, 20.8552172f, 2077.19196f, 40316.9311f, 87146.1214f);
     return clamp(above / below, -1, 1);
 }
 
@@ -80,13 +77,13 @@ INLINE Floats v_sigmoid(Floats x) {
 }
 
 /* log((1 + s) / (1 - s)), for |s| up to 0.18. */
-INLINE Floats log_ratio(Floats s) { return s * POLYNOMIAL(s * s, 2. / 9, 2. / 7, 2. / 5, 2. / 3, 2); }
+INLINE Floats log_ratio(Floats s) { return s * quartic(s * s, 2. / 9, 2. / 7, 2. / 5, 2. / 3, 2); }
 
 INLINE Floats v_log(Floats x) {
     Mask tiny = x < 0x1p-126f;
-    Bits bits = (Bits)choose(tiny, x * 0x1p24f, x);
-    Mask power = (Mask)(bits - 0x3f3504f3) >> 23; /* So that m lies between the square roots of 1/2 and 2. */
-    Floats m = (Floats)(bits - ((Bits)power << 23)), n = __builtin_convertvector(power - (tiny & 24), Floats);
+    Bits bits = bits_of(choose(tiny, x * 0x1p24f, x));
+    Ints power = (Ints)(bits - 0x3f3504f3) >> 23; /* So that m lies between the square roots of 1/2 and 2. */
+    Floats m = from_bits(bits - ((Bits)power << 23)), n = from_ints(power) - choose(tiny, all(24), all(0));
     Floats result = mad(n, all(LN2_HIGH), mad(n, all(LN2_LOW), log_ratio((m - 1) / (m + 1))));
     return choose(x > 0, choose(x < INFINITY, result, x), choose(x == 0, all(-INFINITY), all(NAN)));
 }
@@ -101,37 +98,22 @@ INLINE Floats v_softplus(Floats x) {
 /* Near 0 the Taylor series, and beyond it formula 7.1.26 of Abramowitz and Stegun. */
 INLINE Floats v_erf(Floats x) {
     Floats t = 1 / mad(v_abs(x), all(0.3275911f), all(1)), square = x * x;
-    Floats tail = t * POLYNOMIAL(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
-    Floats series = POLYNOMIAL(square, -1. / 1320, 1. / 216, -1. / 42, 1. / 10, -1. / 3, 1) * (x * 1.12837917f);
-    return choose(square < 0.25f, series, with_sign(1 - tail * v_exp(-square), x));
+    Floats tail = t * quartic(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
+    Floats series = mad(quartic(square, -1. / 1320, 1. / 216, -1. / 42, 1. / 10, -1. / 3), square, all(1));
+    return choose(square < 0.25f, series * (x * 1.12837917f), with_sign(1 - tail * v_exp(-square), x));
 }
 
-/* sin(x + quarters * pi / 2). Far from 0, where the reduction would lose digits, `exact` takes over. */
-INLINE Floats sine(Floats x, uint32_t quarters, float (*exact)(float)) {
+/* sin(x + quarters * pi / 2). Far from 0, where the reduction would lose digits, the library takes over. */
+INLINE Floats sine(Floats x, uint32_t quarters) {
     Floats rounded = mad(x, all(0x1.45f306p-1f), all(ROUNDER)), n = rounded - ROUNDER;
     Floats r = mad(n, all(-0x1.4442d2p-24f), mad(n, all(-0x1.fb4p-12f), mad(n, all(-0x1.92p0f), x))), square = r * r;
-    Floats odd = mad(r * square, POLYNOMIAL(square, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6), r);
-    Floats even = POLYNOMIAL(square, 1. / 40320, -1. / 720, 1. / 24, -1. / 2, 1);
-    Bits quadrant = (Bits)rounded + quarters;
-    Floats result = (Floats)((Bits)choose((quadrant & 1) == 0, odd, even) ^ ((quadrant & 2) << 30));
+    Floats odd = mad(r * square, cubic(square, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6), r);
+    Floats even = quartic(square, 1. / 40320, -1. / 720, 1. / 24, -1. / 2, 1);
+    Bits quadrant = bits_of(rounded) + quarters;
+    Floats result = from_bits(bits_of(choose((quadrant & 1) == 0, odd, even)) ^ ((quadrant & 2) << 30));
     Mask far = v_abs(x) > 4096;
-    return merged(far) ? choose(far, each(exact, x), result) : result;
+    return merged(far) ? choose(far, library_sine(x, quarters), result) : result;
 }
 
-INLINE Floats v_sin(Floats x) { return sine(x, 0, sinf); }
-INLINE Floats v_cos(Floats x) { return sine(x, 1, cosf); }
-
-#define UNARY_CASE(name) \
-    case OP_##name: \
-        for (; i + 4 * LANES <= count; i += 4 * LANES) { \
-            Floats x[4]; \
-            UNROLLED for (int j = 0; j < 4; j++) x[j] = v_##name(load(a + i + j * LANES)); \
-            UNROLLED for (int j = 0; j < 4; j++) store(out + i + j * LANES, x[j]); \
-        } \
-        for (; i < count; i += LANES) store(out + i, v_##name(load(a + i))); \
-        break;
-
-static void unary(uint32_t op, float *out, const float *a, size_t count) {
-    size_t i = 0;
-    switch (op) { UNARY_OPS(UNARY_CASE) }
-}
+INLINE Floats v_sin(Floats x) { return sine(x, 0); }
+INLINE Floats v_cos(Floats x) { return sine(x, 1); }

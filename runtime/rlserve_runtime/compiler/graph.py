@@ -1,0 +1,142 @@
+"""The tensor graph: what one row of a step computes."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from rlserve_runtime.support.arrays import Array
+
+FLOAT, BOOL, INT64 = np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64)
+UNBOUNDED = (-math.inf, math.inf)
+
+Role = Literal["observation", "mask", "knob", "state", "noise", "action", "log_prob", "extra", "next_state"]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. The shape is that of one row."""
+
+    name: str
+    role: Role
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Node:
+    """One use of an op. Its result is `size` values in C order. ops.py says which op has which attribute."""
+
+    op: str
+    inputs: tuple["Tensor", ...]
+    shape: tuple[int, ...]
+    data: Any = None
+    bias: Any = None
+    activation: str | None = None
+    axis: int = 0
+    port: Port | None = None
+    flag: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def result(self, dtype: np.dtype[Any] = FLOAT, bounds: tuple[float, float] = UNBOUNDED) -> "Tensor":
+        return Tensor(self, self.shape, dense_strides(self.shape), 0, dtype, bounds)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tensor:
+    """A view of a node's result. So a reshape, slice, transpose or broadcast adds no node.
+
+    Attributes:
+        strides, offset: In elements.
+        dtype: What ONNX takes it for.
+        bounds: The least and the greatest that an integer can be, which prove that float32 holds it.
+    """
+
+    node: Node
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: np.dtype[Any]
+    bounds: tuple[float, float]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.axes() in ((), ((self.size, 1),))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of the node's result, in order."""
+        return self.size == self.node.size and self.is_contiguous
+
+    def axes(self, start: int = 0, stop: int | None = None) -> tuple[tuple[int, int], ...]:
+        """The fewest `(length, stride)` pairs that visit the same elements in the same order as these axes."""
+        merged: list[tuple[int, int]] = []
+        for length, stride in zip(self.shape[start:stop], self.strides[start:stop], strict=True):
+            if length > 1:
+                outer = merged.pop()[0] if merged and merged[-1][1] == length * stride else 1
+                merged.append((outer * length, stride))
+        return tuple(merged)
+
+    def indices(self) -> Array:
+        """In the tensor's shape, the place of each element in the node's result."""
+        places = np.array(self.offset, np.int64)
+        for length, stride in self.axes():
+            places = places[..., None] + np.arange(length) * stride
+        return places.reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`nodes` has each one after those that it reads."""
+
+    nodes: list[Node]
+
+    @classmethod
+    def reaching(cls, roots: Iterable[Node]) -> "Graph":
+        """The roots and all that they read, each as late as it can come."""
+        ordered: dict[Node, None] = {}
+        stack = [(node, False) for node in reversed(list(roots))]
+        while stack:
+            node, is_ready = stack.pop()
+            if is_ready:
+                ordered[node] = None
+            elif node not in ordered:
+                stack += [(node, True), *[(each.node, False) for each in reversed(node.inputs)]]
+        return cls(list(ordered))
+
+    @property
+    def inputs(self) -> list[Port]:
+        return [node.port for node in self.nodes if node.op == "input" and node.port]
+
+    @property
+    def outputs(self) -> list[Port]:
+        return [node.port for node in self.nodes if node.op == "output" and node.port]
+
+    @property
+    def layers(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "dense"]
+
+    @property
+    def multiply_adds(self) -> int:
+        return sum(layer.size * len(layer.data) for layer in self.layers)
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

@@ -1,0 +1,60 @@
+"""Drops what leads to no effect, computes nothing twice, and moves biases and activations into their layers."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+from rlserve_runtime.compiler.graph import Graph, Node
+from rlserve_runtime.compiler.ops import OPS, Kind
+
+_FEW_VALUES = 1024  # Data that is no larger is compared by value.
+
+
+def simplify(graph: Graph) -> Graph:
+    """It edits the nodes, so `graph` is of no further use."""
+    known: dict[Hashable, Node] = {}
+    graph = _replaced(graph, lambda node: known.setdefault(_identity(node), node))
+    readers = Counter(each.node for node in graph.nodes for each in node.inputs)
+    return _replaced(graph, lambda node: _fused(node, readers))
+
+
+def _replaced(graph: Graph, replace: Callable[[Node], Node]) -> Graph:
+    """`replace` gives a node with the same result, once the node's own inputs have been replaced."""
+    stand_ins: dict[Node, Node] = {}
+    for node in graph.nodes:
+        node.inputs = tuple(
+            each if stand_ins[each.node] is each.node else dataclasses.replace(each, node=stand_ins[each.node])
+            for each in node.inputs
+        )
+        stand_ins[node] = replace(node)
+    return Graph.reaching(stand_ins[node] for node in graph.nodes if OPS[node.op].kind is Kind.EFFECT)
+
+
+def _identity(node: Node) -> Hashable:
+    data = node.data
+    if data is not None:
+        data = (data.shape, data.tobytes()) if data.size <= _FEW_VALUES else id(data)
+    ignores_shapes = OPS[node.op].kind in (Kind.UNARY, Kind.BINARY)
+    inputs = tuple((x.node, x.offset, x.axes(), None if ignores_shapes else x.shape) for x in node.inputs)
+    return node.op, inputs, data, node.axis, node.port, node.flag
+
+
+def _fused(node: Node, readers: Counter[Node]) -> Node:
+    """Where this node alone reads a layer, and is its bias or activation, the layer does its work."""
+    if node.op != "add" and OPS[node.op].kind is not Kind.UNARY:
+        return node
+    x, *others = sorted(node.inputs, key=lambda each: each.node.op == "constant")
+    layer = x.node
+    if layer.op != "dense" or layer.activation or readers[layer] != 1 or not x.is_whole:
+        return node
+    if not others:
+        layer.activation = node.op
+    elif others[0].node.op == "constant":
+        biases = others[0].node.data.ravel()[others[0].indices()].reshape(-1, len(layer.bias))
+        if (biases != biases[0]).any():
+            return node
+        layer.bias = layer.bias + biases[0]
+    else:
+        return node
+    readers[layer] = readers[node]
+    return layer
