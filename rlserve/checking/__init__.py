@@ -20,7 +20,7 @@ from rlserve_runtime.compatibility.compare import (
 )
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
 from rlserve_runtime.compatibility.rules import Rule
-from rlserve_runtime.engines.select import checked_device, open_engine
+from rlserve_runtime.engines.select import checked_device, open_engine, open_verified
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import DeviceError, IncompatibleModelError, InputError, InvalidModelError
 from rlserve_runtime.format.policy_file import PolicyFile, Source, read_policy_file
@@ -136,12 +136,16 @@ def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
 
 
 def _try_on(device: str, file: PolicyFile, progress: _Progress) -> None:
-    engine = open_engine(file, device=device)  # A missing device is no fault of the file's.
+    from rlserve_runtime.engines.gpu.discovery import require_gpu
+
+    # A missing device is no fault of the file's, so it is raised here.
+    if isinstance(file.content, bytes):
+        require_gpu(device)
+    else:
+        open_engine(file, device=device)
     progress.checked.append(f"on {device}")
     try:
-        verified = VerifiedPolicy(file, engine, verify=True)
-        verified.replay()
-        _replay_usual_calls(Policy(verified))
+        _replay_usual_calls(Policy(open_verified(file, device=device)))
     except DeviceError as error:
         progress.findings.append(found(Rule.DEVICE_UNSUPPORTED, "file", detail=str(error)))
 

@@ -24,7 +24,7 @@ from rlserve_runtime.format.nesting import layout_of, pack
     help="Agents in one call. May be repeated.",
 )
 @click.option("--device", metavar="D", default="cpu", help="cpu, cuda[:N], webgpu or auto.")
-@click.option("--engine", metavar="E", default="auto", help="native, onnxruntime, tensorflow or auto.")
+@click.option("--engine", metavar="E", default="auto", help="native, fused, onnxruntime, tensorflow or auto.")
 @click.option("--threads", metavar="N", type=int, default=1, help="Threads for one call.")
 @click.option("--seconds", metavar="S", type=click.FloatRange(0), default=1.0, help="Time for each batch size.")
 @as_json

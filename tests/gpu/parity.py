@@ -15,17 +15,20 @@ TOLERANCE = 1e-4
 
 @dataclass
 class Parity:
-    """Gaps are the largest over all steps. An action's is a share of its range, where that is above 1."""
+    """Gaps are the largest over all steps. An action's is a share of its range, and the others' of the value,
+    where that is above 1. `log_prob` is compared where the choices are equal, and is not promised on WebGPU.
+    """
 
     action_gap: float = 0.0
     state_gap: float = 0.0
+    log_prob_gap: float = 0.0
     choices: int = 0
     near_ties: int = 0
     wrong_choices: int = 0
 
     @property
     def holds(self):
-        return max(self.action_gap, self.state_gap) <= TOLERANCE and not self.wrong_choices
+        return max(self.action_gap, self.state_gap, self.log_prob_gap) <= TOLERANCE and not self.wrong_choices
 
 
 def compare(path, gpu, *, steps=200, agents=11, to_device=np.asarray, from_device=None):
@@ -50,9 +53,15 @@ def compare(path, gpu, *, steps=200, agents=11, to_device=np.asarray, from_devic
         obs, mask, reset = (mapped(to_device, each) for each in given)
         actual = ours.act(obs, mask, ids=ids, reset=reset, **knobs, on_device=bool(from_device))
         actual.action = mapped(from_device or np.asarray, actual.action)
-        _compare_actions(manifest, actual, expected, result)
+        alike = _compare_actions(manifest, actual, expected, result)
+        np.testing.assert_array_equal([actual.t, actual.seed], [expected.t, expected.seed])
+        if gpu.device != "webgpu":
+            log_prob = (from_device or np.asarray)(actual.log_prob)
+            result.log_prob_gap = max(result.log_prob_gap, _gap(log_prob[alike], expected.log_prob[alike]))
+        if step % 5 != 4 and step != steps - 1:  # Between snapshots, a group keeps more on the device.
+            continue
         for one, other in zip(*(snapshot.decode(g.snapshot()).state.values() for g in (ours, theirs)), strict=True):
-            result.state_gap = max(result.state_gap, float(np.abs(one - other).max()))
+            result.state_gap = max(result.state_gap, _gap(one, other))
     return result
 
 
@@ -64,7 +73,13 @@ def mapped(function, nest):
     return None if nest is None else function(nest)
 
 
+def _gap(ours, theirs):
+    return float(np.nan_to_num(np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1), nan=np.inf).max(initial=0))
+
+
 def _compare_actions(manifest, actual, expected, result):
+    """Returns the rows whose discrete actions are equal."""
+    alike = np.ones(len(expected.t), np.bool_)
     layout, rows = layout_of(manifest.actions), len(expected.t)
     ours, theirs = (dict(unpack(layout, each.action, "action")) for each in (actual, expected))
     uniforms = noise.uniforms(noise.agent_keys(3, expected.id), expected.t, manifest.noise)
@@ -78,6 +93,7 @@ def _compare_actions(manifest, actual, expected, result):
             result.action_gap = max(result.action_gap, float((gap / np.fmax(width, 1)).max()))
             continue
         result.choices += one.size
+        alike &= (one == other).all(axis=1)
         for row, branch in np.argwhere(one != other):
             start = action.branch_starts[branch]
             edges = expected.extras["probs__" + action.tensor][row, start : start + action.sizes[branch]].cumsum()
@@ -85,3 +101,4 @@ def _compare_actions(manifest, actual, expected, result):
                 result.near_ties += 1
             else:
                 result.wrong_choices += 1
+    return alike

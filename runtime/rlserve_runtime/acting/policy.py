@@ -183,11 +183,12 @@ def load(
 
     Args:
         device: "cpu", "cuda", "cuda:N" or "webgpu". Only "auto" may choose, and it prefers a GPU.
-        engine: "native" or "onnxruntime" for ONNX, "tensorflow" for a SavedModel, or "auto" for the fastest that fits.
+        engine: "auto" for the fastest that fits. Else "native" (CPU), "fused" (CUDA) or "onnxruntime" for ONNX, and
+            "tensorflow" for a SavedModel.
         threads: How many threads one call may use. TensorFlow keeps its own pool.
         expect: A contract, as a path or a dict. A policy that breaks it is refused.
         verify: Check the checksum, and replay the file's reference trajectory here.
-        tf32: Let a CUDA device round its matrix products' inputs to 10 bits, for speed.
+        tf32: Let onnxruntime or TensorFlow round the inputs of matrix products to 10 bits on CUDA, for speed.
 
     Raises:
         InvalidModelError: The file is damaged, or is not a policy.

@@ -48,7 +48,28 @@ class Decision:
         return list(map(decision_id, self.seed.tolist(), self.id, self.t.tolist()))
 
     def __repr__(self) -> str:
-        return f"Decision({', '.join(f'{name}={getattr(self, name)!r}' for name in self.__slots__)})"
+        return f"Decision({', '.join(f'{name}={getattr(self, name)!r}' for name in Decision.__slots__)})"
+
+
+class DeferredDecision(Decision):
+    """A whole group's, whose `seed` and `t` are copied out only if they are read.
+
+    For a large group on a GPU, those two copies would take longer than the step.
+    """
+
+    __slots__ = ("_source",)
+
+    def __init__(self, results: Results, policy_id: str, ids: Any, seeds: Array, t: Array, steps: int) -> None:
+        """The decision numbers are `t + steps`. Nothing may write to `seeds` or `t` afterwards."""
+        self.action, self.log_prob, self.extras = results
+        self.policy_id, self.id, self._source = policy_id, ids, (seeds, t, steps)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("seed", "t"):
+            raise AttributeError(f"'Decision' object has no attribute {name!r}")
+        seeds, t, steps = self._source
+        setattr(self, name, value := seeds.copy() if name == "seed" else t + steps)
+        return value
 
 
 def decision_id(seed: int, id: int | str, t: int) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -39,16 +39,27 @@ def open_verified(
             with contextlib.suppress(DeviceError):
                 return open_verified(file, device=gpu, engine=engine, threads=threads, verify=verify, tf32=tf32)
         device = "cpu"
-    if device == "cpu" and engine in ("auto", "native") and isinstance(file.content, bytes):
-        _check_settings(threads, tf32)
+    _check_settings(threads, tf32)
+    device, reason = checked_device(device), None
+    compiled = "native" if device == "cpu" else "fused" if device.startswith("cuda") else None
+    if compiled and engine in ("auto", compiled) and isinstance(file.content, bytes):
         try:
-            return open_native(file, int(threads), verify, only_if_faster=engine == "auto")
-        except UnsupportedError as reason:
-            if engine == "native":
+            if device == "cpu":
+                return open_native(file, int(threads), verify, only_if_faster=engine == "auto")
+            return _open_fused(file, device, verify)
+        except UnsupportedError as error:
+            if engine == compiled:
                 raise DeviceError(
-                    f"Engine 'native' cannot run {file.name}: {reason}. Use engine 'onnxruntime', or 'auto'."
+                    f"Engine {engine!r} cannot run {file.name}: {error}. Use engine 'onnxruntime', or 'auto'."
                 ) from None
-    verified = VerifiedPolicy(file, open_engine(file, device=device, engine=engine, threads=threads, tf32=tf32), verify)
+            reason = error
+    try:
+        opened = open_engine(file, device=device, engine=engine, threads=threads, tf32=tf32)
+    except DeviceError as error:
+        if reason is None:
+            raise
+        raise DeviceError(f"{file.name} needs onnxruntime's CUDA provider, because {reason}. {error}") from None
+    verified = VerifiedPolicy(file, opened, verify)
     if verify or device != "cpu":  # Even with no steps to replay, this shows that the device takes every op.
         verified.replay()
     return verified
@@ -56,21 +67,41 @@ def open_verified(
 
 def open_native(file: PolicyFile, threads: int, verify: bool, *, only_if_faster: bool) -> VerifiedPolicy:
     """Raises UnsupportedError if onnxruntime should run the file instead, or else say what is wrong with it."""
-    assert isinstance(file.content, bytes)
     try:
         from rlserve_runtime.engines.native.engine import NativeEngine
     except ImportError as error:
         raise UnsupportedError("rlserve was installed without its C extension, which needs gcc or clang") from error
     try:
+        return _compiled(
+            file, _FasterOnly if only_if_faster else Compiler, lambda each: NativeEngine(each, threads), verify
+        )
+    except InvalidModelError as error:
+        if only_if_faster:
+            raise UnsupportedError("it fails its checks on the native engine") from error
+        raise
+
+
+def _open_fused(file: PolicyFile, device: str, verify: bool) -> VerifiedPolicy:
+    from rlserve_runtime.engines.gpu.discovery import open_cuda, require_gpu
+
+    require_gpu(device)
+    from rlserve_runtime.engines.gpu.fused.engine import FusedEngine
+
+    return _compiled(file, Compiler, lambda each: FusedEngine(each, open_cuda(device)), verify)
+
+
+def _compiled(
+    file: PolicyFile, compiler: type[Compiler], engine: Callable[[Compiler], Engine], verify: bool
+) -> VerifiedPolicy:
+    assert isinstance(file.content, bytes)
+    try:
         with engine_errors(file.name):
-            engine = NativeEngine((_FasterOnly if only_if_faster else Compiler)(file.content, file.manifest), threads)
-        verified = VerifiedPolicy(file, engine, verify)
-        verified.replay()  # Even with no steps to replay, this shows that the whole graph can be lowered.
+            opened = engine(compiler(file.content, file.manifest))
+        verified = VerifiedPolicy(file, opened, verify)
+        verified.replay()  # Even with no steps to replay, this shows that the compiler takes the whole graph.
     except InvalidModelError as error:
         if isinstance(error.__cause__, UnsupportedError):
             raise error.__cause__ from None
-        if only_if_faster:
-            raise UnsupportedError("it fails its checks on the native engine") from error
         raise
     return verified
 
@@ -78,14 +109,14 @@ def open_native(file: PolicyFile, threads: int, verify: bool, *, only_if_faster:
 def open_engine(
     file: PolicyFile, *, device: str = "cpu", engine: str = "auto", threads: int = 1, tf32: bool = False
 ) -> Engine:
-    """The reference engine for this kind of file. The native one comes only from `open_native`."""
-    _check_settings(threads, tf32)
+    """The general engine for this kind of file. Those of the compiler come only from `open_verified`."""
     device = checked_device(device)
     kind, fitting = ("a SavedModel", "tensorflow") if isinstance(file.content, Path) else ("ONNX", "onnxruntime")
     if engine not in ("auto", fitting):
-        if engine == "native" and kind == "ONNX":
-            raise DeviceError(f"Engine 'native' runs on 'cpu' only, not on {device!r}. Leave the engine out.")
-        choices = suggest(engine, ["auto", "native", fitting] if kind == "ONNX" else ["auto", fitting])
+        if engine in ("native", "fused") and kind == "ONNX":
+            place = "cpu" if engine == "native" else "cuda"
+            raise DeviceError(f"Engine {engine!r} runs on {place!r} only, not on {device!r}. Leave the engine out.")
+        choices = suggest(engine, ["auto", "native", "fused", fitting] if kind == "ONNX" else ["auto", fitting])
         raise DeviceError(f"Engine {brief(engine)} cannot run {file.name}, which is {kind}. {choices}")
     with engine_errors(file.name):
         if isinstance(file.content, Path):
@@ -94,10 +125,11 @@ def open_engine(
 
             return TensorFlowEngine(file.content, device, bool(tf32))
         if device != "cpu":
-            from rlserve_runtime.engines.gpu.discovery import open_device
-            from rlserve_runtime.engines.gpu.providers.engine import GpuEngine
+            from rlserve_runtime.engines.gpu.discovery import open_provider, require_gpu
+            from rlserve_runtime.engines.gpu.providers.engine import ProviderEngine
 
-            return GpuEngine(file.name, file.content, file.manifest, open_device(device), bool(tf32))
+            require_gpu(device)
+            return ProviderEngine(file.name, file.content, file.manifest, open_provider(device), bool(tf32))
         from rlserve_runtime.engines.onnxruntime.engine import OnnxRuntimeEngine
 
         return OnnxRuntimeEngine(file.content, int(threads))

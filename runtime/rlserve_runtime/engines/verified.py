@@ -33,7 +33,7 @@ class VerifiedPolicy:
         self.types = _agreed_types(file, engine)
         self._steps = _reference_steps(file, self.types) if verify else []
         if verify:
-            if engine.name == "onnxruntime":  # The native engine has tighter limits of its own.
+            if engine.name == "onnxruntime":  # The compiler has tighter limits of its own.
                 _dry_run(file, self._steps[-1])
             _check_versions(file, engine, self._steps[0])
         self._programs: dict[tuple[Specialization, tuple[str, ...]], Program] = {}

@@ -1,6 +1,7 @@
 """Other libraries' arrays, read and handed out where they lie, through DLPack."""
 
 import ctypes
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ CPU, CUDA, PINNED = 1, 2, 3
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
+_DEFAULT_STREAM = 1  # As both DLPack and the driver name CUDA's legacy default stream.
 
 
 class _Tensor(ctypes.Structure):
@@ -37,7 +39,22 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-@dataclass(frozen=True)
+class _ExchangeTable(ctypes.Structure):
+    """DLPackExchangeAPI, of major version 1."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("unused", ctypes.c_void_p * 4),
+        ("describe", ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(_Tensor))),
+        (
+            "current_stream",
+            ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int32, ctypes.c_int32, ctypes.POINTER(ctypes.c_size_t)),
+        ),
+    )
+
+
+@dataclass(slots=True)
 class Borrowed:
     """Memory that stays valid while `owner` lives.
 
@@ -70,21 +87,65 @@ def cuda_index(value: Any) -> int | None:
 
 def borrow(what: str, value: Any, stream: int | None = None) -> Borrowed:
     """With `stream`, the array's library makes that CUDA stream wait for the work that fills the array."""
-    if getattr(value, "is_neg", bool)():  # DLPack would drop the sign that PyTorch has yet to apply.
-        raise InputError(f"{what} is a lazily negated tensor. Call .resolve_neg() on it.")
     try:
         capsule = value.__dlpack__(stream=stream)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{what} cannot be read through DLPack: {error}") from None
-    tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-    shape, size = tuple(tensor.shape[: tensor.ndim]), tensor.bits // 8
-    dtype = "bool" if tensor.kind == _BOOL else f"{_KINDS.get(tensor.kind, 'an unknown type of width ')}{tensor.bits}"
-    strides = tuple(step * size for step in tensor.strides[: tensor.ndim]) if tensor.strides else None
-    if strides and all(n == 1 or strides[axis] == size * math.prod(shape[axis + 1 :]) for axis, n in enumerate(shape)):
-        strides = None
-    return Borrowed(
-        tensor.data + tensor.byte_offset, shape, dtype, strides if strides and all(shape) else None, capsule
-    )
+    return _borrowed(what, value, _Tensor.from_address(_capsule_pointer(capsule, b"dltensor")), capsule)
+
+
+class Exchange:
+    """DLPack's table of C functions, which a library may offer beside `__dlpack__`, as PyTorch does.
+
+    It orders no streams. Instead it names the library's current one, for the reader to work on.
+    """
+
+    def __init__(self, table: _ExchangeTable) -> None:
+        self._describe, self._current_stream = table.describe, table.current_stream
+
+    def borrow(self, what: str, value: Any, index: int) -> Borrowed | None:
+        """None unless it is an ordinary array on that CUDA device. `__dlpack__` can then say what is wrong."""
+        tensor = _Tensor()
+        try:
+            self._describe(value, tensor)
+        except Exception:  # The standard does not say which.
+            return None
+        is_here = tensor.device_type == CUDA and tensor.device_id == index and tensor.data
+        return _borrowed(what, value, tensor, value) if is_here else None
+
+    def current_stream(self, index: int) -> int:
+        stream = ctypes.c_size_t()
+        self._current_stream(CUDA, index, stream)
+        return stream.value or _DEFAULT_STREAM
+
+
+@functools.cache
+def exchange_of(kind: object) -> Exchange | None:
+    """For a type of array."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":  # Drafts of the standard had an integer.
+        return None
+    table = _ExchangeTable.from_address(_capsule_pointer(capsule, b"dlpack_exchange_api"))
+    return Exchange(table) if table.major == 1 and table.describe else None
+
+
+def _borrowed(what: str, value: Any, tensor: _Tensor, owner: object) -> Borrowed:
+    if getattr(value, "is_neg", bool)():  # DLPack would drop the sign that PyTorch has yet to apply.
+        raise InputError(f"{what} is a lazily negated tensor. Call .resolve_neg() on it.")
+    axes, steps = tensor.ndim, tensor.strides
+    shape = tuple(tensor.shape[:axes])
+    dtype, strides = _described(tensor.kind, tensor.bits, shape, tuple(steps[:axes]) if steps else None)
+    return Borrowed(tensor.data + tensor.byte_offset, shape, dtype, strides, owner)
+
+
+@functools.lru_cache(maxsize=256)
+def _described(
+    kind: int, bits: int, shape: tuple[int, ...], steps: tuple[int, ...] | None
+) -> tuple[str, tuple[int, ...] | None]:
+    dtype = "bool" if kind == _BOOL else f"{_KINDS.get(kind, 'an unknown type of width ')}{bits}"
+    if not steps or not all(shape) or all(n == 1 or steps[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape)):
+        return dtype, None
+    return dtype, tuple(step * (bits // 8) for step in steps)
 
 
 def on_host(what: str, value: Any) -> Any:
@@ -111,9 +172,18 @@ class DeviceArray:
     It is complete when `act` returns, so any stream may read it at once.
     """
 
+    __slots__ = ("_index", "_memory")
+
     def __init__(self, memory: Borrowed, index: int) -> None:
-        self.shape, self.dtype = memory.shape, np.dtype(memory.dtype)
         self._memory, self._index = memory, index
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._memory.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self._memory.dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return CUDA, self._index

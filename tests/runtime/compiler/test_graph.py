@@ -1,13 +1,14 @@
 """The tensor graph and its passes. The targets' tests hold its values to onnxruntime's."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from rlserve_runtime.compiler import builder
 from rlserve_runtime.compiler.graph import Node
-from rlserve_runtime.compiler.passes.memory import Block, place
+from rlserve_runtime.compiler.passes.memory import Block, place_by_size, place_in_order
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support.cli import python
@@ -46,6 +47,12 @@ def test_biases_and_activations_are_fused_into_their_layers():
 def test_a_layer_that_is_read_twice_keeps_its_own_result():
     text = "g (float[B,3] x) => (float[B,2] y) { h = MatMul(x, w) a = Tanh(h) y = Add(a, h) }"
     assert ops_of(text, w=(3, 2)) == ["input", "dense", "tanh", "add", "output"]
+
+
+def test_a_sum_of_two_layers_is_one_layer():
+    text = """g (float[B,3] x, float[B,4] h) => (float[B,2] y) {
+        a = MatMul(x, w) b = MatMul(h, r) both = Add(a, b) biased = Add(both, bias) y = Tanh(biased) }"""
+    assert ops_of(text, w=(3, 2), r=(4, 2), bias=(2,)) == ["input", "input", "concat", "dense", "output"]
 
 
 def test_views_add_no_node_and_nothing_is_computed_twice():
@@ -90,8 +97,9 @@ def test_a_chain_of_layout_ops_selects_what_numpy_does(data):
         np.testing.assert_array_equal(values_of(ours), theirs)
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4), st.integers(1, 9)), max_size=12))
-def test_blocks_that_are_alive_together_do_not_overlap(drawn):
+@pytest.mark.parametrize("place", [place_in_order, place_by_size])
+@given(drawn=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4), st.integers(1, 9)), max_size=12))
+def test_blocks_that_are_alive_together_do_not_overlap(place, drawn):
     blocks = {key: Block(first, first + life, size) for key, (first, life, size) in enumerate(drawn)}
     starts, total = place(blocks)
     used = np.zeros((14, total), int)

@@ -1,6 +1,5 @@
 """Places blocks in one arena, so that those which are alive at the same time do not overlap."""
 
-import bisect
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -15,18 +14,38 @@ class Block(NamedTuple):
     size: int
 
 
-def place(blocks: Mapping[_Key, Block]) -> tuple[dict[_Key, int], int]:
-    """Where each block starts, and the arena's size. The lowest gap is taken, so as to stay in the cache."""
+def place_in_order(blocks: Mapping[_Key, Block]) -> tuple[dict[_Key, int], int]:
+    """Where each block starts, and the arena's size. It is quick, and what a step frees is soon used again."""
     starts: dict[_Key, int] = {}
-    taken: list[tuple[int, int, int]] = []
-    total = 0
+    alive: list[_Key] = []
     for key, block in sorted(blocks.items(), key=lambda item: item[1].first):
-        taken = [each for each in taken if each[2] >= block.first]
-        start = 0
-        for begin, end, _ in taken:
-            if begin - start >= block.size:
-                break
-            start = end
-        bisect.insort(taken, (start, start + block.size, block.last))
-        starts[key], total = start, max(total, start + block.size)
-    return starts, total
+        alive = [each for each in alive if blocks[each].last >= block.first]
+        starts[key] = _lowest_gap(block.size, [(starts[each], blocks[each].size) for each in alive])
+        alive.append(key)
+    return starts, _end(starts, blocks)
+
+
+def place_by_size(blocks: Mapping[_Key, Block]) -> tuple[dict[_Key, int], int]:
+    """Likewise, with the largest first. It takes longer, and leaves fewer holes."""
+    starts: dict[_Key, int] = {}
+    for key, (first, last, size) in sorted(blocks.items(), key=lambda item: -item[1].size):
+        met = [
+            (start, other.size)
+            for each, start in starts.items()
+            if (other := blocks[each]).first <= last and first <= other.last
+        ]
+        starts[key] = _lowest_gap(size, met)
+    return starts, _end(starts, blocks)
+
+
+def _lowest_gap(size: int, taken: list[tuple[int, int]]) -> int:
+    start = 0
+    for begin, length in sorted(taken):
+        if begin - start >= size:
+            break
+        start = max(start, begin + length)
+    return start
+
+
+def _end(starts: Mapping[_Key, int], blocks: Mapping[_Key, Block]) -> int:
+    return max((start + blocks[key].size for key, start in starts.items()), default=0)

@@ -4,8 +4,12 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable
 
+import numpy as np
+
+from rlserve_runtime.compiler.builder import as_tensor, concat
 from rlserve_runtime.compiler.graph import Graph, Node
 from rlserve_runtime.compiler.ops import OPS, Kind
+from rlserve_runtime.support.arrays import Array
 
 _FEW_VALUES = 1024  # Data that is no larger is compared by value.
 
@@ -15,7 +19,8 @@ def simplify(graph: Graph) -> Graph:
     known: dict[Hashable, Node] = {}
     graph = _replaced(graph, lambda node: known.setdefault(_identity(node), node))
     readers = Counter(each.node for node in graph.nodes for each in node.inputs)
-    return _replaced(graph, lambda node: _fused(node, readers))
+    joined: dict[tuple[int, ...], Array] = {}
+    return _replaced(graph, lambda node: _fused(node, readers, joined))
 
 
 def _replaced(graph: Graph, replace: Callable[[Node], Node]) -> Graph:
@@ -39,18 +44,23 @@ def _identity(node: Node) -> Hashable:
     return node.op, inputs, data, node.axis, node.port, node.flag
 
 
-def _fused(node: Node, readers: Counter[Node]) -> Node:
-    """Where this node alone reads a layer, and is its bias or activation, the layer does its work."""
+def _fused(node: Node, readers: Counter[Node], joined: dict[tuple[int, ...], Array]) -> Node:
+    """Where this node alone reads a layer, as its bias, its activation or a sum of two, a layer does its work."""
     if node.op != "add" and OPS[node.op].kind is not Kind.UNARY:
         return node
-    x, *others = sorted(node.inputs, key=lambda each: each.node.op == "constant")
-    layer = x.node
-    if layer.op != "dense" or layer.activation or readers[layer] != 1 or not x.is_whole:
+    layers = [x.node for x in node.inputs if x.node.op == "dense" and not x.node.activation and x.is_whole]
+    if not layers or any(readers[layer] != 1 for layer in layers):
         return node
-    if not others:
+    layer, constants = layers[0], [x for x in node.inputs if x.node.op == "constant"]
+    if node.op != "add":
         layer.activation = node.op
-    elif others[0].node.op == "constant":
-        biases = others[0].node.data.ravel()[others[0].indices()].reshape(-1, len(layer.bias))
+    elif len(layers) == 2 and layer.shape == layers[1].shape:  # As PyTorch writes a recurrent cell.
+        inputs = as_tensor(concat([each.inputs[0] for each in layers], -1))
+        key = tuple(id(each.data) for each in layers)  # The steps of a sequence go on sharing their weights.
+        weights = joined.setdefault(key, np.vstack([each.data for each in layers]))
+        layer = Node("dense", (inputs,), layer.shape, weights, layer.bias + layers[1].bias)
+    elif constants:
+        biases = constants[0].node.data.ravel()[constants[0].indices()].reshape(-1, len(layer.bias))
         if (biases != biases[0]).any():
             return node
         layer.bias = layer.bias + biases[0]

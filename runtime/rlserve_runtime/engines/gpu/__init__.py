@@ -1,1 +1,7 @@
-"""Policies on a GPU: one engine over onnxruntime's providers. Only `cuda` and `webgpu` know which one it is."""
+"""Policies on a GPU, by one of two routes.
+
+    fused/       CUDA, through the compiler: a whole step is one kernel
+    providers/   onnxruntime's providers: WebGPU, and CUDA for what the compiler lacks
+
+Both share the modules beside them. Only those that are named for CUDA need the [cuda] extra.
+"""

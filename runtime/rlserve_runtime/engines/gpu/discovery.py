@@ -6,19 +6,15 @@ import importlib.metadata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import onnxruntime as ort
-from packaging.version import Version
-
-from rlserve_runtime.engines.gpu.cuda import Driver
-from rlserve_runtime.engines.gpu.providers import io_graph
-from rlserve_runtime.engines.gpu.providers.cuda import Cuda
 from rlserve_runtime.engines.gpu.providers.device import Device
-from rlserve_runtime.engines.gpu.providers.device_lock import in_turn
-from rlserve_runtime.engines.gpu.providers.sessions import strict_session
-from rlserve_runtime.engines.gpu.providers.webgpu import WebGpu
+from rlserve_runtime.engines.gpu.providers.device_lock import device_lock
 from rlserve_runtime.errors import DeviceError
 from rlserve_runtime.format.policy_file import PolicyFile
+
+if TYPE_CHECKING:
+    from rlserve_runtime.engines.gpu.cuda import Cuda
 
 _OLDEST_ONNXRUNTIME = "1.30"
 _SWAP = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntime-gpu[cuda,cudnn]'"
@@ -33,13 +29,46 @@ class Status:
     detail: str
 
 
-def open_device(name: str) -> Device:
-    """The device, once it is seen to take a graph: onnxruntime lists providers that cannot start."""
+def require_gpu(name: str) -> None:
+    """Raises unless this machine has the device, and what any policy needs to run on it."""
     try:
-        return in_turn(lambda: _opened(name))
+        _described(name)
     except DeviceError as error:
-        providers = ", ".join(each.removesuffix("ExecutionProvider") for each in ort.get_available_providers())
-        raise DeviceError(f"Device {name!r} is not available. {error} (onnxruntime has: {providers}.)") from None
+        raise DeviceError(f"Device {name!r} is not available. {error}") from None
+
+
+@functools.cache
+def open_cuda(name: str) -> "Cuda":
+    require_cuda_bindings()
+    from rlserve_runtime.engines.gpu.cuda import Cuda
+
+    return Cuda(int(name.partition(":")[2]))
+
+
+@functools.cache
+def open_provider(name: str) -> Device:
+    """The device, once it is seen to take a graph: onnxruntime lists providers that cannot start."""
+    import onnxruntime as ort
+    from packaging.version import Version
+
+    from rlserve_runtime.engines.gpu.providers.sessions import mover_of
+
+    if name != "webgpu" and "CUDAExecutionProvider" not in ort.get_available_providers():
+        raise DeviceError(package_clash() or f"This onnxruntime is built without CUDA. Swap it: {_SWAP}")
+    if Version(ort.__version__) < Version(_OLDEST_ONNXRUNTIME):
+        raise DeviceError(f"GPUs need onnxruntime {_OLDEST_ONNXRUNTIME}, and this is {ort.__version__}. Upgrade it.")
+    device: Device
+    with device_lock():
+        if name == "webgpu":
+            from rlserve_runtime.engines.gpu.providers.webgpu import WebGpu
+
+            device = WebGpu()
+        else:
+            from rlserve_runtime.engines.gpu.providers.cuda import CudaProvider
+
+            device = CudaProvider(open_cuda(name))
+    mover_of(device)
+    return device
 
 
 def worth_trying(file: PolicyFile) -> Iterator[str]:
@@ -47,23 +76,26 @@ def worth_trying(file: PolicyFile) -> Iterator[str]:
     yield "cuda:0"
     if not isinstance(file.content, Path):
         with contextlib.suppress(DeviceError):
-            if not open_device("webgpu").software:
+            if not open_provider("webgpu").software:
                 yield "webgpu"
 
 
 def survey() -> list[Status]:
     """Every device, opened to see whether it works."""
+    import onnxruntime as ort
+
     count = 1
     with contextlib.suppress(DeviceError):
-        count = in_turn(lambda: Driver(0).count)
+        require_cuda_bindings()
+        from rlserve_runtime.engines.gpu.cuda import device_count
+
+        count = max(1, device_count())
     found = [Status("cpu", True, f"onnxruntime {ort.__version__}")]
     for name in (*(f"cuda:{index}" for index in range(count)), "webgpu"):
         try:
-            device = in_turn(functools.partial(_opened, name))
+            found.append(Status(name, True, _described(name)))
         except DeviceError as error:
             found.append(Status(name, False, str(error)))
-        else:
-            found.append(Status(name, True, device.adapter + ", software, so never chosen by auto" * device.software))
     return found
 
 
@@ -76,13 +108,21 @@ def package_clash() -> str | None:
     return None
 
 
-@functools.cache
-def _opened(name: str) -> Device:
-    if name != "webgpu" and Cuda.provider not in ort.get_available_providers():
-        raise DeviceError(package_clash() or f"This onnxruntime is built without CUDA. Swap it: {_SWAP}")
-    if Version(ort.__version__) < Version(_OLDEST_ONNXRUNTIME):
-        raise DeviceError(f"GPUs need onnxruntime {_OLDEST_ONNXRUNTIME}, and this is {ort.__version__}. Upgrade it.")
-    index = int(name.partition(":")[2] or 0)
-    device: Device = WebGpu() if name == "webgpu" else Cuda(index, Driver(index))
-    strict_session(device, "A one-node graph", io_graph.mover(), capture=False)
-    return device
+def _described(name: str) -> str:
+    if name == "webgpu":
+        device = open_provider(name)
+        return device.adapter + ", software, so never chosen by auto" * device.software
+    cuda = open_cuda(name)
+    from rlserve_runtime.engines.gpu.fused import nvrtc
+
+    return f"{cuda.adapter} ({cuda.card.arch}), with NVRTC {nvrtc.version()}"
+
+
+def require_cuda_bindings() -> None:
+    try:
+        import cuda.bindings  # noqa: F401
+    except ImportError:
+        raise DeviceError(
+            "NVIDIA's Python bindings are not installed. "
+            "Install rlserve's [cuda] extra: pip install '.[cuda]' in its checkout."
+        ) from None

@@ -17,7 +17,6 @@ from rlserve_runtime.format.shortcuts import prune
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.arrays import Array
 
-UNCAPTURED = -1
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so onnxruntime need not log them too.
 
 
@@ -82,12 +81,10 @@ def session_options(threads: int) -> Any:
     return options
 
 
-def run_options(graph_id: int = UNCAPTURED, *, wait: bool = True) -> Any:
+def run_options() -> Any:
     """Without these, onnxruntime builds new ones for every call, and is slow to find the graph id missing."""
     options = ort.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph_id))
-    if not wait:
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    options.add_run_config_entry("gpu_graph_id", "-1")
     options.log_severity_level = _FATAL_ONLY
     return options
 

@@ -1,23 +1,27 @@
-"""All that differs between providers. Every method is called in turn (see `turns`)."""
+"""All that differs between providers."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Protocol
 
-from rlserve_runtime.engines.gpu.providers.device_lock import Held
+from rlserve_runtime.engines.gpu.providers.device_lock import device_lock
+from rlserve_runtime.engines.signature import Signature
+from rlserve_runtime.errors import DeviceError, Error
 from rlserve_runtime.support.arrays import Array
 
+if TYPE_CHECKING:  # It needs the [cuda] extra.
+    from rlserve_runtime.engines.gpu.cuda_arrays import DeviceArrays
 
-@dataclass(frozen=True)
-class Buffer:
-    """A tensor on the device, at an address that never changes. Any of the device's sessions may use it."""
+
+class Buffer(Protocol):
+    """A tensor on the device. Any of the device's sessions may use it."""
 
     shape: tuple[int, ...]
     dtype: str
-    memory: Held
 
 
 class Device(Protocol):
-    """A GPU, opened once for the process.
+    """A GPU, opened once for the process. Call its methods inside `using`. Each has finished when it returns.
 
     Attributes:
         name: As `load` takes it.
@@ -33,20 +37,34 @@ class Device(Protocol):
     software: bool
     advice: str
 
-    def session(self, model: bytes, options: Any, *, capture: bool, tf32: bool) -> Any: ...
+    def __hash__(self) -> int:
+        return id(self)
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def device_arrays(self, signature: Signature, unbatched: bool) -> "DeviceArrays | None":
+        """None if its memory cannot be shared with other libraries."""
+        return None
+
+    def session(self, model: bytes, options: Any, tf32: bool) -> Any: ...
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer: ...
 
-    def staging(self, shape: tuple[int, ...], dtype: str) -> Array:
-        """Host memory that is quick to transfer."""
+    def bind(self, binding: Any, name: str, buffer: Any, *, output: bool) -> None: ...
 
-    def bind(self, binding: Any, name: str, buffer: Buffer, *, output: bool) -> None: ...
+    def upload(self, buffer: Any, values: Array) -> None: ...
 
-    def upload(self, buffer: Buffer, values: Array) -> None:
-        """Queues a copy. Staging memory must not change until the next `download`."""
+    def download(self, buffer: Any) -> Array: ...
 
-    def run(self, session: Any, binding: Any, options: Any) -> None:
-        """Queues the graph."""
 
-    def download(self, buffer: Buffer, values: Array) -> None:
-        """Copies back, and so waits for all that is queued."""
+@contextlib.contextmanager
+def using(device: Device, what: str) -> Iterator[None]:
+    """Takes the lock, makes the device current, and turns the provider's errors into ours."""
+    try:
+        with device_lock(), device.current():
+            yield
+    except Error:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class but this one.
+        raise DeviceError(f"{what} failed on {device.name}: {str(error).strip()} {device.advice}") from error

@@ -44,18 +44,12 @@ class Nodes:
         """onnxruntime drops one that changes nothing."""
         return self("Cast", tensor, to=CODES[dtype], name=name)
 
-    def reshape(self, tensor: str, row: Sequence[int]) -> str:
-        return self("Reshape", tensor, np.array([-1, *row], np.int64))
+    def reshape(self, tensor: str, row: Sequence[int], name: str | None = None) -> str:
+        return self("Reshape", tensor, np.array([-1, *row], np.int64), name=name)
 
     def flat(self, tensor: str, kind: TensorType) -> str:
         """As a float32 matrix."""
         return self.reshape(self.cast(tensor, "float32"), [math.prod(kind.shape)])
-
-    def side_by_side(self, matrices: Sequence[str], name: str | None = None) -> str:
-        """Always a computing op: a captured WebGPU graph does not refresh an output that only relabels a buffer."""
-        if len(matrices) == 1:
-            return self("Max", matrices[0], matrices[0], name=name)
-        return self("Concat", *matrices, axis=1, name=name)
 
     def row_sums(self, matrix: str) -> str:
         return self("ReduceSum", matrix, np.array([1], np.int64))
@@ -65,4 +59,4 @@ class Nodes:
         return name
 
     def _fresh(self) -> str:
-        return f"frame/{next(self._numbers)}"
+        return f"io/{next(self._numbers)}"

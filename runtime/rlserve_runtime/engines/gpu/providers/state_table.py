@@ -1,73 +1,69 @@
-"""The recurrent state of a group of agents, on the device."""
+"""The recurrent state of a group of agents, on a provider's device."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rlserve_runtime.engines.gpu.providers import io_graph
 from rlserve_runtime.engines.gpu.providers.device import Device
-from rlserve_runtime.engines.gpu.providers.device_lock import Held
-from rlserve_runtime.engines.onnxruntime.engine import run_options
+from rlserve_runtime.engines.gpu.providers.device_lock import DeviceHandle
+from rlserve_runtime.engines.gpu.providers.io_graph import NEXT_TABLE, ROWS, TABLE, state_columns
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.arrays import Array
 
 
-class Table:
-    """Two matrices: a step reads `sides[side]` and writes the other, so one that fails changes nothing.
+class StateTable:
+    """Two matrices: a step reads the first and writes the second, so one that fails changes nothing.
 
     Attributes:
         fresh: The rows that count as zeros, whatever the device holds. So a reset costs no transfer.
-        lanes: What is bound to this table, by graph and then by batch bucket.
     """
 
-    def __init__(self, gpu: Device, manifest: Manifest, capacity: int) -> None:
-        self.gpu, self.manifest, self.capacity = gpu, manifest, capacity
-        self._types = io_graph.state_types(manifest)
-        self._shape = (capacity, io_graph.width_of(self._types))
-        self.sides = [gpu.allocate(self._shape, "float32") for _ in range(2 if self._types else 0)]
-        self.side = 0
-        self.fresh = np.ones(capacity, np.bool_)
-        self.lanes: weakref.WeakKeyDictionary[Any, dict[int, Any]] = weakref.WeakKeyDictionary()
-        self.has_captures = False
+    def __init__(self, device: Device, manifest: Manifest, capacity: int) -> None:
+        self._device, self._entries, self._columns = device, manifest.state, list(state_columns(manifest).values())
+        self._shape = (max(capacity, 1), self._columns[-1].stop if self._columns else 0)
+        self.sides = [device.allocate(self._shape, "float32") for _ in range(2 if self._columns else 0)]
+        self.fresh = np.ones(self._shape[0], np.bool_)
 
-    def advance(self, rows: Array | slice) -> None:
+    def bind(self, binding: Any, rows: Array, source: "StateTable") -> None:
+        """For a graph that reads these rows of `source`, and writes this table's next side."""
+        binding.bind_cpu_input(ROWS, rows.astype(np.int32))
+        self._device.bind(binding, TABLE, source.sides[0], output=False)
+        self._device.bind(binding, NEXT_TABLE, self.sides[1], output=True)
+
+    def advance(self, rows: Array) -> None:
         """Accepts the step that these rows have just made."""
         self.fresh[rows] = False
-        if self.sides:
-            self.side ^= 1
+        self.sides.reverse()
 
     def read(self, rows: Array | slice) -> list[Array]:
-        return list(io_graph.views_of(self._on_host()[rows], self._types).values())
+        matrix = self._on_host()[rows]
+        return [
+            matrix[:, span].reshape(-1, *entry.shape) for entry, span in zip(self._entries, self._columns, strict=True)
+        ]
 
     def write(self, rows: Array | slice, values: Sequence[Array]) -> None:
-        if not any(each.any() for each in values):
-            self.fresh[rows] = True
-            return
-        matrix = self._on_host()
-        for view, each in zip(io_graph.views_of(matrix, self._types).values(), values, strict=True):
-            view[rows] = each
-        self.gpu.upload(self.sides[self.side], matrix)
-        self.fresh[rows] = False
+        is_blank = not any(each.any() for each in values)
+        if not is_blank:
+            matrix = self._on_host()
+            matrix[rows] = np.hstack([each.reshape(len(each), -1) for each in values])
+            self._device.upload(self.sides[0], matrix)
+        self.fresh[rows] = is_blank
 
-    def take_rows(self, source: "Table", rows: Array, mover: Held) -> None:
+    def take_rows(self, source: "StateTable", rows: Array, mover: DeviceHandle) -> None:
         """Makes its first rows those `rows` of `source`, which may be this table, within the device."""
-        fresh = np.ones(self.capacity, np.bool_)
+        fresh = np.ones_like(self.fresh)
         fresh[: len(rows)] = source.fresh[rows]
         if self.sides and not fresh.all():
-            sources, binding = self.gpu.allocate((self.capacity,), "int32"), mover.value.io_binding()
-            self.gpu.upload(sources, np.pad(rows.astype(np.int32), (0, self.capacity - len(rows))))
-            self.gpu.bind(binding, io_graph.SOURCES, sources, output=False)
-            self.gpu.bind(binding, io_graph.TABLE, source.sides[source.side], output=False)
-            self.gpu.bind(binding, io_graph.NEXT_TABLE, self.sides[self.side ^ 1], output=True)
-            self.gpu.run(mover.value, binding, run_options())
-            self.side ^= 1
+            binding = DeviceHandle(mover.value.io_binding())
+            self.bind(binding.value, np.pad(rows, (0, len(fresh) - len(rows))), source)
+            mover.value.run_with_iobinding(binding.value)
+            self.sides.reverse()
         self.fresh = fresh
 
     def _on_host(self) -> Array:
-        matrix = np.zeros(self._shape, np.float32)
-        if self.sides and not self.fresh.all():
-            self.gpu.download(self.sides[self.side], matrix)
-            matrix[self.fresh] = 0
+        if not self.sides or self.fresh.all():
+            return np.zeros(self._shape, np.float32)
+        matrix = self._device.download(self.sides[0])
+        matrix[self.fresh] = 0
         return matrix

@@ -3,21 +3,29 @@
 import contextlib
 import os
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from rlserve_runtime.engines.gpu.providers import vulkan
-from rlserve_runtime.engines.gpu.providers.device import Buffer
-from rlserve_runtime.engines.gpu.providers.device_lock import Held
+from rlserve_runtime.engines.gpu.providers.device import Device
+from rlserve_runtime.engines.gpu.providers.device_lock import DeviceHandle
 from rlserve_runtime.errors import DeviceError
 from rlserve_runtime.support.arrays import Array
 
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 
 
-class WebGpu:
+@dataclass
+class _Buffer:
+    shape: tuple[int, ...]
+    dtype: str
+    handle: DeviceHandle
+
+
+class WebGpu(Device):
     name = "webgpu"
     provider = "WebGpuExecutionProvider"
     advice = "Update the GPU's driver (on Linux, its Vulkan driver), or use a smaller group."
@@ -40,29 +48,25 @@ class WebGpu:
         adapter = adapter or vulkan.Adapter(hardware.vendor, hardware.type == ort.OrtHardwareDeviceType.CPU)
         self.adapter, self.software = adapter.name, adapter.software
 
-    def session(self, model: bytes, options: Any, *, capture: bool, tf32: bool) -> Any:
-        options.add_provider_for_devices(self._listed, {"enableInt64": "1", "enableGraphCapture": str(int(capture))})
+    def session(self, model: bytes, options: Any, tf32: bool) -> Any:
+        options.add_provider_for_devices(self._listed, {"enableInt64": "1"})
         return ort.InferenceSession(model, options, enable_fallback=False)
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> _Buffer:
         shared = self._listed[0].memory_info(ort.OrtDeviceMemoryType.DEFAULT)
         value = ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype).type, memory_info=shared)
-        return Buffer(shape, dtype, Held(value))
+        return _Buffer(shape, dtype, DeviceHandle(value))
 
-    def staging(self, shape: tuple[int, ...], dtype: str) -> Array:
-        return np.empty(shape, dtype)
+    def bind(self, binding: Any, name: str, buffer: _Buffer, *, output: bool) -> None:
+        (binding.bind_ortvalue_output if output else binding.bind_ortvalue_input)(name, buffer.handle.value)
 
-    def bind(self, binding: Any, name: str, buffer: Buffer, *, output: bool) -> None:
-        (binding.bind_ortvalue_output if output else binding.bind_ortvalue_input)(name, buffer.memory.value)
+    def upload(self, buffer: _Buffer, values: Array) -> None:
+        ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(values)], [buffer.handle.value])
 
-    def upload(self, buffer: Buffer, values: Array) -> None:
-        ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(values)], [buffer.memory.value])
-
-    def run(self, session: Any, binding: Any, options: Any) -> None:
-        session.run_with_iobinding(binding, options)
-
-    def download(self, buffer: Buffer, values: Array) -> None:
-        ort.copy_tensors([buffer.memory.value], [ort.OrtValue.ortvalue_from_numpy(values)])
+    def download(self, buffer: _Buffer) -> Array:
+        values = np.empty(buffer.shape, buffer.dtype)
+        ort.copy_tensors([buffer.handle.value], [ort.OrtValue.ortvalue_from_numpy(values)])
+        return values
 
 
 def _vulkan_adapter() -> vulkan.Adapter:

@@ -1,0 +1,108 @@
+"""Fuses a graph's nodes into loops, and orders the loops in phases, for a target that renders source.
+
+Within a phase nothing depends on another element, so many threads can share it, with one barrier at its end. A value
+that only its own loop reads stays in a variable. The others get slots, which are used again once they are dead.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from rlserve_runtime.compiler.graph import Graph, Node, Tensor
+from rlserve_runtime.compiler.ops import OPS, Kind
+from rlserve_runtime.compiler.passes.memory import Block, place_by_size
+
+_SMALL_INPUT = 64  # Up to this size, an input is loaded as early as can be. A larger one waits for its use.
+
+
+@dataclass
+class Phase:
+    """Either one dense layer, or inputs to load and loops by their length."""
+
+    layer: Node | None = None
+    inputs: list[Node] = field(default_factory=list)
+    loops: dict[int, list[Node]] = field(default_factory=dict)
+
+
+class Schedule:
+    """The first phase has no noise or state, so that a target can look up the acting agents in it.
+
+    Attributes:
+        slots: The first of each node's, for those that have any.
+        size: How many there are.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        nodes = [node for node in _with_contiguous_layer_inputs(graph) if node.op != "constant"]
+        readers: dict[Node, list[tuple[Node, bool]]] = {node: [] for node in nodes}
+        self.phases, times = [Phase()], dict[Node, int]()
+        for node in nodes:
+            times[node] = self._earliest(node, times)
+            for source, fuses in _sources(node):
+                readers[source].append((node, fuses))
+        for node in reversed(nodes):
+            times[node] = self._beside_its_readers(node, readers[node], times)
+
+        blocks = {}
+        for node, time in times.items():
+            if node.op == "input":
+                self.phases[time].inputs.append(node)
+            elif node.op != "dense":
+                length = node.size // node.shape[0] if node.op == "cumsum" else node.size
+                self.phases[time].loops.setdefault(length, []).append(node)
+            if (last := max((times[reader] for reader, _ in readers[node]), default=time)) > time:
+                blocks[node] = Block(time, last, node.size)
+        self.slots, self.size = place_by_size(blocks)
+        self.phases[1:] = [phase for phase in self.phases[1:] if phase != Phase()]
+
+    def _earliest(self, node: Node, times: Mapping[Node, int]) -> int:
+        if node.op == "dense":
+            self.phases.append(Phase(layer=node))
+            return len(self.phases) - 1
+        time = max((times[source] + (not fuses) for source, fuses in _sources(node)), default=0)
+        if node.port and node.port.role in ("noise", "state", "next_state"):
+            time = max(time, 1)
+        if node.op == "input" and node.size > _SMALL_INPUT:
+            time = max(time, len(self.phases) - 1)
+        while time < len(self.phases) and self.phases[time].layer:
+            time += 1
+        if time == len(self.phases):
+            self.phases.append(Phase())
+        return time
+
+    def _beside_its_readers(self, node: Node, readers: list[tuple[Node, bool]], times: Mapping[Node, int]) -> int:
+        """Later, if it then needs no slots. Its inputs must not wait across a layer, where slots are scarcest."""
+        wanted = {times[reader] for reader, _ in readers}
+        if len(wanted) != 1 or not all(fuses for _, fuses in readers):
+            return times[node]
+        (time,) = wanted
+        return times[node] if any(phase.layer for phase in self.phases[times[node] : time]) else time
+
+
+def _sources(node: Node) -> Iterator[tuple[Node, bool]]:
+    """The nodes that it reads, and whether it can share each one's loop."""
+    for position, each in enumerate(node.inputs):
+        if each.node.op != "constant":
+            yield each.node, _is_variable(each.node) and each.is_whole and _reads_own_element(node, position)
+
+
+def _is_variable(node: Node) -> bool:
+    """Whether each turn of its loop computes one element."""
+    return node.op not in ("input", "dense", "cumsum")
+
+
+def _reads_own_element(node: Node, position: int) -> bool:
+    elementwise = OPS[node.op].kind in (Kind.UNARY, Kind.BINARY, Kind.EFFECT) or node.op == "where"
+    return elementwise or (node.op == "gather" and position == 1)
+
+
+def _with_contiguous_layer_inputs(graph: Graph) -> Iterator[Node]:
+    """A layer reads a run of slots. Any other input is first copied, as a concat of one part."""
+    for node in graph.nodes:
+        if node.op == "dense" and not _ends_in_a_run(x := node.inputs[0]):
+            yield (copy := Node("concat", (x,), x.shape))
+            node.inputs = (copy.result(),)
+        yield node
+
+
+def _ends_in_a_run(x: Tensor) -> bool:
+    return x.node.op != "constant" and x.axes(x.ndim - 1) in ((), ((x.shape[-1], 1),))

@@ -1,0 +1,188 @@
+"""The CUDA target: one kernel that takes a tile of rows through a whole step. Start with kernels/tile.cuh."""
+
+import functools
+import importlib.resources
+import itertools
+import math
+import re
+import textwrap
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.compiler.graph import Graph, Node, Port
+from rlserve_runtime.compiler.ops import BAD_INDEX, BAD_VALUE
+from rlserve_runtime.compiler.passes.schedule import Phase, Schedule
+from rlserve_runtime.compiler.targets.c_source import index_of, loop_body, sum_of
+from rlserve_runtime.compiler.targets.cuda_tiles import THREADS, Card, Tile, choose_cut, choose_tile
+from rlserve_runtime.support.arrays import Array
+
+KINDS = {"float32": 0, "float64": 1, "float16": 2, "bool": 3, "uint8": 4, "int8": 5, "int16": 6, "int32": 7, "int64": 8}
+KINDS |= {f"u{name}": KINDS[name] for name in ("int16", "int32", "int64")}  # Only results have these.
+NUMBER, DRAWN, ABSENT = 9, 10, 11
+AGENT = np.dtype([("key", "i8"), ("t", "i8"), ("place", "u4"), ("is_fresh", "u4")])
+PARAMETER_BYTES = 4096
+
+_HEADERS = ("scalar.cuh", "noise.h", "maths.h", "tile.cuh", "dense.cuh")
+_MOST_NODES, _MOST_LAYERS = 4000, 128  # NVRTC would take minutes over more.
+_SMALL_CONSTANT = 1024
+_SHORT_LOOP = 20  # In nodes.
+_FLAGS = {BAD_VALUE: "BAD_VALUE", BAD_INDEX: "BAD_INDEX"}
+
+
+@dataclass(frozen=True)
+class CudaSource:
+    """A variant of a policy, for one card and size of tile.
+
+    Attributes:
+        launches: Each kernel's name, and how many blocks it takes for each tile.
+        inputs, outputs: `Call.ports`, in this order.
+        weights: `Call.weights`, as flat float32 arrays. The source holds none but single numbers.
+    """
+
+    text: str
+    tile: Tile
+    launches: Sequence[tuple[str, int]]
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    weights: Sequence[Array]
+
+
+def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
+    if len(graph.nodes) > _MOST_NODES or len(graph.layers) > _MOST_LAYERS:
+        raise UnsupportedError("it has too many ops for one kernel, once its loops are unrolled")
+    schedule = Schedule(graph)
+    tile = choose_tile(schedule, card, most_rows)
+    renderer = _Renderer(graph, schedule, tile)
+    parts = [list(run) for _, run in itertools.groupby(schedule.phases, lambda phase: tile.is_split and phase.layer)]
+    names = [f"step_{number}" for number in range(len(parts))] if tile.is_split else ["step"]
+    bounds = "__launch_bounds__(THREADS)"
+    kernels = [
+        f'extern "C" __global__ void {bounds} {name}(const Call call) {{\n{_indented(renderer.kernel(phases))}\n}}\n'
+        for name, phases in zip(names, parts, strict=True)
+    ]
+    weights, ports = renderer.weights(), len(graph.inputs) + len(graph.outputs)
+    if 64 + 16 * ports + 8 * len(weights) > PARAMETER_BYTES:
+        raise UnsupportedError("it has too many tensors for one kernel")
+    sizes = {"THREADS": THREADS, "ROWS": tile.rows, "STRIDE": tile.stride, "SLOTS": tile.slots, "SLAB": tile.slab}
+    sizes |= {"IS_SPLIT": int(tile.is_split), "PORTS": ports, "WEIGHTS": len(weights)}
+    text = [
+        f"/* Written by rlserve. Launch {THREADS} threads for each {tile.rows} rows, "
+        f"with {tile.shared_bytes} bytes of dynamic shared memory. */\nnamespace rlserve {{\n",
+        "".join(f"constexpr int {name} = {value};\n" for name, value in sizes.items()),
+        f"enum {{ {', '.join(f'{name} = {flag}' for flag, name in _FLAGS.items())} }};\n",
+        *map(_header, _HEADERS),
+        *kernels,
+        "}\n",
+    ]
+    blocks = [renderer.panels(phases[0].layer) if tile.is_split and phases[0].layer else 1 for phases in parts]
+    return CudaSource(
+        "\n".join(text), tile, list(zip(names, blocks, strict=True)), graph.inputs, graph.outputs, weights
+    )
+
+
+@functools.cache
+def _header(name: str) -> str:
+    return importlib.resources.files("rlserve_runtime.compiler").joinpath("kernels", name).read_text(encoding="utf-8")
+
+
+class _Renderer:
+    """The CUDA dialect, and what goes around the loops."""
+
+    def __init__(self, graph: Graph, schedule: Schedule, tile: Tile) -> None:
+        self._schedule, self._tile = schedule, tile
+        self._ports = {port: index for index, port in enumerate([*graph.inputs, *graph.outputs])}
+        self._small: list[Array] = []  # The small constants share the first array.
+        self._large: list[Array] = []
+        self._names: dict[Hashable, str] = {}
+
+    def weights(self) -> list[Array]:
+        return [np.concatenate([*self._small, np.zeros(1, np.float32)]), *self._large]
+
+    def kernel(self, phases: Sequence[Phase]) -> Iterator[str]:
+        yield "Tile tile = begin(call);"
+        if not phases[0].layer:
+            yield "load_agents(tile, call);"
+        for phase in phases:
+            yield ""
+            if phase.layer:
+                yield from self._layer(phase.layer)
+                continue
+            if phase is not self._schedule.phases[0]:
+                yield "__syncthreads();"
+            yield from map(self._input, phase.inputs)
+            for length, nodes in phase.loops.items():
+                is_long = length * self._tile.rows >= 8 * THREADS and len(nodes) <= _SHORT_LOOP
+                yield f"#pragma unroll {1 + is_long}"
+                yield f"FOR_EACH({length}, {_together(length) if any(node.port for node in nodes) else 1}) {{"
+                yield _indented(loop_body(nodes, self._schedule, self))
+                yield "}"
+        yield "finish(tile, call);"
+
+    def panels(self, layer: Node) -> int:
+        return math.ceil(len(layer.bias) / choose_cut(self._tile, *layer.data.shape).panel)
+
+    def slot(self, index: str) -> str:
+        return f"tile.at({index}, r)"
+
+    def constant(self, data: Array, index: str) -> str:
+        if id(data) not in self._names:
+            flat = data.astype(np.float32).ravel()
+            if len(flat) > _SMALL_CONSTANT:
+                self._names[id(data)] = self._own_array(flat)
+            else:
+                self._names[id(data)] = f"call.weights[0] + {sum(map(len, self._small))}"
+                self._small.append(flat)
+        return f"__ldg({self._names[id(data)]} + ({index}))"
+
+    def output(self, node: Node, value: str) -> str:
+        assert node.port
+        is_float = node.port.dtype == "float32" and node.port.role != "action"
+        function = "store_state" if node.port.role == "next_state" else "store_float" if is_float else "store"
+        return f"{function}<{node.size}>(tile, {self._port(node.port)}, r, i, {value})"
+
+    def raise_flag(self, flag: int) -> str:
+        return f"tile.flags |= {_FLAGS[flag]}"
+
+    def _input(self, node: Node) -> str:
+        assert node.port
+        sizes = f"<{node.size}, {_together(node.size)}>"
+        function = {"noise": f"load_noise<{node.size}>", "state": f"load_state{sizes}"}.get(
+            node.port.role, f"load{sizes}"
+        )
+        return f"{function}(tile, {self._schedule.slots[node]}, {self._port(node.port)});"
+
+    def _layer(self, node: Node) -> Iterator[str]:
+        (n, width), x, slots = node.data.shape, node.inputs[0], self._schedule.slots
+        key, cut = (id(node.data), node.bias.tobytes()), choose_cut(self._tile, n, width)
+        if key not in self._names:
+            self._names[key] = self._own_array(
+                np.pad(np.vstack([node.bias, node.data]), [(0, 0), (0, -width % 4)]).ravel()
+            )
+        parts = node.size // width
+        out = sum_of(slots[node], [f"part * {width}"] * (parts > 1))
+        source = sum_of(slots[x.node] + x.offset, index_of(x.axes(0, x.ndim - 1), "part"))
+        function = (
+            f"dense<{n}, {width}, {cut.rows}, {cut.columns}, {cut.panel}, {cut.depth}, v_{node.activation or 'none'}>"
+        )
+        call = f"{function}(tile, {out}, {source}, {self._names[key]});"
+        yield from [call] if parts == 1 else ["#pragma unroll 1", f"for (int part = 0; part < {parts}; part++) {call}"]
+
+    def _own_array(self, flat: Array) -> str:
+        self._large.append(flat)
+        return f"call.weights[{len(self._large)}]"
+
+    def _port(self, port: Port) -> str:
+        """The name comes from the file, so nothing but plain letters of it may reach the source."""
+        return f"call.ports[{self._ports[port]}] /* {re.sub(r'[^A-Za-z0-9_]', '_', port.name)} */"
+
+
+def _together(size: int) -> int:
+    """Eight floats of a row fill a sector of global memory. A short row takes what leaves no thread idle."""
+    return 8 if size > 32 else math.gcd(size, 8)
+
+
+def _indented(lines: Iterable[str]) -> str:
+    return textwrap.indent("\n".join(lines), "    ")

@@ -1,0 +1,136 @@
+"""Sizes the work of a CUDA block from the card's limits: how many rows it takes, and how it cuts each layer."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rlserve_runtime.compiler.passes.schedule import Schedule
+
+THREADS = 256
+
+_ROWS = (128, 64, 32, 16, 8, 4)
+_MOST_SPLIT_ROWS = 32
+_SLABS = (4096, 2048, 1024)  # In floats. A larger one needs fewer barriers, and more registers to fetch it.
+_ALONE = 1.5  # A warp that has no other to take turns with waits for its reads, and takes this much longer.
+_ROW_BYTES = 16  # A Row, in kernels/tile.cuh.
+_RESERVED_BYTES = 1024  # Of shared memory, which the driver takes for each block.
+
+
+@dataclass(frozen=True)
+class Card:
+    """What matters of a GPU.
+
+    Attributes:
+        arch: As NVRTC names it, such as "sm_90".
+        shared_bytes: The most that a block may ask for.
+    """
+
+    arch: str
+    shared_bytes: int
+    processors: int
+
+
+CARDS = {
+    arch: Card(arch, kilobytes * 1024, processors)
+    for arch, kilobytes, processors in [
+        ("sm_75", 64, 40),  # T4
+        ("sm_80", 163, 108),  # A100
+        ("sm_86", 99, 82),  # RTX 3090
+        ("sm_87", 163, 16),  # Jetson AGX Orin
+        ("sm_89", 99, 128),  # RTX 4090
+        ("sm_90", 227, 132),  # H100
+        ("sm_100", 227, 148),  # B200
+        ("sm_120", 99, 170),  # RTX 5090
+    ]
+}
+"""A well-known card of each architecture, for compiling without one. `load` asks the driver instead."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One block's share of a batch.
+
+    Attributes:
+        slots: For each row.
+        slab: The floats in each of the two buffers through which weights stream.
+        is_split: The slots do not fit in shared memory. They lie in a workspace, and each layer has its own launch.
+    """
+
+    rows: int
+    slots: int
+    slab: int
+    is_split: bool = False
+
+    @property
+    def stride(self) -> int:
+        """From a slot to the next. The padding spreads one row's slots over the banks."""
+        return self.rows + 4 * (self.rows >= 16)
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.slots * self.stride
+
+    @property
+    def shared_bytes(self) -> int:
+        return _ROW_BYTES * self.rows + 8 * self.slab + (0 if self.is_split else self.slot_bytes)
+
+    def fits_twice(self, card: Card) -> bool:
+        """Whether a processor has the shared memory to run two blocks at once."""
+        return 2 * self.shared_bytes + _RESERVED_BYTES <= card.shared_bytes
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a block computes a layer: the TM, TN, PANEL and DEPTH of kernels/dense.cuh."""
+
+    rows: int
+    columns: int
+    panel: int
+    depth: int
+
+
+def wanted_rows(card: Card, batch: int) -> int:
+    """More rows use each weight more often, but every processor should have a block."""
+    return next((rows for rows in _ROWS if batch / rows >= 0.9 * card.processors), _ROWS[-1])
+
+
+def choose_tile(schedule: Schedule, card: Card, most_rows: int) -> Tile:
+    layers = [phase.layer.data.shape for phase in schedule.phases if phase.layer]
+    largest = max((n * _rounded(width, 8) for n, width in layers), default=0)
+    for rows in (each for each in _ROWS if each <= most_rows):
+        for slab in _SLABS:
+            if (tile := Tile(rows, schedule.size, min(slab, largest))).shared_bytes <= card.shared_bytes:
+                return tile
+    return Tile(min(most_rows, _MOST_SPLIT_ROWS), schedule.size, min(_SLABS[0], largest), is_split=True)
+
+
+def choose_cut(tile: Tile, n: int, width: int) -> Cut:
+    return min(_cuts(tile, n, width), key=lambda cut: _cycles(tile, cut, n, width))
+
+
+def _cuts(tile: Tile, n: int, width: int) -> Iterator[Cut]:
+    for rows, columns in [(8, 8), (8, 4), (4, 4), (4, 1), (1, 4), (1, 1)]:
+        widest = min(THREADS * rows // tile.rows * columns, tile.slab)
+        if rows > tile.rows or widest < 4:
+            continue
+        even = math.ceil(width / math.ceil(width / widest))
+        for panel in sorted({_rounded(even, max(4, columns)), _rounded(even, 8 * columns)}):
+            if panel <= widest:
+                most = min(n, tile.slab // panel)
+                depth = next((each for each in range(most, most // 2, -1) if n % each == 0), most)
+                yield Cut(rows, columns, panel, depth)
+
+
+def _cycles(tile: Tile, cut: Cut, n: int, width: int) -> float:
+    """An estimate. A processor issues an instruction a cycle for each of four warps, and has one shared memory."""
+    row_groups, column_groups = tile.rows // cut.rows, cut.panel // cut.columns
+    warps = math.ceil(row_groups * column_groups / 32)
+    turns, products = math.ceil(warps / 4), cut.rows * cut.columns
+    wide_read = 2 if row_groups % 4 == 0 and column_groups % 8 == 0 else 3
+    reads = [cost for count in (cut.rows, cut.columns) for cost in ([1] if count == 1 else [wide_read] * (count // 4))]
+    each_input = max(max(turns, _ALONE) * (products + len(reads)), warps * sum(reads), 6) + 60 / cut.depth
+    return math.ceil(width / cut.panel) * (400 + n * each_input + 12 * turns * products)
+
+
+def _rounded(size: int, unit: int) -> int:
+    return size + -size % unit

@@ -1,0 +1,216 @@
+"""The stepper of the fused engine. A step is at most one upload, one launch, one download and one wait."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rlserve_runtime.compiler.targets.cuda import AGENT, DRAWN, KINDS, NUMBER
+from rlserve_runtime.compiler.targets.cuda_tiles import wanted_rows
+from rlserve_runtime.engines import Programs
+from rlserve_runtime.engines.decision import Decision, DeferredDecision, Results
+from rlserve_runtime.engines.failures import explain
+from rlserve_runtime.engines.gpu.cuda import Resource
+from rlserve_runtime.engines.gpu.cuda_arrays import DeviceArrays
+from rlserve_runtime.engines.gpu.fused.kernel import NO_RESET, Kernel
+from rlserve_runtime.engines.gpu.fused.kernels import Kernels
+from rlserve_runtime.engines.gpu.fused.state_table import StateTable
+from rlserve_runtime.engines.gpu.fused.transfers import Transfers
+from rlserve_runtime.engines.gpu.stepper import RESET, GpuStepper
+from rlserve_runtime.engines.inputs import Ids, checked_resets
+from rlserve_runtime.engines.members import Members
+from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.format.manifest import TensorType
+from rlserve_runtime.format.noise import AgentId, draw
+from rlserve_runtime.support.arrays import Array
+
+_AGENTS = ""  # Among the arrays that are sent.
+_FLOAT = struct.Struct("<f")
+
+_Ports = dict[str, tuple[int, int]]
+
+
+class FusedStepper(GpuStepper):
+    """The kernel reads a record for each acting agent: its noise key, its `t`, and where its state is.
+
+    A subset's records are sent with its inputs. Those of the whole group stay on the device while it steps together,
+    so with arrays on the device the host does nothing for each agent.
+    """
+
+    def __init__(self, kernels: Kernels, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
+        super().__init__(programs, options, capacity)
+        self._kernels, self._cuda = kernels, kernels.cuda
+        self._arrays = DeviceArrays(self._cuda, kernels.results, self._signature, self._unbatched)
+        self._most_rows = wanted_rows(self._cuda.card, self.capacity)
+        with self._cuda:
+            self._table = StateTable(self._cuda, self._manifest.state, self.capacity)
+        self._ports: _Ports = {**NO_RESET, "noise": (0, DRAWN), **self._table.ports}
+        self._usual_ports = self._ports | _numbers(options.knobs)
+        self._host_types = {name: programs.types[name] for name in (*self._actions, "log_prob", *options.extras)}
+        # No host will convert actions that stay on the device, so the kernel writes the environment's dtypes.
+        self._device_types = self._host_types | {
+            name: TensorType(a.dtype, a.shape) for name, a in self._actions.items()
+        }
+        self._records: Resource | None = None
+        self._records_address = 0
+        self._records_epoch: object = None  # That of the members whom `_records` describes, if it still does.
+        if self.capacity:  # Built now, so that the first decision is as quick as the rest.
+            self._kernel(self._signature.usual(options))
+
+    def act_one(self, obs: Any, mask: Any, knobs: Knobs, seed: int, id: AgentId, number: int, t: int) -> Decision:
+        keys = draw(np.array([seed], np.uint64), np.array([number], np.uint64)).view(np.int64)
+        members, row = Members(np.array([seed]), keys, np.array([t], np.int64)), np.zeros(1, np.intp)
+        results = self._step(obs, mask, None, knobs, members, (id,), row, False)
+        self._table.advance(row)
+        return Decision(*results, self._manifest.id, seed, id, t)
+
+    def act_many(
+        self,
+        obs: Any,
+        mask: Any,
+        knobs: Knobs,
+        members: Members,
+        ids: Ids,
+        rows: Array | None,
+        reset: Any,
+        on_device: bool,
+    ) -> Decision:
+        results = self._step(obs, mask, reset, knobs, members, ids, rows, on_device)
+        if rows is None:
+            decision = DeferredDecision(results, self._manifest.id, ids, members.seeds, members.t, members.steps)
+            self._table.advance_all(len(ids))
+            members.steps, self._records_epoch = members.steps + 1, members.epoch
+            return decision
+        self._table.advance(rows)
+        seeds, t = members.advance(rows)
+        return Decision(*results, self._manifest.id, seeds, ids, t)
+
+    def read_state(self, rows: Array | slice) -> list[Array]:
+        with self._cuda:
+            return self._changing().read(rows)
+
+    def write_state(self, rows: Array | slice, values: Sequence[Array]) -> None:
+        with self._cuda:
+            self._changing().write(rows, values)
+
+    def clear_state(self, rows: Array | slice) -> None:
+        if self._manifest.state:
+            self._changing().clear(rows)
+
+    def holding(self, rows: Array, capacity: int) -> Self:
+        result = self
+        if capacity > self.capacity:
+            result = type(self)(self._kernels, self._programs, self._options, capacity)
+            with self._cuda:
+                self._changing().copy_to(result._table)
+        result._changing().keep(rows)
+        return result
+
+    def _changing(self) -> StateTable:
+        """The table, for anything but a step of the whole group. The records on the device are then out of date."""
+        self._records_epoch = None
+        return self._table
+
+    def _kernel(self, fixed: Specialization) -> Kernel:
+        return self._kernels.verified(self._programs, fixed, self._options.extras, self._most_rows)
+
+    def _step(
+        self,
+        obs: Any,
+        mask: Any,
+        reset: Any,
+        knobs: Knobs,
+        members: Members,
+        ids: Ids,
+        rows: Array | None,
+        on_device: bool,
+    ) -> Results:
+        given, fixed = self._by_tensor(obs, mask, reset, knobs)
+        cuda, kernel, count = self._cuda, self._kernel(fixed), len(ids)
+        ports = self._usual_ports.copy() if knobs is self._options.knobs else self._ports | _numbers(knobs)
+        with cuda, self._kernels.transfers() as transfers:
+            borrowed, stream = self._arrays.borrow(given, ids)
+            for name, array in borrowed.items():
+                ports[name] = array.address, KINDS[array.dtype]
+            has_records = rows is None and self._records_epoch is members.epoch
+            try:
+                agents = self._records_address
+                if not (has_records and len(borrowed) == len(given) and knobs.keys() <= ports.keys()):
+                    on_host = {name: value for name, value in given.items() if name not in borrowed}
+                    agents = self._send(
+                        transfers, ports, on_host, knobs, None if has_records else members, ids, rows, stream
+                    )
+                results = self._on_device(ports, count) if on_device else self._on_host(transfers, ports, count)
+                kernel.queue(transfers, ports, agents, self._table.steps, count, stream)
+                if not on_device:
+                    transfers.fetched.queue_download(stream)
+            finally:  # Whatever was queued must not outlive the arrays that it uses.
+                self._arrays.wait(stream)
+            if not transfers.flags.value:
+                return self._arranged(results) if on_device else self._copied_out(results)
+        raise self._failure(kernel, {**given, **self._arrays.on_host(borrowed)}, knobs, members, ids, rows)
+
+    def _send(
+        self,
+        transfers: Transfers,
+        ports: _Ports,
+        given: Mapping[str, Any],
+        knobs: Knobs,
+        members: Members | None,
+        ids: Ids,
+        rows: Array | None,
+        stream: int,
+    ) -> int:
+        """Checks the host's arrays and queues them, with the records of any `members`. Returns the records' address."""
+        count, types = len(ids), self._programs.types
+        names = [*given, *(name for name in knobs if name not in ports)]
+        layout = {name: ((count, *types[name].shape), types[name].dtype) for name in names if name != RESET}
+        layout |= {RESET: ((count,), "bool")} if RESET in given else {}
+        staged = transfers.sent.lay_out({**layout, _AGENTS: ((count if members else 0,), AGENT)})
+        for name, (_, dtype) in layout.items():
+            ports[name] = transfers.sent.addresses[name], KINDS[dtype]
+            if name in knobs:
+                staged[name][...] = knobs[name]
+            elif name == RESET:
+                staged[name][...] = False
+                staged[name][checked_resets(given[name], ids)] = True
+            else:
+                self._signature.write(name, given[name], staged[name][0, ...] if self._unbatched else staged[name], ids)
+        if members:
+            records, acting = staged[_AGENTS], slice(count) if rows is None else rows
+            records["key"], records["t"] = members.keys[acting], members.next_t(acting)
+            self._changing().describe(records, acting)
+        transfers.sent.queue_upload(stream)
+        if rows is not None:
+            return transfers.sent.addresses[_AGENTS]
+        if members and count:
+            self._records = self._records or self._cuda.allocate(self.capacity * AGENT.itemsize)
+            self._records_address = self._records.address
+            self._cuda.queue_copy(
+                self._records_address, transfers.sent.addresses[_AGENTS], count * AGENT.itemsize, stream
+            )
+        return self._records_address
+
+    def _on_host(self, transfers: Transfers, ports: _Ports, count: int) -> dict[str, Any]:
+        staged = transfers.fetched.lay_out({name: ((count, *x.shape), x.dtype) for name, x in self._host_types.items()})
+        ports |= {name: (transfers.fetched.addresses[name], KINDS[x.dtype]) for name, x in self._host_types.items()}
+        return staged
+
+    def _on_device(self, ports: _Ports, count: int) -> dict[str, Any]:
+        results = self._arrays.results(self._device_types, count)
+        for name, array in results.items():
+            ports[name] = array.address, KINDS[array.dtype]
+        return self._arrays.handed_out(results)
+
+    def _failure(
+        self, kernel: Kernel, given: Mapping[str, Any], knobs: Knobs, members: Members, ids: Ids, rows: Array | None
+    ) -> Exception:
+        (arrays, resets), acting = self._checked(given, ids), slice(len(ids)) if rows is None else rows
+        states, keys, t = self.read_state(acting), members.keys[acting], members.next_t(acting)
+        return explain(self._programs, kernel, {**arrays, **knobs}, states, resets, keys, t, ids)
+
+
+def _numbers(knobs: Knobs) -> _Ports:
+    """The knobs that are the same for every row."""
+    return {name: (int.from_bytes(_FLOAT.pack(x), "little"), NUMBER) for name, x in knobs.items() if type(x) is float}

@@ -1,0 +1,48 @@
+"""What the steppers of both routes share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rlserve_runtime.engines import Programs, Stepper
+from rlserve_runtime.engines.decision import Results, action_reader
+from rlserve_runtime.engines.inputs import Ids, checked_resets
+from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.format.manifest import ACTION
+from rlserve_runtime.format.nesting import pack
+from rlserve_runtime.support.arrays import Array
+
+RESET = "reset"
+"""Among a call's arrays by tensor name, its `reset`."""
+
+
+class GpuStepper(Stepper):
+    """Its state stays on the device."""
+
+    def __init__(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
+        self._programs, self._options = programs, options
+        self._manifest, self._signature = programs.manifest, programs.signature
+        self._unbatched, self.capacity = capacity is None, 1 if capacity is None else capacity
+        self._actions = {ACTION + action.tensor: action for action in self._manifest.actions}
+
+    def _by_tensor(self, obs: Any, mask: Any, reset: Any, knobs: Knobs) -> tuple[dict[str, Any], Specialization]:
+        given = self._signature.by_tensor(obs, mask)
+        if reset is not None:
+            given[RESET] = reset
+        return given, self._signature.specialization(map(given.get, self._signature.masks), knobs)
+
+    def _checked(self, given: Mapping[str, Any], ids: Ids) -> tuple[dict[str, Array], Array | None]:
+        """Copies of the observations and masks, and the rows to reset."""
+        arrays = self._signature.converted({k: x for k, x in given.items() if k != RESET}, ids, self._unbatched)
+        return arrays, checked_resets(given[RESET], ids) if RESET in given else None
+
+    def _arranged(self, arrays: Mapping[str, Any]) -> Results:
+        """A group's results, as they are."""
+        action = pack(self._signature.action_layout, [arrays[name] for name in self._actions])
+        return action, arrays["log_prob"], {name: arrays[name] for name in self._options.extras}
+
+    def _copied_out(self, arrays: Mapping[str, Array]) -> Results:
+        """Results on the host, as the caller's own and in the environment's dtypes."""
+        views = {name: array[0, ...] for name, array in arrays.items()} if self._unbatched else arrays
+        own = {name: action_reader(action, views[name])() for name, action in self._actions.items()}
+        own["log_prob"] = views["log_prob"].item() if self._unbatched else views["log_prob"].copy()
+        return self._arranged(own | {name: views[name].copy() for name in self._options.extras})
