@@ -8,7 +8,7 @@ C_SOURCES := $(wildcard runtime/rlserve_runtime/engines/native/c/* runtime/rlser
 JS := runtime/js
 PORT ?= 8000
 
-.PHONY: install demo page test test-slow test-hosts lint
+.PHONY: install demo page test test-slow test-cuda test-hosts lint
 
 install: $(READY)
 
@@ -41,6 +41,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m slow
+
+test-cuda: $(READY)
+	$(BIN)/python -m pytest -n 2 tests/cuda
 
 lint: $(READY)
 	$(BIN)/ruff check .

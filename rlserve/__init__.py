@@ -28,6 +28,7 @@ from rlserve_runtime.support.extras import prepare_tensorflow as _prepare_tensor
 if TYPE_CHECKING:
     from rlserve.adopting import Adoption, adopt
     from rlserve.checking import check
+    from rlserve.compiling import compile
     from rlserve.exporting import export
     from rlserve.stable_baselines.predictor import Predictor
     from rlserve.training.checkpoint import Checkpoint
@@ -54,6 +55,7 @@ __all__ = [
     "VersionWarning",
     "adopt",
     "check",
+    "compile",
     "export",
     "load",
     "train",
@@ -65,6 +67,7 @@ _ON_DEMAND = {
     "Adoption": "rlserve.adopting",
     "Predictor": "rlserve.stable_baselines.predictor",
     "check": "rlserve.checking",
+    "compile": "rlserve.compiling",
     "Finding": "rlserve_runtime.compatibility.report",
     "Report": "rlserve_runtime.compatibility.report",
     "export": "rlserve.exporting",

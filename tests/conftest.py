@@ -11,6 +11,8 @@ from rlserve_runtime.support.extras import prepare_tensorflow
 from tests.support.cli import Result
 from tests.support.policies import POLICIES
 
+pytest.register_assert_rewrite("tests.gpu.promises")
+
 
 def skip_for_tensorflow(*_, **__):
     pytest.skip("This needs TensorFlow.")

@@ -8,7 +8,7 @@ import warnings
 
 import click
 
-from rlserve.cli import adopt, bench, check, devices, eval, export, inspect, replay, serve, train, vectors
+from rlserve.cli import adopt, bench, check, compile, devices, eval, export, inspect, replay, serve, train, vectors
 from rlserve.cli.output import COULD_NOT_RUN, print_error, printable
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format.versions import READABLE_FORMATS, RELEASE
@@ -19,7 +19,7 @@ _VERSION = f"%(prog)s %(version)s (reads model format {', '.join(map(str, READAB
 @click.group(
     commands=[
         module.command
-        for module in (train, export, adopt, inspect, check, eval, bench, serve, replay, devices, vectors)
+        for module in (train, export, adopt, compile, inspect, check, eval, bench, serve, replay, devices, vectors)
     ]
 )
 @click.version_option(RELEASE, message=_VERSION)

@@ -56,6 +56,8 @@ def _summary(file: PolicyFile) -> Iterator[tuple[str, str]]:
     yield "  policy", manifest.id
     yield "  file", f"{kind}, {file_size(file.size)}, model format {manifest.model_format_version}"
     yield "  engine", _engine(file)
+    if isinstance(file.content, bytes):
+        yield "  on cuda", _cuda_engine(file.content, manifest)
     version = "" if manifest.trainer_version == UNKNOWN_TRAINER_VERSION else f" {manifest.trainer_version}"
     yield "  trainer", f"{manifest.source.get('trainer', 'unknown')}{version}"
     if source:
@@ -77,6 +79,21 @@ def _engine(file: PolicyFile) -> str:
     from rlserve_runtime.engines.native._core import instruction_sets
 
     return f"native ({instruction_sets()[0]}), which can run the whole graph"
+
+
+def _cuda_engine(data: bytes, manifest: Manifest) -> str:
+    """What `engine="auto"` would take on a CUDA device. It needs none to tell."""
+    from rlserve_runtime.compiler.pipeline import Compiler
+    from rlserve_runtime.compiler.targets.cuda import render
+    from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, wanted_rows
+
+    card = CARDS["sm_90"]
+    try:
+        graph = Compiler(data, manifest).graph({}, [*manifest.outputs, *manifest.extras])
+        count = len(render(graph, card, wanted_rows(card, 1)).launches)
+    except UnsupportedError as reason:
+        return f"onnxruntime, not fused, because {reason}"
+    return f"fused, in {'one launch' if count == 1 else f'{count} launches'} a step on an H100"
 
 
 def _inputs(manifest: Manifest) -> Iterator[Sequence[object]]:

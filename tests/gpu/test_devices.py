@@ -1,6 +1,8 @@
 """A device is used wholly or not at all, and what is in the way is named."""
 
 import contextlib
+import ctypes.util
+import importlib.util
 import json
 import os
 
@@ -15,20 +17,27 @@ from rlserve_runtime.engines.gpu.providers.sessions import strict_session
 from rlserve_runtime.engines.gpu.providers.webgpu import ALLOW_SOFTWARE, WebGpu
 from tests.support.cli import python
 from tests.support.graphs import with_op
+from tests.support.needs import need
 from tests.support.originals import graph
 from tests.support.policies import stored
 
-without_cuda = pytest.mark.skipif("CUDAExecutionProvider" in ort.get_available_providers(), reason="CUDA is installed.")
+without_cuda = pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="NVIDIA's driver is installed.")
 
 
 @without_cuda
-@pytest.mark.parametrize("verify", [True, False])
-def test_cuda_without_its_provider_fails_before_any_session_opens(monkeypatch, verify):
+@pytest.mark.parametrize("engine", ["auto", "fused", "onnxruntime"])
+def test_cuda_without_a_driver_fails_before_any_session_opens(monkeypatch, engine):
+    need(importlib.util.find_spec("cuda"), "Install the [cuda] extra.")
     monkeypatch.delattr(ort, "InferenceSession")
     with pytest.raises(
-        rlserve.DeviceError, match=r"'cuda:0' is not available.*onnxruntime-gpu\[cuda,cudnn\].*has: .*CPU"
+        rlserve.DeviceError, match=r"'cuda:0' is not available\. NVIDIA's driver \(libcuda\) is missing"
     ):
-        rlserve.load(stored("gaussian"), device="cuda", verify=verify)
+        rlserve.load(stored("gaussian"), device="cuda", engine=engine)
+
+
+def test_cuda_without_its_extra_names_it():
+    code = "import sys, rlserve.cli; sys.modules['cuda'] = None; rlserve.cli.main(['devices'])"
+    assert "pip install '.[cuda]'" in python(code).splitlines()[2]
 
 
 @pytest.mark.parametrize("device", ["gpu", "CUDA", "cuda:", "cuda:-1", "cuda:01", "webgpu:0", "", None, 0])
@@ -58,14 +67,14 @@ def test_the_forecast_is_what_the_provider_does(webgpu, node):
     data = graph(f"g (float[B,3,4,4] x) => (float[B,3,H,W] y) {{ y = {node} }}", 18, c=(3,)).SerializeToString()
     expected = gpu_ops.ops_off_device(data, "webgpu")
     with pytest.raises(rlserve.DeviceError, match=f"leave {expected[0]} on") if expected else contextlib.nullcontext():
-        strict_session(discovery.open_device("webgpu"), "It", data, capture=False)
+        strict_session(discovery.open_provider("webgpu"), "It", data)
 
 
 @without_cuda
 def test_auto_takes_hardware_that_runs_the_policy_and_never_software(webgpu, monkeypatch, tmp_path):
-    monkeypatch.setattr(discovery.open_device("webgpu"), "software", True)
+    monkeypatch.setattr(discovery.open_provider("webgpu"), "software", True)
     assert rlserve.load(stored("gaussian"), device="auto").device == "cpu"
-    monkeypatch.setattr(discovery.open_device("webgpu"), "software", False)
+    monkeypatch.setattr(discovery.open_provider("webgpu"), "software", False)
     assert rlserve.load(stored("gaussian"), device="auto").device == "webgpu"
     assert rlserve.load(with_op("LogSoftmax", tmp_path / "policy.onnx"), device="auto").device == "cpu"
 
@@ -93,14 +102,14 @@ def test_devices_says_what_is_usable_and_why_the_rest_is_not(webgpu, cli, tmp_pa
     assert [(each["device"], each["usable"]) for each in shown["devices"]] == [
         ("cpu", True), ("cuda:0", False), ("webgpu", True),
     ]  # fmt: skip
-    assert ("built without CUDA" in shown["devices"][1]["detail"], shown["warnings"]) == (True, [])
+    assert ("NVIDIA's" in shown["devices"][1]["detail"], shown["warnings"]) == (True, [])
 
     (tmp_path / "onnxruntime_gpu-1.32.0.dist-info").mkdir()
     (tmp_path / "onnxruntime_gpu-1.32.0.dist-info/METADATA").write_text("Name: onnxruntime-gpu\nVersion: 1.32.0\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert "warning: onnxruntime and onnxruntime-gpu are installed over each other" in cli("devices").out
     with pytest.raises(rlserve.DeviceError, match="installed over each other"):
-        rlserve.load(stored("gaussian"), device="cuda")
+        discovery.open_provider("cuda:0")
 
 
 @without_cuda

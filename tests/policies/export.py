@@ -21,7 +21,7 @@ if __name__ == "__main__":
     for name in kinds.CASES:
         with tempfile.TemporaryDirectory() as folder:
             rlserve.export(kinds.train(name, folder), stored(name))
-    for case in (networks.CASES[0], networks.CASES[2]):
+    for case, place in zip(networks.CASES, ("", "others/", ""), strict=True):
         with tempfile.TemporaryDirectory() as folder:
             networks.build(case, folder)
-            shutil.copy(case.policy(folder), stored(case.name))
+            shutil.copy(case.policy(folder), stored(place + case.name))

@@ -1,14 +1,22 @@
 """Other tools' policies: the real ones beside the checkout, and small made-up graphs."""
 
+import functools
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime as ort
 
+import rlserve
 from tests.support.cli import ROOT
 from tests.support.needs import need
 
 SHARED = ROOT.parent / "shared/policies"
+SPECS = ROOT / "tests/exporters/adoption/specs"
+
+_FOLDER = tempfile.TemporaryDirectory()
 
 
 def shared(name):
@@ -40,3 +48,11 @@ def plain_session(model, inner=()):
     session = ort.InferenceSession(copy.SerializeToString(), options)
     names = [each.name for each in session.get_outputs()]
     return lambda feeds: dict(zip(names, session.run(None, feeds), strict=True))
+
+
+@functools.cache
+def adopted(name):
+    """One of the published policies, adopted once for the process, with its spec if it needs one."""
+    spec = (SPECS / name).with_suffix(".toml")
+    out = Path(_FOLDER.name, f"{name.replace('/', '_')}.onnx")
+    return rlserve.adopt(shared(name), out, spec if spec.exists() else None)

@@ -110,7 +110,8 @@ int shim_cuDeviceGetName(char *name, int size, int device) { return strncpy(name
 
 int shim_cuDeviceGetAttribute(int *value, int attribute, int device) {
     const Card &card = cards[device];
-    const std::map<int, int> known{{16, card.processors}, {75, card.major}, {76, card.minor}, {97, card.shared_bytes}};
+    const std::map<int, int> known{
+        {13, 1980000}, {16, card.processors}, {75, card.major}, {76, card.minor}, {97, card.shared_bytes}};
     return known.count(attribute) ? (*value = known.at(attribute), OK) : INVALID_VALUE;
 }
 

@@ -7,7 +7,6 @@ import functools
 import hashlib
 import tarfile
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,10 +15,9 @@ from scipy import special, stats
 
 import rlserve
 from tests.support import native
-from tests.support.originals import SHARED, plain_session, shared
+from tests.support.originals import SHARED, SPECS, adopted, plain_session, shared
 
 STEPS, DRAWS, TOLERANCE = 50, 3000, 1e-5
-SPECS = Path(__file__).with_name("specs")
 
 
 @dataclass(frozen=True)
@@ -156,19 +154,6 @@ def original(name):
     return plain_session(model, case.inner), shapes
 
 
-@pytest.fixture(scope="module")
-def adopted(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adopted")
-
-    @functools.cache
-    def adopt(name):
-        spec = (SPECS / name).with_suffix(".toml")
-        out = folder / f"{name.replace('/', '_')}.onnx"
-        return rlserve.adopt(shared(name), out, spec if spec.exists() else None)
-
-    return adopt
-
-
 class Player:
     """Draws observations and masks, and gives them to a policy in its form and to the original in its own."""
 
@@ -226,7 +211,7 @@ def test_every_file_is_accounted_for():
 
 @pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("name", CASES)
-def test_deterministic_actions_match_the_original(name, rows, adopted, record_property):
+def test_deterministic_actions_match_the_original(name, rows, record_property):
     """On the original's own engine, so that any gap is the adoption's. The native engine has its own test."""
     policy = rlserve.load(adopted(name), engine="onnxruntime")
     player, case, worst = Player(name, policy, rows), CASES[name], 0.0
@@ -269,7 +254,7 @@ def fits(counts, expected):
 
 
 @pytest.mark.parametrize("name", [n for n, case in CASES.items() if case.stddev or case.logits or any(case.drawn)])
-def test_sampled_actions_fit_the_originals_distribution(name, adopted, record_property):
+def test_sampled_actions_fit_the_originals_distribution(name, record_property):
     policy, case, values = rlserve.load(adopted(name)), CASES[name], []
     player = Player(name, policy, 1)
     player.draw()
@@ -302,7 +287,7 @@ def test_an_lstm_with_frozen_state_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_result_is_one_clean_file_that_fits_a_gpu(name, adopted):
+def test_the_result_is_one_clean_file_that_fits_a_gpu(name):
     adoption = adopted(name)
     model = onnx.load(adoption.path)
     onnx.checker.check_model(model, full_check=True)
@@ -314,7 +299,7 @@ def test_the_result_is_one_clean_file_that_fits_a_gpu(name, adopted):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "visual" not in name and "v2_discrete" not in name])
-def test_a_result_without_convolutions_runs_natively(name, adopted):
+def test_a_result_without_convolutions_runs_natively(name):
     native.need_extension()
     assert rlserve.load(adopted(name)).engine == ("onnxruntime" if "attention" in name else "native")
     for build in native.BUILDS:
@@ -324,7 +309,7 @@ def test_a_result_without_convolutions_runs_natively(name, adopted):
         native.assert_agree(ours, theirs)
 
 
-def test_the_originals_are_untouched(adopted):
+def test_the_originals_are_untouched():
     for name in CASES:
         adopted(name)
     index = (SHARED / "index.tsv").read_text()
@@ -332,7 +317,7 @@ def test_the_originals_are_untouched(adopted):
     assert [path for path in files if hashlib.sha256(path.read_bytes()).hexdigest() not in index] == []
 
 
-def test_unity_versions_and_state_are_carried_over(adopted):
+def test_unity_versions_and_state_are_carried_over():
     match3 = rlserve.load(adopted("mlagents/v2_tf_match3.onnx")).manifest
     assert (match3["source"]["trainer"], match3["trainer_version"]) == ("ml-agents", "0.22.0")
     hybrid = rlserve.load(adopted("mlagents/v3_hybrid_lstm.onnx")).manifest
@@ -341,7 +326,7 @@ def test_unity_versions_and_state_are_carried_over(adopted):
 
 
 @pytest.mark.parametrize("name", ["mjlab/humanoid_walk.onnx", "mjlab/g1_spinkick.onnx"])
-def test_mjlab_gives_labelled_joint_targets(name, adopted):
+def test_mjlab_gives_labelled_joint_targets(name):
     facts = {entry.key: entry.value.split(",") for entry in onnx.load(shared(name)).metadata_props}
     policy = rlserve.load(adopted(name))
     player = Player(name, policy, 1)
@@ -354,17 +339,17 @@ def test_mjlab_gives_labelled_joint_targets(name, adopted):
 
 @pytest.mark.parametrize("knob", ["temperature", "epsilon"])
 @pytest.mark.parametrize("name", ["isaaclab/b2w_lstm.onnx", "mlagents/v3_visual_gridworld.onnx", "tfagents/cartpole"])
-def test_a_knob_is_an_error_where_the_original_has_no_distribution(name, knob, adopted):
+def test_a_knob_is_an_error_where_the_original_has_no_distribution(name, knob):
     with pytest.raises(rlserve.InputError, match=f"{knob} has no effect"):
         rlserve.load(adopted(name)).agent(**{knob: 0.5})
 
 
-def test_an_original_that_never_explores_does_not_by_default(adopted):
+def test_an_original_that_never_explores_does_not_by_default():
     assert rlserve.load(adopted("playground/go1_joystick.onnx")).manifest["defaults"] == {"temperature": 0.0}
     assert rlserve.load(adopted("tensorforce/ppo_cartpole")).manifest["defaults"]["temperature"] == 1.0
 
 
-def test_saved_models_keep_their_bounds(adopted):
+def test_saved_models_keep_their_bounds():
     (force,) = rlserve.load(adopted("tensorforce/ppo_cartpole")).manifest["observations"]
     assert (force["low"], force["high"]) == ([-4.8, -3, -0.418879, -3], [4.8, 3, 0.418879, 3])
     (agents,) = rlserve.load(adopted("tfagents/cartpole")).manifest["observations"]

@@ -18,9 +18,8 @@ from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support import editing
 from tests.support.inputs import first_row
 from tests.support.native import BUILDS, assert_agree, need_extension, on_both
-from tests.support.policies import every_kind, random_inputs, stored
+from tests.support.policies import CONVOLUTIONAL, every_kind, random_inputs, stored
 
-CONVOLUTIONAL = {"boltzmann", "c51", "nested", "stacked_frames"}
 KINDS = [name for name in every_kind() if name not in CONVOLUTIONAL]
 LSTM, SMALL = stored("48-256-LSTM128-12"), stored("8-64-64-4")
 

@@ -1,8 +1,7 @@
-"""What agents and groups promise holds on a GPU: WebGPU, and the CUDA code over a stand-in driver."""
+"""What agents and groups promise holds on a GPU. Each folder's `gpu` fixture says on which, and imports these tests."""
 
 import copy
 import gc
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,9 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlserve
-from rlserve_runtime.engines.gpu.providers import bound_graph
 from rlserve_runtime.format import snapshot
-from tests.support.cli import python
 from tests.support.inputs import assert_same, batch, single
 from tests.support.policies import stored
 
@@ -103,89 +100,39 @@ def test_what_the_network_cannot_compute_is_not_an_action(gpu, name, obs, option
             policy.agent(**options).act(obs, [1, 1, 1, 0] if name == "linucb" else None)
 
 
+def test_a_group_logs_and_takes_back_a_step_that_it_cannot_log(gpu, tmp_path, cli):
+    rng, log = np.random.default_rng(0), tmp_path / "log.jsonl"
+    ours, theirs = gpu("recurrent").group(4, 1, log=log), CPU.group(4, 1)
+    act_alike(ours, theirs, rng)
+    assert cli("replay", stored("recurrent"), log).status == 0
+    log.unlink(), log.mkdir()
+    with pytest.raises(rlserve.Error, match="Cannot write the log"):
+        ours.act(*batch(rng, 4))
+    log.rmdir()
+    act_alike(ours, theirs, rng)
+
+
 def test_results_are_the_callers(gpu):
     rng, group = np.random.default_rng(0), gpu("recurrent").group(3, extras=["value"])
     first = group.act(*batch(rng, 3))
     kept = copy.deepcopy(first)
     group.act(*batch(rng, 3))
     assert_same(first, kept)
+    assert (first.t.tolist(), first.decision_id) == ([0, 0, 0], kept.decision_id)
     np.testing.assert_array_equal(first.extras["value"], kept.extras["value"])
 
 
-@given(st.integers(0, 10**7))
-def test_a_bucket_holds_its_rows_with_at_most_half_as_many_again(rows):
-    assert (
-        max(rows, 1) <= bound_graph.bucket(rows) == bound_graph.bucket(bound_graph.bucket(rows)) <= max(1.5 * rows, 1)
-    )
-
-
-def test_captures_are_bounded_and_reused(webgpu):
-    rng, policy = np.random.default_rng(0), rlserve.load(stored("recurrent"), device="webgpu")
-
-    def captured():
-        (program,) = policy._verified._programs.values()
-        return program.exact.captured.total()
-
-    for _ in range(10):
-        act_alike(policy.agent(1), CPU.agent(1), rng)  # Each starts from zeros in the last one's memory.
-    assert captured() == 2  # The reference trajectory's, and one agent's.
-    crowd = [policy.agent(1) for _ in range(10)]
-    for agent in crowd:
-        act_alike(agent, CPU.agent(1), rng)
-    assert captured() == 1 + bound_graph.MOST_CAPTURED
-    group = policy.group(200, 1)
-    for count in range(1, 200, 3):
-        group.act(*batch(rng, count), ids=range(count))
-    assert sum(map(len, group._stepper._table.lanes.values())) == 5
-    group.remove(range(8, 200))
-    assert group._stepper.capacity == 8
-
-
-def test_threads_load_act_and_let_go_at_once(webgpu):
+def test_threads_load_act_and_let_go_at_once(gpu):
     def play(seed):
         rng = np.random.default_rng(seed)
         for _ in range(3):
-            policy = rlserve.load(stored("recurrent"), device="webgpu") if seed % 2 else webgpu("recurrent")
+            policy = gpu.__wrapped__("recurrent") if seed % 2 else gpu("recurrent")
             act_alike(policy.group(3 + seed, seed), CPU.group(3 + seed, seed), rng, steps=10)
             gc.collect(0)
-        return webgpu("branches").decide(np.arange(12), id=seed, seed=0).action.tolist()
+        return gpu("branches").decide(np.arange(12), id=seed, seed=0).action.tolist()
 
     with ThreadPoolExecutor(4) as pool:
         others = pool.map(play, range(1, 7))
         actions = [play(0), *others]
     branches = rlserve.load(stored("branches"))
     assert actions == [branches.decide(np.arange(12), id=id, seed=0).action.tolist() for id in range(7)]
-
-
-def test_daemon_threads_that_are_acting_at_exit_do_not_abort_the_process(webgpu):
-    out = python(f"""
-import threading, rlserve
-policy, started = rlserve.load({str(stored("gaussian"))!r}, device="webgpu"), threading.Barrier(4)
-def play(agent):
-    started.wait()
-    while True:
-        agent.act([0, 0, 1, 1])
-for _ in range(3):
-    threading.Thread(target=play, args=[policy.agent()], daemon=True).start()
-started.wait()
-print([policy.decide([0, 0, 1, 1], id=id).id for id in range(9)][-1])
-""")
-    assert out == "8\n"
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs fork.")
-def test_a_forked_child_is_refused_and_a_late_thread_is_served(webgpu):
-    code = f"""
-import os, threading, time, rlserve
-agent = rlserve.load({str(stored("gaussian"))!r}, device="webgpu").agent()
-if not os.fork():
-    try:
-        agent.act([0, 0, 1, 1])
-    except rlserve.DeviceError as error:
-        print(error, flush=True)
-    os._exit(0)
-os.wait()
-threading.Thread(target=lambda: (threading.main_thread().join(), print(agent.act([0, 0, 1, 1]).t))).start()
-"""
-    refusal, t = python(code).splitlines()
-    assert ("'spawn'" in refusal, t) == (True, "0")

@@ -1,0 +1,13 @@
+"""The policies that the CUDA target is held to: every one that the native engine runs."""
+
+from tests.exporters.adoption.test_real_files import CASES
+from tests.support.originals import adopted
+from tests.support.policies import CONVOLUTIONAL, every_kind, stored
+
+EXPORTED = [name for name in every_kind() if name not in CONVOLUTIONAL]
+ADOPTED = [name for name in CASES if "visual" not in name and "v2_discrete" not in name]
+CORPUS = [*EXPORTED, "others/48-512-256-128-12", *ADOPTED]
+
+
+def path_of(name):
+    return adopted(name).path if name in ADOPTED else stored(name)
