@@ -67,5 +67,5 @@ def pytest_terminal_summary(terminalreporter):
     if builds := sorted(value for each in reports for name, value in each.user_properties if name == "build"):
         median, (seconds, name, arch) = builds[len(builds) // 2][0], builds[-1]
         terminalreporter.write_line(
-            f"NVRTC took a median of {median:.1f} s over {len(builds)} builds, and at most {seconds:.1f} s ({name}, {arch})."
+            f"{len(builds)} NVRTC builds: median {median:.1f} s, at most {seconds:.1f} s ({name}, {arch})."
         )

@@ -30,10 +30,10 @@ def test_random_graphs_agree_with_onnxruntime(seed):
     assert_agree(on_cuda(model, feed, 4 << seed % 6), on_onnxruntime(model, feed))
 
 
-def test_those_graphs_use_every_op():
+def test_those_graphs_use_nearly_every_op():
     compilers = [Compiler(random_graph(seed)[0]) for seed in SEEDS]
     used = {node.op for each in compilers for node in each.graph({}, list(each.outputs)).nodes}
-    assert OPS.keys() - used == {"check_finite"}  # Which every policy has.
+    assert OPS.keys() - used == {"check_finite", "check_true", "pow"}  # Which other tests have.
 
 
 @pytest.mark.parametrize(
@@ -46,6 +46,13 @@ def test_dense_layers_of_awkward_sizes(n, width, tile):
         graph_of(lambda g, x: g("Relu", g("Gemm", x, weights, bias)), (n,), (width,)), {"x": x}, tile
     ).values()
     assert_agree({"y": y}, {"y": np.maximum(x.astype(float) @ weights + bias, 0).astype(np.float32)})
+
+
+def test_functions_that_call_the_library():
+    x = np.float32([[0.5, 3, 5000, 1e9]])
+    for op, more, function in [("Sin", [], np.sin), ("Cos", [], np.cos), ("Pow", [0.3], lambda x: x**0.3)]:
+        (y,) = on_cuda(graph_of(lambda g, x, op=op, more=more: g(op, x, *more)), {"x": x}).values()
+        np.testing.assert_allclose(y, function(x.astype(float)), rtol=1e-6)
 
 
 def test_a_network_that_does_not_fit_takes_a_launch_for_each_layer(calls):

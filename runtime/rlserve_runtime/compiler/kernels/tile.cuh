@@ -50,9 +50,13 @@ struct Tile {
 
 /* Visits each element i below `size` of each row r. Neighbouring threads take `together` elements of one row. */
 #define FOR_EACH(size, together) \
-    for (uint32_t e = threadIdx.x; e < ((size) + (together) - 1) / (together) * (together) * ROWS; e += THREADS) \
-        if (const int r = e / (together) % ROWS, i = e / ((together) * ROWS) * (together) + e % (together); \
-            (size) % (together) == 0 || i < (size))
+    for (uint32_t first = 0; first < ((size) + (together) - 1) / (together) * (together) * ROWS; first += THREADS) \
+        if (const int i = element_of<together>(first + threadIdx.x), r = (first + threadIdx.x) / (together) % ROWS; \
+            ((size) % (together) == 0 && (size) * ROWS % THREADS == 0) || i < (size))
+
+template <int TOGETHER> INLINE int element_of(uint32_t place) {
+    return place / (TOGETHER * ROWS) * TOGETHER + place % TOGETHER;
+}
 
 INLINE float read_as_float(Port port, uint64_t index) {
     switch ((uint32_t)port.kind) {

@@ -4,6 +4,8 @@ Within a phase nothing depends on another element, so many threads can share it,
 that only its own loop reads stays in a variable. The others get slots, which are used again once they are dead.
 """
 
+import dataclasses
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,7 +13,7 @@ from rlserve_runtime.compiler.graph import Graph, Node, Tensor
 from rlserve_runtime.compiler.ops import OPS, Kind
 from rlserve_runtime.compiler.passes.memory import Block, place_by_size
 
-_SMALL_INPUT = 64  # Up to this size, an input is loaded as early as can be. A larger one waits for its use.
+_SMALL_INPUT = 64  # Up to this size, an input is loaded beside others. A larger one waits for its first use.
 
 
 @dataclass
@@ -32,7 +34,9 @@ class Schedule:
     """
 
     def __init__(self, graph: Graph) -> None:
-        nodes = [node for node in _with_contiguous_layer_inputs(graph) if node.op != "constant"]
+        nodes = [
+            node for node in _with_contiguous_layer_inputs(_with_functions_of_parts(graph)) if node.op != "constant"
+        ]
         readers: dict[Node, list[tuple[Node, bool]]] = {node: [] for node in nodes}
         self.phases, times = [Phase()], dict[Node, int]()
         for node in nodes:
@@ -56,13 +60,14 @@ class Schedule:
 
     def _earliest(self, node: Node, times: Mapping[Node, int]) -> int:
         if node.op == "dense":
-            self.phases.append(Phase(layer=node))
+            self.phases += [Phase(), Phase(layer=node)]  # The first is for checks and stores, which end a value's life.
             return len(self.phases) - 1
         time = max((times[source] + (not fuses) for source, fuses in _sources(node)), default=0)
+        if node.op == "input":  # Slots are scarcest during a layer, so it is not loaded before one.
+            layers = [index for index, phase in enumerate(self.phases) if phase.layer]
+            time = len(self.phases) - 1 if node.size > _SMALL_INPUT else max(layers, default=0)
         if node.port and node.port.role in ("noise", "state", "next_state"):
             time = max(time, 1)
-        if node.op == "input" and node.size > _SMALL_INPUT:
-            time = max(time, len(self.phases) - 1)
         while time < len(self.phases) and self.phases[time].layer:
             time += 1
         if time == len(self.phases):
@@ -70,7 +75,7 @@ class Schedule:
         return time
 
     def _beside_its_readers(self, node: Node, readers: list[tuple[Node, bool]], times: Mapping[Node, int]) -> int:
-        """Later, if it then needs no slots. Its inputs must not wait across a layer, where slots are scarcest."""
+        """Later, if it then needs no slots. Its inputs must not wait across a layer."""
         wanted = {times[reader] for reader, _ in readers}
         if len(wanted) != 1 or not all(fuses for _, fuses in readers):
             return times[node]
@@ -93,6 +98,27 @@ def _is_variable(node: Node) -> bool:
 def _reads_own_element(node: Node, position: int) -> bool:
     elementwise = OPS[node.op].kind in (Kind.UNARY, Kind.BINARY, Kind.EFFECT) or node.op == "where"
     return elementwise or (node.op == "gather" and position == 1)
+
+
+def _with_functions_of_parts(graph: Graph) -> Graph:
+    """Turns `f(x)[a:b]` into `f(x[a:b])`, which can share its reader's loop. The gates of a recurrent cell are so."""
+    read = Counter[Node]()
+    for node in graph.nodes:
+        for x in node.inputs:
+            read[x.node] += x.size
+
+    def pushed(x: Tensor) -> Tensor:
+        whole = x.node
+        if OPS[whole.op].kind is not Kind.UNARY or x.is_whole or read[whole] > whole.size:
+            return x
+        if not (source := whole.inputs[0]).is_contiguous:
+            return x
+        part = dataclasses.replace(x, node=source.node, offset=source.offset + x.offset)
+        return Node(whole.op, (part,), x.shape).result(x.dtype, x.bounds)
+
+    for node in graph.nodes:
+        node.inputs = tuple(map(pushed, node.inputs))
+    return Graph.reaching(node for node in graph.nodes if OPS[node.op].kind is Kind.EFFECT)
 
 
 def _with_contiguous_layer_inputs(graph: Graph) -> Iterator[Node]:

@@ -116,10 +116,12 @@ class _Body:
         n, combine = node.inputs[0].shape[0], str(OPS[node.op].combine)
         first, later = (" * ".join(self._along(x, k) for x in node.inputs) for k in ("0", "k"))
         yield f"float {name} = {first};"
+        yield from _unrolling(n)
         yield f"for (int k = 1; k < {n}; k++) {name} = {_call(combine, later, name)};"
 
     def _argmax(self, name: str, x: Tensor) -> Iterator[str]:
         yield f"float {name} = 0, {name}_best = {self._along(x, '0')};"
+        yield from _unrolling(x.shape[0])
         yield f"for (int k = 1; k < {x.shape[0]}; k++) {{"
         yield f"    const float each = {self._along(x, 'k')};"
         yield f"    {name} = each > {name}_best ? k : {name};"
@@ -149,6 +151,11 @@ class _Body:
         if not terms or (bits == bits[0]).all():
             return literal(bits[x.offset].view(np.float32))
         return self._dialect.constant(x.node.data, sum_of(x.offset, terms))
+
+
+def _unrolling(turns: int) -> list[str]:
+    """Left to itself, a compiler spends seconds unrolling long loops."""
+    return ["#pragma unroll 4"] * (turns > 16)
 
 
 def _call(op: str, *arguments: str) -> str:

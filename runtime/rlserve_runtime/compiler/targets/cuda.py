@@ -28,6 +28,7 @@ PARAMETER_BYTES = 4096
 _HEADERS = ("scalar.cuh", "noise.h", "maths.h", "tile.cuh", "dense.cuh")
 _MOST_NODES, _MOST_LAYERS = 4000, 128  # NVRTC would take minutes over more.
 _SMALL_CONSTANT = 1024
+_LIGHT_SUMS = 32
 _SHORT_LOOP = 20  # In nodes.
 _FLAGS = {BAD_VALUE: "BAD_VALUE", BAD_INDEX: "BAD_INDEX"}
 
@@ -58,7 +59,10 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
     renderer = _Renderer(graph, schedule, tile)
     parts = [list(run) for _, run in itertools.groupby(schedule.phases, lambda phase: tile.is_split and phase.layer)]
     names = [f"step_{number}" for number in range(len(parts))] if tile.is_split else ["step"]
-    bounds = "__launch_bounds__(THREADS)"
+    # Left to itself, the assembler may spill to fit more blocks. Two blocks leave a thread 128 registers.
+    cuts = [choose_cut(tile, *layer.data.shape) for layer in graph.layers]
+    is_light = tile.fits_twice(card) and all(cut.rows * cut.columns <= _LIGHT_SUMS for cut in cuts)
+    bounds = f"__launch_bounds__(THREADS, {1 + is_light})"
     kernels = [
         f'extern "C" __global__ void {bounds} {name}(const Call call) {{\n{_indented(renderer.kernel(phases))}\n}}\n'
         for name, phases in zip(names, parts, strict=True)
