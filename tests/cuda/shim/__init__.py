@@ -43,7 +43,7 @@ def driver(*flags):
 
 def kernel(source):
     """SHIM_SANITIZER names one of `SANITIZERS`, whose library must be preloaded."""
-    names = " ".join(f"X({name})" for name in re.findall(r"__global__ void \S+ (\w+)\(", source))
+    names = " ".join(f"X({name})" for name in re.findall(r"(\w+)\(const Call call\)", source))
     flags = ["-O1", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden"]
     flags += ["-mfma"] * (platform.machine() == "x86_64")
     if sanitizer := os.environ.get("SHIM_SANITIZER"):
