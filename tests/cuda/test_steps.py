@@ -1,5 +1,6 @@
 """What a step on the fused engine asks of the driver, and how the engine is chosen."""
 
+import gc
 import json
 import os
 import pickle
@@ -12,7 +13,8 @@ import pytest
 
 import rlserve
 from rlserve_runtime.compiler.from_onnx import walk
-from tests.cuda.arrays import OnDevice, WithExchange
+from tests.cuda.arrays import OnDevice, WithExchange, on_host
+from tests.gpu.parity import mapped
 from tests.support.cli import ROOT, python
 from tests.support.originals import adopted
 from tests.support.policies import stored
@@ -37,6 +39,51 @@ def test_a_step_on_device_arrays_is_one_launch_and_one_wait(fused, calls):
         group.act(obs, mask, reset=reset, temperature=0.5, on_device=True)
         steps.append(names_of(calls()))
     assert {tuple(each) for each in steps[70:]} == {("launch", "wait"), ("launch", "wait_for_device")}
+
+
+def test_steps_that_repeat_take_the_quick_way_and_any_other_leaves_it(fused, monkeypatch):
+    from rlserve_runtime.engines.gpu.fused.repeat import RepeatedStep
+
+    rng, run, quick = np.random.default_rng(0), RepeatedStep.run, []
+    monkeypatch.setattr(RepeatedStep, "run", lambda *each: (results := run(*each), quick.append(bool(results)))[0])
+    ours, theirs = fused(LSTM).group(4, 0), rlserve.load(stored(LSTM)).group(4, 0)
+
+    def act(dtype="f", reset=True):
+        obs, reset = rng.normal(size=(len(ours), 48)).astype(dtype), rng.random(len(ours)) < 0.3 if reset else None
+        decision = ours.act(WithExchange(obs), reset=mapped(WithExchange, reset), on_device=True)
+        np.testing.assert_allclose(on_host(decision.action), theirs.act(obs, reset=reset).action, atol=1e-5)
+
+    act(), act(), act(), act("d"), act("d"), act(reset=False), act(), act()
+    assert quick == [True, True, False, True, False, False, True]
+    reset, good = WithExchange(np.ones(4, bool)), np.ones((4, 48), np.float32)
+    for obs, message in [
+        (WithExchange(good * np.nan), "is nan at element 0 in row 0"),
+        (WithExchange(good[:3]), "has 3 rows"),
+        (WithExchange(good, strides=(4, 16)), "not contiguous"),
+        (WithExchange(good, index=1), "is on cuda:1"),
+    ]:
+        with pytest.raises(rlserve.InputError, match=message):
+            ours.act(obs, reset=reset, on_device=True)
+        act(), act()
+    ours.remove([1]), theirs.remove([1])
+    ours.act(good[:3]), theirs.act(good[:3])
+    with pytest.raises(rlserve.InputError, match="has 4 rows, but 3 agents"):
+        ours.act(WithExchange(good), reset=reset, on_device=True)
+    act(), act()
+    assert quick[-1]
+
+
+def test_a_group_and_its_policy_free_the_device_as_soon_as_they_go(calls):
+    gc.collect(), gc.disable(), calls()
+    try:
+        group = rlserve.load(stored(LSTM), device="cuda").group(4)
+        for _ in range(2):
+            group.act(WithExchange(np.ones((4, 48), np.float32)), on_device=True)
+        del group
+        made = names_of(calls())
+    finally:
+        gc.enable()
+    assert made.count("free") == made.count("allocate")
 
 
 @pytest.mark.parametrize("ids", [None, [5, 2, 7]])

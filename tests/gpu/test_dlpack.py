@@ -48,6 +48,10 @@ for tensor in (whole, whole[1:], whole.T, whole[:, ::2], whole > 3, whole.double
     ours, theirs = exchange.borrow("", tensor, 0), dlpack.borrow("", tensor)
     ours.owner = theirs.owner = None
     assert ours == theirs and ours.address == tensor.data_ptr()
+    locate = exchange.locator(tensor)
+    assert (locate(tensor), locate(tensor[None]), locate(tensor.to(torch.int32)), locate(0)) == (ours.address, 0, 0, 0)
+locate, other = exchange.locator(whole), whole.clone()
+assert (locate(other), locate(other.T.contiguous().T), locate(other._neg_view())) == (other.data_ptr(), 0, 0)
 print(exchange.current_stream(0))
 """
     assert python(code) == "1\n"

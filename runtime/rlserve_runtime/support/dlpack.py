@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import math
+import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +35,9 @@ class _Tensor(ctypes.Structure):
         ("byte_offset", ctypes.c_uint64),
     )
 
+
+_FIELDS = struct.Struct("=Q16s8xQQ")
+"""Of a `_Tensor`: the address; the device, rank and dtype together; the strides' address; the offset."""
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -112,6 +117,34 @@ class Exchange:
             return None
         is_here = tensor.device_type == CUDA and tensor.device_id == index and tensor.data
         return _borrowed(what, value, tensor, value) if is_here else None
+
+    def locator(self, example: Any) -> Callable[[Any], int]:
+        """A function that gives the address of an array just like `example`, and 0 for anything else.
+
+        It belongs to one thread at a time.
+        """
+        kind, tensor, describe, is_neg = (
+            type(example),
+            _Tensor(),
+            self._describe,
+            getattr(type(example), "is_neg", None),
+        )
+        describe(example, tensor)
+        axes, shape, strides = tensor.ndim, tensor.shape, tensor.strides  # These two follow the structure.
+        expected = _FIELDS.unpack(tensor)[1], shape[:axes], strides[:axes] if strides else 0
+
+        def locate(value: Any) -> int:
+            if type(value) is not kind or (is_neg and is_neg(value)):
+                return 0
+            try:
+                describe(value, tensor)
+            except Exception:  # The standard does not say which.
+                return 0
+            data, header, has_strides, offset = _FIELDS.unpack(tensor)
+            is_alike = header == expected[0] and (header, shape[:axes], has_strides and strides[:axes]) == expected
+            return int(data and is_alike and data + offset)
+
+        return locate
 
     def current_stream(self, index: int) -> int:
         stream = ctypes.c_size_t()

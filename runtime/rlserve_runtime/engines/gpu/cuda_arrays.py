@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +25,7 @@ _TAKEN_FOR = {"float32": ("float32", "float64"), "int32": ("int32", "int64"), "u
 _SPARE_BLOCKS = 32
 _ALIGNMENT = 256  # JAX copies an array that is aligned to less.
 
-Layout = Mapping[str, tuple[tuple[int, ...], Any]]
+Layout = Mapping[str, tuple[tuple[int, ...], str]]
 """A shape and a dtype, by name."""
 
 
@@ -73,12 +74,29 @@ class ResultPool:
             self._spare.setdefault(size, collections.deque(maxlen=2 * _SPARE_BLOCKS)).append(memory)
 
 
+class ResultMemory:
+    """A step's results lie in one block."""
+
+    def __init__(self, pool: ResultPool, index: int, layout: Layout) -> None:
+        self.starts, size = offsets(layout)
+        self.take, self.wait, self._index = functools.partial(pool.take, size), pool.wait, index
+        self._parts = [(name, start, *layout[name]) for name, start in self.starts.items()]
+
+    def buffers_in(self, block: Block) -> dict[str, Borrowed]:
+        return {
+            name: Borrowed(block.address + start, shape, dtype, None, block)
+            for name, start, shape, dtype in self._parts
+        }
+
+    def arrays_in(self, block: Block) -> dict[str, DeviceArray]:
+        return {name: DeviceArray(memory, self._index) for name, memory in self.buffers_in(block).items()}
+
+
 class DeviceArrays:
     """For one stepper. But for `on_host`, call its methods inside `with cuda:`."""
 
     def __init__(self, cuda: Cuda, pool: ResultPool, signature: Signature, unbatched: bool) -> None:
         self._cuda, self._pool, self._unbatched, self.wait = cuda, pool, unbatched, pool.wait
-        self._layout: tuple[object, int, int, list[tuple[str, int, tuple[int, ...], str]]] = (None, 0, 0, [])
         # For each input: its name in messages, the shape of its rows, and its dtypes.
         self._expected: dict[str, tuple[str, tuple[int, ...], tuple[str, ...]]] = {RESET: ("reset", (), _FLAGS)}
         for name, entry in signature.observations.items():
@@ -119,20 +137,12 @@ class DeviceArrays:
         with self._cuda:
             return {name: self._cuda.download(x.address, x.shape, x.dtype) for name, x in borrowed.items()}
 
-    def results(self, types: Mapping[str, TensorType], count: int) -> dict[str, Borrowed]:
-        """New memory for them, in one block."""
-        if self._layout[0] is not types or self._layout[1] != count:
-            layout = {name: ((count, *kind.shape), kind.dtype) for name, kind in types.items()}
-            starts, size = offsets(layout)
-            self._layout = types, count, size, [(name, starts[name], *layout[name]) for name in layout]
-        block = self._pool.take(self._layout[2])
-        return {
-            name: Borrowed(block.address + start, shape, dtype, None, block)
-            for name, start, shape, dtype in self._layout[3]
-        }
+    def results(self, types: Mapping[str, TensorType], count: int) -> ResultMemory:
+        return ResultMemory(self._pool, self._cuda.index, layout_of_rows(types, count))
 
-    def handed_out(self, results: Mapping[str, Borrowed]) -> dict[str, DeviceArray]:
-        return {name: DeviceArray(memory, self._cuda.index) for name, memory in results.items()}
+
+def layout_of_rows(types: Mapping[str, TensorType], count: int) -> Layout:
+    return {name: ((count, *kind.shape), kind.dtype) for name, kind in types.items()}
 
 
 def offsets(layout: Layout) -> tuple[dict[str, int], int]:

@@ -1,6 +1,6 @@
 """What the steppers of both routes share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rlserve_runtime.engines import Programs, Stepper
@@ -8,7 +8,7 @@ from rlserve_runtime.engines.decision import Results, action_reader
 from rlserve_runtime.engines.inputs import Ids, checked_resets
 from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
 from rlserve_runtime.format.manifest import ACTION
-from rlserve_runtime.format.nesting import pack
+from rlserve_runtime.format.nesting import Layout, pack
 from rlserve_runtime.support.arrays import Array
 
 RESET = "reset"
@@ -23,22 +23,21 @@ class GpuStepper(Stepper):
         self._manifest, self._signature = programs.manifest, programs.signature
         self._unbatched, self.capacity = capacity is None, 1 if capacity is None else capacity
         self._actions = {ACTION + action.tensor: action for action in self._manifest.actions}
+        self._arranged = _arranger(self._signature.action_layout, list(self._actions), options.extras)
 
-    def _by_tensor(self, obs: Any, mask: Any, reset: Any, knobs: Knobs) -> tuple[dict[str, Any], Specialization]:
+    def _by_tensor(self, obs: Any, mask: Any, reset: Any) -> dict[str, Any]:
         given = self._signature.by_tensor(obs, mask)
         if reset is not None:
             given[RESET] = reset
-        return given, self._signature.specialization(map(given.get, self._signature.masks), knobs)
+        return given
+
+    def _specialization(self, given: Mapping[str, Any], knobs: Knobs) -> Specialization:
+        return self._signature.specialization(map(given.get, self._signature.masks), knobs)
 
     def _checked(self, given: Mapping[str, Any], ids: Ids) -> tuple[dict[str, Array], Array | None]:
         """Copies of the observations and masks, and the rows to reset."""
         arrays = self._signature.converted({k: x for k, x in given.items() if k != RESET}, ids, self._unbatched)
         return arrays, checked_resets(given[RESET], ids) if RESET in given else None
-
-    def _arranged(self, arrays: Mapping[str, Any]) -> Results:
-        """A group's results, as they are."""
-        action = pack(self._signature.action_layout, [arrays[name] for name in self._actions])
-        return action, arrays["log_prob"], {name: arrays[name] for name in self._options.extras}
 
     def _copied_out(self, arrays: Mapping[str, Array]) -> Results:
         """Results on the host, as the caller's own and in the environment's dtypes."""
@@ -46,3 +45,14 @@ class GpuStepper(Stepper):
         own = {name: action_reader(action, views[name])() for name, action in self._actions.items()}
         own["log_prob"] = views["log_prob"].item() if self._unbatched else views["log_prob"].copy()
         return self._arranged(own | {name: views[name].copy() for name in self._options.extras})
+
+
+def _arranger(layout: Layout, actions: Sequence[str], extras: Sequence[str]) -> Callable[[Mapping[str, Any]], Results]:
+    """From arrays by tensor name to a step's results."""
+    if layout == 0 and not extras:
+        return lambda arrays: (arrays[actions[0]], arrays["log_prob"], {})
+    return lambda arrays: (
+        pack(layout, [arrays[x] for x in actions]),
+        arrays["log_prob"],
+        {x: arrays[x] for x in extras},
+    )

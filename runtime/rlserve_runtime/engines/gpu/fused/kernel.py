@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from rlserve_runtime.compiler.ops import BAD_INDEX
-from rlserve_runtime.compiler.targets.cuda import ABSENT, AGENT, KINDS, CudaSource
+from rlserve_runtime.compiler.targets.cuda import ABSENT, AGENT, CudaSource
 from rlserve_runtime.engines import Program
 from rlserve_runtime.engines.gpu.cuda import Cuda, Resource
 from rlserve_runtime.engines.gpu.fused import nvrtc
@@ -19,9 +19,13 @@ from rlserve_runtime.support.arrays import Array
 Ports = Mapping[str, tuple[int, int]]
 """The `data` and `kind` of each of a kernel's ports and of `RESET`, by name."""
 
+AGENTS = ""
+"""Among the arrays that are sent, the bytes of the `AGENT` records."""
+
 NO_RESET = {RESET: (0, ABSENT)}
 
 _MOST_WORKSPACE_BYTES = 2**28
+_STEPS, _FIRST_ROW, _ROWS, _WORKSPACE, _PORTS = 1, 2, 3, 5, 6  # Among the 64-bit words of a `Call`.
 
 
 class Kernel(Program):
@@ -37,26 +41,34 @@ class Kernel(Program):
             self._weights = [weights.get(each) for each in source.weights]
         self._launches = list(zip(functions, blocks, strict=True))
         self._addresses = [each.address for each in self._weights]
-        self._pack = struct.Struct(f"{6 + 2 * len(self._ports) + len(self._weights)}Q").pack_into
+        self._pack = struct.Struct(f"{_PORTS + 2 * len(self._ports) + len(self._weights)}Q").pack_into
 
-    def queue(self, transfers: Transfers, ports: Ports, agents: int, steps: int, rows: int, stream: int) -> None:
-        """Queues a step. The arguments are those of `Call`, in kernels/tile.cuh."""
-        tile, call = self._tile, transfers.parameter
-        words = [agents, steps, 0, rows, transfers.flags_address, 0]
+    def word_of(self, name: str) -> int | None:
+        """Where in `Call` a port's address is, if the kernel has that port."""
+        return _PORTS + 2 * self._ports.index(name) if name in self._ports else None
+
+    def describe(self, transfers: Transfers, ports: Ports, agents: int, rows: int) -> None:
+        """Writes the `Call` of kernels/tile.cuh."""
+        words = [agents, 0, 0, rows, transfers.flags_address, 0]
         for name in self._ports:
             words += ports[name]
-        self._pack(call, 0, *words, *self._addresses)
-        transfers.flags.value = 0
-        tiles = at_once = -(-rows // tile.rows)
-        if tile.is_split and tiles:
-            at_once = min(tiles, max(1, _MOST_WORKSPACE_BYTES // tile.slot_bytes))
-            call[5] = transfers.workspace(at_once * tile.slot_bytes)
-        for first in range(0, tiles, at_once or 1):
-            call[2] = first * tile.rows
+        self._pack(transfers.call, 0, *words, *self._addresses)
+
+    def queue(self, transfers: Transfers, steps: int, stream: int) -> None:
+        """Queues the step that was described."""
+        tile, call, launch = self._tile, transfers.call, self._cuda.launch
+        call[_STEPS], transfers.flags.value, tiles = steps, 0, -(-call[_ROWS] // tile.rows)
+        if not tiles:
+            return
+        if not tile.is_split:
+            launch(self._launches[0][0], tiles, 1, self._shared_bytes, stream, transfers.parameters)
+            return
+        at_once = min(tiles, max(1, _MOST_WORKSPACE_BYTES // tile.slot_bytes))
+        call[_WORKSPACE] = transfers.workspace(at_once * tile.slot_bytes)
+        for first in range(0, tiles, at_once):
+            call[_FIRST_ROW] = first * tile.rows
             for function, blocks in self._launches:
-                self._cuda.launch(
-                    function, min(at_once, tiles - first), blocks, self._shared_bytes, stream, transfers.parameters
-                )
+                launch(function, min(at_once, tiles - first), blocks, self._shared_bytes, stream, transfers.parameters)
 
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         return lambda: self._run(arrays)
@@ -69,20 +81,21 @@ class Kernel(Program):
         for name in {*states.values(), *(name for name in self.inputs if name.startswith(STATE))}:
             sent[name] = arrays[name].repeat(2, axis=0)
         agents = np.zeros(rows, AGENT)
-        agents["place"] = 2 * np.arange(rows)
+        agents["place"], sent[AGENTS] = 2 * np.arange(rows), agents.view(np.uint8)
         results = {name: arrays[name] for name in self.outputs if name not in states}
         with cuda:
-            transfers = Transfers(cuda, [])
-            staged = transfers.sent.lay_out({name: (x.shape, x.dtype) for name, x in {**sent, "": agents}.items()})
-            for name, values in {**sent, "": agents}.items():
+            transfers = Transfers(cuda)
+            staged = transfers.sent.lay_out({name: (x.shape, x.dtype.name) for name, x in sent.items()})
+            for name, values in sent.items():
                 staged[name][...] = values
-            fetched = transfers.fetched.lay_out({name: (x.shape, x.dtype) for name, x in results.items()})
-            addresses = transfers.sent.addresses | transfers.fetched.addresses
-            ports = {name: (addresses[name], KINDS[x.dtype.name]) for name, x in (sent | results).items()}
-            ports |= {name: ports[state] for name, state in states.items()}
+            fetched = transfers.fetched.lay_out({name: (x.shape, x.dtype.name) for name, x in results.items()})
+            ports = transfers.sent.ports | transfers.fetched.ports | NO_RESET
+            self.describe(
+                transfers, ports | {name: ports[state] for name, state in states.items()}, ports[AGENTS][0], rows
+            )
             try:
                 transfers.sent.queue_upload(cuda.stream)
-                self.queue(transfers, ports | NO_RESET, addresses[""], 0, rows, cuda.stream)
+                self.queue(transfers, 0, cuda.stream)
                 transfers.sent.queue_download(cuda.stream)
                 transfers.fetched.queue_download(cuda.stream)
             finally:

@@ -1,7 +1,8 @@
 """The kernels of one policy on one CUDA device, and what they share."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.cuda import render
@@ -24,12 +25,15 @@ class Kernels:
         self.results = ResultPool(cuda)
         self._idle: list[Transfers] = []
 
-    def transfers(self) -> Transfers:
-        """For one step, in a `with` block. They are kept for a later one."""
+    @contextlib.contextmanager
+    def transfers(self) -> Iterator[Transfers]:
+        """For one step. They are kept for a later one."""
         try:
-            return self._idle.pop()
+            transfers = self._idle.pop()
         except IndexError:
-            return Transfers(self.cuda, self._idle)
+            transfers = Transfers(self.cuda)
+        yield transfers
+        self._idle.append(transfers)
 
     def build(self, fixed: Mapping[str, float], outputs: Sequence[str], most_rows: int) -> Kernel:
         return Kernel(self.cuda, render(self._compiler.graph(fixed, outputs), self.cuda.card, most_rows), self._weights)

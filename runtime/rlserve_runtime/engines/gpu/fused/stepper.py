@@ -12,9 +12,10 @@ from rlserve_runtime.engines import Programs
 from rlserve_runtime.engines.decision import Decision, DeferredDecision, Results
 from rlserve_runtime.engines.failures import explain
 from rlserve_runtime.engines.gpu.cuda import Resource
-from rlserve_runtime.engines.gpu.cuda_arrays import DeviceArrays
-from rlserve_runtime.engines.gpu.fused.kernel import NO_RESET, Kernel
+from rlserve_runtime.engines.gpu.cuda_arrays import DeviceArrays, layout_of_rows
+from rlserve_runtime.engines.gpu.fused.kernel import AGENTS, NO_RESET, Kernel
 from rlserve_runtime.engines.gpu.fused.kernels import Kernels
+from rlserve_runtime.engines.gpu.fused.repeat import RepeatedStep
 from rlserve_runtime.engines.gpu.fused.state_table import StateTable
 from rlserve_runtime.engines.gpu.fused.transfers import Transfers
 from rlserve_runtime.engines.gpu.stepper import RESET, GpuStepper
@@ -24,8 +25,9 @@ from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specializati
 from rlserve_runtime.format.manifest import TensorType
 from rlserve_runtime.format.noise import AgentId, draw
 from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.dlpack import Borrowed, exchange_of
 
-_AGENTS = ""  # Among the arrays that are sent.
+_FLAG = TensorType("bool", ())
 _FLOAT = struct.Struct("<f")
 
 _Ports = dict[str, tuple[int, int]]
@@ -46,7 +48,6 @@ class FusedStepper(GpuStepper):
         with self._cuda:
             self._table = StateTable(self._cuda, self._manifest.state, self.capacity)
         self._ports: _Ports = {**NO_RESET, "noise": (0, DRAWN), **self._table.ports}
-        self._usual_ports = self._ports | _numbers(options.knobs)
         self._host_types = {name: programs.types[name] for name in (*self._actions, "log_prob", *options.extras)}
         # No host will convert actions that stay on the device, so the kernel writes the environment's dtypes.
         self._device_types = self._host_types | {
@@ -55,13 +56,15 @@ class FusedStepper(GpuStepper):
         self._records: Resource | None = None
         self._records_address = 0
         self._records_epoch: object = None  # That of the members whom `_records` describes, if it still does.
+        self._repeated: RepeatedStep | None = None
+        self._own_transfers: Transfers | None = None
         if self.capacity:  # Built now, so that the first decision is as quick as the rest.
             self._kernel(self._signature.usual(options))
 
     def act_one(self, obs: Any, mask: Any, knobs: Knobs, seed: int, id: AgentId, number: int, t: int) -> Decision:
         keys = draw(np.array([seed], np.uint64), np.array([number], np.uint64)).view(np.int64)
         members, row = Members(np.array([seed]), keys, np.array([t], np.int64)), np.zeros(1, np.intp)
-        results = self._step(obs, mask, None, knobs, members, (id,), row, False)
+        results = self._step(self._by_tensor(obs, mask, None), knobs, members, (id,), row, False, False)
         self._table.advance(row)
         return Decision(*results, self._manifest.id, seed, id, t)
 
@@ -76,7 +79,11 @@ class FusedStepper(GpuStepper):
         reset: Any,
         on_device: bool,
     ) -> Decision:
-        results = self._step(obs, mask, reset, knobs, members, ids, rows, on_device)
+        given, results = self._by_tensor(obs, mask, reset), None
+        is_usual = on_device and rows is None and knobs is self._options.knobs
+        if is_usual and self._repeated and self._records_epoch is members.epoch:
+            results = self._repeated.run(given, self._table.steps)
+        results = results or self._step(given, knobs, members, ids, rows, on_device, is_usual)
         if rows is None:
             decision = DeferredDecision(results, self._manifest.id, ids, members.seeds, members.t, members.steps)
             self._table.advance_all(len(ids))
@@ -109,7 +116,7 @@ class FusedStepper(GpuStepper):
 
     def _changing(self) -> StateTable:
         """The table, for anything but a step of the whole group. The records on the device are then out of date."""
-        self._records_epoch = None
+        self._records_epoch = self._repeated = None
         return self._table
 
     def _kernel(self, fixed: Specialization) -> Kernel:
@@ -117,39 +124,56 @@ class FusedStepper(GpuStepper):
 
     def _step(
         self,
-        obs: Any,
-        mask: Any,
-        reset: Any,
+        given: Mapping[str, Any],
         knobs: Knobs,
         members: Members,
         ids: Ids,
         rows: Array | None,
         on_device: bool,
+        is_usual: bool,
     ) -> Results:
-        given, fixed = self._by_tensor(obs, mask, reset, knobs)
-        cuda, kernel, count = self._cuda, self._kernel(fixed), len(ids)
-        ports = self._usual_ports.copy() if knobs is self._options.knobs else self._ports | _numbers(knobs)
+        """With `is_usual`, later steps may repeat this one."""
+        cuda, kernel, count = self._cuda, self._kernel(self._specialization(given, knobs)), len(ids)
+        ports = self._ports | _numbers(knobs)
         with cuda, self._kernels.transfers() as transfers:
             borrowed, stream = self._arrays.borrow(given, ids)
-            for name, array in borrowed.items():
-                ports[name] = array.address, KINDS[array.dtype]
+            ports |= _ports_of(borrowed)
+            on_host = {name: value for name, value in given.items() if name not in borrowed}
             has_records = rows is None and self._records_epoch is members.epoch
             try:
                 agents = self._records_address
-                if not (has_records and len(borrowed) == len(given) and knobs.keys() <= ports.keys()):
-                    on_host = {name: value for name, value in given.items() if name not in borrowed}
+                if on_host or not has_records or not knobs.keys() <= ports.keys():
                     agents = self._send(
                         transfers, ports, on_host, knobs, None if has_records else members, ids, rows, stream
                     )
-                results = self._on_device(ports, count) if on_device else self._on_host(transfers, ports, count)
-                kernel.queue(transfers, ports, agents, self._table.steps, count, stream)
+                if on_device:
+                    memory = self._arrays.results(self._device_types, count)
+                    ports |= _ports_of(memory.buffers_in(block := memory.take()))
+                else:
+                    fetched = transfers.fetched.lay_out(layout_of_rows(self._host_types, count))
+                    ports |= transfers.fetched.ports
+                kernel.describe(transfers, ports, agents, count)
+                kernel.queue(transfers, self._table.steps, stream)
                 if not on_device:
                     transfers.fetched.queue_download(stream)
             finally:  # Whatever was queued must not outlive the arrays that it uses.
                 self._arrays.wait(stream)
-            if not transfers.flags.value:
-                return self._arranged(results) if on_device else self._copied_out(results)
-        raise self._failure(kernel, {**given, **self._arrays.on_host(borrowed)}, knobs, members, ids, rows)
+            if transfers.flags.value:
+                raise self._failure(kernel, {**given, **self._arrays.on_host(borrowed)}, knobs, members, ids, rows)
+            if is_usual and not on_host:
+                self._remember(kernel, given, ports, count)
+            return self._arranged(memory.arrays_in(block)) if on_device else self._copied_out(fetched)
+
+    def _remember(self, kernel: Kernel, given: Mapping[str, Any], ports: _Ports, count: int) -> None:
+        exchanges = {exchange_of(value.__class__) for value in given.values()}
+        if len(exchanges) == 1 and (exchange := exchanges.pop()) and count:
+            self._own_transfers = self._own_transfers or Transfers(self._cuda)
+            self._repeated = None  # Its call is about to be written over.
+            kernel.describe(self._own_transfers, ports, self._records_address, count)
+            memory = self._arrays.results(self._device_types, count)
+            self._repeated = RepeatedStep(
+                self._cuda, kernel, self._own_transfers, exchange, given, memory, self._arranged
+            )
 
     def _send(
         self,
@@ -165,11 +189,10 @@ class FusedStepper(GpuStepper):
         """Checks the host's arrays and queues them, with the records of any `members`. Returns the records' address."""
         count, types = len(ids), self._programs.types
         names = [*given, *(name for name in knobs if name not in ports)]
-        layout = {name: ((count, *types[name].shape), types[name].dtype) for name in names if name != RESET}
-        layout |= {RESET: ((count,), "bool")} if RESET in given else {}
-        staged = transfers.sent.lay_out({**layout, _AGENTS: ((count if members else 0,), AGENT)})
-        for name, (_, dtype) in layout.items():
-            ports[name] = transfers.sent.addresses[name], KINDS[dtype]
+        layout = layout_of_rows({name: _FLAG if name == RESET else types[name] for name in names}, count)
+        staged = transfers.sent.lay_out({**layout, AGENTS: ((count if members else 0, AGENT.itemsize), "uint8")})
+        ports |= transfers.sent.ports
+        for name in layout:
             if name in knobs:
                 staged[name][...] = knobs[name]
             elif name == RESET:
@@ -178,30 +201,17 @@ class FusedStepper(GpuStepper):
             else:
                 self._signature.write(name, given[name], staged[name][0, ...] if self._unbatched else staged[name], ids)
         if members:
-            records, acting = staged[_AGENTS], slice(count) if rows is None else rows
+            records, acting = staged[AGENTS].view(AGENT)[:, 0], slice(count) if rows is None else rows
             records["key"], records["t"] = members.keys[acting], members.next_t(acting)
             self._changing().describe(records, acting)
         transfers.sent.queue_upload(stream)
         if rows is not None:
-            return transfers.sent.addresses[_AGENTS]
+            return ports[AGENTS][0]
         if members and count:
             self._records = self._records or self._cuda.allocate(self.capacity * AGENT.itemsize)
             self._records_address = self._records.address
-            self._cuda.queue_copy(
-                self._records_address, transfers.sent.addresses[_AGENTS], count * AGENT.itemsize, stream
-            )
+            self._cuda.queue_copy(self._records_address, ports[AGENTS][0], count * AGENT.itemsize, stream)
         return self._records_address
-
-    def _on_host(self, transfers: Transfers, ports: _Ports, count: int) -> dict[str, Any]:
-        staged = transfers.fetched.lay_out({name: ((count, *x.shape), x.dtype) for name, x in self._host_types.items()})
-        ports |= {name: (transfers.fetched.addresses[name], KINDS[x.dtype]) for name, x in self._host_types.items()}
-        return staged
-
-    def _on_device(self, ports: _Ports, count: int) -> dict[str, Any]:
-        results = self._arrays.results(self._device_types, count)
-        for name, array in results.items():
-            ports[name] = array.address, KINDS[array.dtype]
-        return self._arrays.handed_out(results)
 
     def _failure(
         self, kernel: Kernel, given: Mapping[str, Any], knobs: Knobs, members: Members, ids: Ids, rows: Array | None
@@ -209,6 +219,10 @@ class FusedStepper(GpuStepper):
         (arrays, resets), acting = self._checked(given, ids), slice(len(ids)) if rows is None else rows
         states, keys, t = self.read_state(acting), members.keys[acting], members.next_t(acting)
         return explain(self._programs, kernel, {**arrays, **knobs}, states, resets, keys, t, ids)
+
+
+def _ports_of(arrays: Mapping[str, Borrowed]) -> _Ports:
+    return {name: (array.address, KINDS[array.dtype]) for name, array in arrays.items()}
 
 
 def _numbers(knobs: Knobs) -> _Ports:

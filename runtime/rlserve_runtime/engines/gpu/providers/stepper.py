@@ -95,7 +95,7 @@ class ProviderStepper(GpuStepper):
         arrays, count = self._arrays, len(ids)
         if on_device and not arrays:
             raise DeviceError("WebGPU's buffers cannot be shared with other libraries. Leave on_device out.")
-        given, fixed = self._by_tensor(obs, mask, reset, knobs)
+        given = self._by_tensor(obs, mask, reset)
         with self._using():
             borrowed, stream = arrays.borrow(given, ids, own_stream=True) if arrays else ({}, 0)
         host, resets = self._checked({name: value for name, value in given.items() if name not in borrowed}, ids)
@@ -103,10 +103,12 @@ class ProviderStepper(GpuStepper):
         fresh = self._table.fresh[rows]
         if resets is not None:
             fresh[resets] = True
-        session = self._session(fixed, CallVariant(tuple((name, x.dtype) for name, x in borrowed.items()), on_device))
+        call = CallVariant(tuple((name, x.dtype) for name, x in borrowed.items()), on_device)
+        session = self._session(self._specialization(given, knobs), call)
 
         with self._using():
-            kept = arrays.results(session.results, count) if arrays and on_device else {}
+            memory = arrays.results(session.results, count) if arrays and on_device else None
+            kept = memory.buffers_in(block := memory.take()) if memory else {}
             if count:
                 buffers = {
                     name: replace(x, shape=(1, *x.shape)) if self._unbatched else x for name, x in borrowed.items()
@@ -114,8 +116,8 @@ class ProviderStepper(GpuStepper):
                 results = session.run(self._table, rows, fresh, host, buffers | kept)
             else:
                 results = {name: np.empty((0, *kind.shape), kind.dtype) for name, kind in session.results.items()}
-            if arrays and on_device:
-                arrays.wait(stream)
+            if memory:
+                memory.wait(stream)
         bad = np.zeros(count, np.bool_)
         for values in results.values():
             bad |= ~np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
@@ -124,4 +126,4 @@ class ProviderStepper(GpuStepper):
             raise self._signature.non_finite(bad, seen, ids)
         if count:
             self._table.advance(rows)
-        return self._arranged(arrays.handed_out(kept)) if arrays and on_device else self._copied_out(results)
+        return self._arranged(memory.arrays_in(block)) if memory else self._copied_out(results)
