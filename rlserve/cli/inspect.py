@@ -83,14 +83,10 @@ def _engine(file: PolicyFile) -> str:
 
 def _cuda_engine(data: bytes, manifest: Manifest) -> str:
     """What `engine="auto"` would take on a CUDA device. It needs none to tell."""
-    from rlserve_runtime.compiler.pipeline import Compiler
-    from rlserve_runtime.compiler.targets.cuda import render
-    from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, wanted_rows
+    from rlserve_runtime.compiler.targets.cuda import launches_for
 
-    card = CARDS["sm_90"]
     try:
-        graph = Compiler(data, manifest).graph({}, [*manifest.outputs, *manifest.extras])
-        count = len(render(graph, card, wanted_rows(card, 1)).launches)
+        count = launches_for(data, manifest)
     except UnsupportedError as reason:
         return f"onnxruntime, not fused, because {reason}"
     return f"fused, in {'one launch' if count == 1 else f'{count} launches'} a step on an H100"

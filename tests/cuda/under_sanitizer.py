@@ -12,6 +12,7 @@ import numpy as np
 
 import rlserve
 from rlserve_runtime.acting.policy import file_of
+from rlserve_runtime.engines.gpu.fused import nvrtc
 from tests.cuda import shim
 from tests.cuda.arrays import OnDevice, on_host
 from tests.cuda.tiles import split_into_launches
@@ -44,6 +45,7 @@ def plant(text, replacement):
 
 
 if __name__ == "__main__":
+    nvrtc.cached_cubin = lambda source, arch: b"\x7fELF" + source.encode()  # NVRTC cannot run under a sanitizer.
     shim.install()
     if sys.argv[2:]:
         plant(*json.loads(sys.argv[2]))

@@ -3,9 +3,13 @@
 Loading does not consult this: there, the provider itself places the graph.
 """
 
+import contextlib
 from typing import Literal
 
+from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.compiler.targets.cuda import launches_for
 from rlserve_runtime.format import onnx_proto
+from rlserve_runtime.format.policy_file import read_policy_file
 
 # Measured on onnxruntime 1.32, for float32 at opset 18. Constant, Dropout and Identity are gone before placement.
 _ON_BOTH = """Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast Ceil Clip Concat Constant Conv ConvTranspose
@@ -25,3 +29,12 @@ def ops_off_device(data: bytes, kind: Literal["cuda", "webgpu"]) -> list[str]:
     """The ops of an ONNX model that are not known to run there. Arithmetic on a `Shape` stays on the CPU."""
     nodes = onnx_proto.Model.FromString(data).graph.node
     return sorted({node.op_type for node in nodes} - {*_ON_BOTH.split(), *_ON_ONE[kind].split()})
+
+
+def forecast(data: bytes) -> dict[str, list[str]]:
+    """For each kind of GPU, the ops that keep a policy off it. CUDA needs no provider for what the compiler takes."""
+    off = {"cuda": ops_off_device(data, "cuda"), "webgpu": ops_off_device(data, "webgpu")}
+    with contextlib.suppress(UnsupportedError):
+        if off["cuda"] and launches_for(data, read_policy_file(data).manifest):
+            off["cuda"] = []
+    return off

@@ -15,7 +15,7 @@ from rlserve_exporters.adoption.batching import add_batched
 from rlserve_exporters.adoption.draft import SpecNeeded, draft_spec
 from rlserve_exporters.adoption.examining import examine
 from rlserve_exporters.adoption.families import recognise
-from rlserve_exporters.adoption.gpu_ops import ops_off_device
+from rlserve_exporters.adoption.gpu_ops import forecast
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.overlay import overlay
 from rlserve_exporters.adoption.plan import Plan, apply_settings, make_plan
@@ -65,8 +65,7 @@ def adopt(original: Original, spec: Spec | None, out: Path) -> Adoption:
         data = _write(model, original, plan, out)
     changes = [*original.changes, *family.notes, *(each.change for each in plan.recovered.values())]
     changes += filter(None, [batch_change, *_changes(plan, looped)])
-    off_gpu = {"cuda": ops_off_device(data, "cuda"), "webgpu": ops_off_device(data, "webgpu")}
-    return Adoption(out, family.title, tuple(changes), off_gpu)
+    return Adoption(out, family.title, tuple(changes), forecast(data))
 
 
 def draft(original: Original) -> str:

@@ -2,14 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
-from rlserve_runtime.compiler.graph import Graph
-from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.engines import Engine
 from rlserve_runtime.engines.verified import VerifiedPolicy, engine_errors
 from rlserve_runtime.errors import DeviceError, InputError, InvalidModelError
@@ -17,6 +16,10 @@ from rlserve_runtime.format.policy_file import PolicyFile
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.extras import prepare_tensorflow
 from rlserve_runtime.support.messages import brief, suggest
+
+if TYPE_CHECKING:  # The compiler is imported only by a process that uses it.
+    from rlserve_runtime.compiler.graph import Graph
+    from rlserve_runtime.compiler.pipeline import Compiler
 
 # Beyond these, onnxruntime was measured to be as fast as the native engine, or faster: see `benchmarks.engines`.
 _MOST_WEIGHTS, _MOST_VARYING_PRODUCTS = 2**21, 256
@@ -72,9 +75,8 @@ def open_native(file: PolicyFile, threads: int, verify: bool, *, only_if_faster:
     except ImportError as error:
         raise UnsupportedError("rlserve was installed without its C extension, which needs gcc or clang") from error
     try:
-        return _compiled(
-            file, _FasterOnly if only_if_faster else Compiler, lambda each: NativeEngine(each, threads), verify
-        )
+        screen = _refuse_if_onnxruntime_is_faster if only_if_faster else None
+        return _compiled(file, lambda compiler: NativeEngine(compiler, threads, screen=screen), verify)
     except InvalidModelError as error:
         if only_if_faster:
             raise UnsupportedError("it fails its checks on the native engine") from error
@@ -87,16 +89,16 @@ def _open_fused(file: PolicyFile, device: str, verify: bool) -> VerifiedPolicy:
     require_gpu(device)
     from rlserve_runtime.engines.gpu.fused.engine import FusedEngine
 
-    return _compiled(file, Compiler, lambda each: FusedEngine(each, open_cuda(device)), verify)
+    return _compiled(file, lambda compiler: FusedEngine(compiler, open_cuda(device)), verify)
 
 
-def _compiled(
-    file: PolicyFile, compiler: type[Compiler], engine: Callable[[Compiler], Engine], verify: bool
-) -> VerifiedPolicy:
+def _compiled(file: PolicyFile, engine: "Callable[[Compiler], Engine]", verify: bool) -> VerifiedPolicy:
+    from rlserve_runtime.compiler.pipeline import Compiler
+
     assert isinstance(file.content, bytes)
     try:
         with engine_errors(file.name):
-            opened = engine(compiler(file.content, file.manifest))
+            opened = engine(Compiler(file.content, file.manifest))
         verified = VerifiedPolicy(file, opened, verify)
         verified.replay()  # Even with no steps to replay, this shows that the compiler takes the whole graph.
     except InvalidModelError as error:
@@ -135,20 +137,15 @@ def open_engine(
         return OnnxRuntimeEngine(file.content, int(threads))
 
 
-class _FasterOnly(Compiler):
-    """Also refuses what onnxruntime would run faster."""
-
-    def graph(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> Graph:
-        graph = super().graph(fixed, outputs)
-        if any(node.op == "dot" and node.inputs[0].size > _MOST_VARYING_PRODUCTS for node in graph.nodes):
-            raise UnsupportedError("it multiplies large matrices that both vary, as attention does")
-        for layer in graph.layers:
-            parts = layer.size // len(layer.bias)
-            if parts > _MOST_PARTS and parts * layer.data.size > _MOST_PRODUCTS_OF_PARTS:
-                raise UnsupportedError("it applies a large layer to many parts of one observation")
-        if sum({id(layer.data): layer.data.size for layer in graph.layers}.values()) > _MOST_WEIGHTS:
-            raise UnsupportedError("its weights are too many for a processor's cache")
-        return graph
+def _refuse_if_onnxruntime_is_faster(graph: "Graph") -> None:
+    if any(node.op == "dot" and node.inputs[0].size > _MOST_VARYING_PRODUCTS for node in graph.nodes):
+        raise UnsupportedError("it multiplies large matrices that both vary, as attention does")
+    for layer in graph.layers:
+        parts = layer.size // len(layer.bias)
+        if parts > _MOST_PARTS and parts * layer.data.size > _MOST_PRODUCTS_OF_PARTS:
+            raise UnsupportedError("it applies a large layer to many parts of one observation")
+    if sum({id(layer.data): layer.data.size for layer in graph.layers}.values()) > _MOST_WEIGHTS:
+        raise UnsupportedError("its weights are too many for a processor's cache")
 
 
 def checked_device(device: object) -> str:

@@ -32,10 +32,12 @@ struct Allocation {
 };
 
 struct Function {
-    blocks::Kernel kernel;
-    size_t call_bytes;
+    const void *cubin;
+    std::string name;
     const Card *card;
-    int shared_limit;
+    int shared_limit = 48 << 10;
+    blocks::Kernel kernel{}; // Built at its first launch, as many never have one.
+    size_t call_bytes = 0;
 };
 
 static std::recursive_mutex lock;
@@ -166,20 +168,16 @@ int shim_cuMemcpyDtoDAsync(void *to, void *from, size_t size, void *stream) {
     return copy("within", to, from, size, stream, is_allocated(to, size) && is_allocated(from, size));
 }
 
-int shim_cuModuleLoadData(void **module, const void *cubin) {
-    if (!current()) return INVALID_CONTEXT;
-    return (*module = find_module(cubin)) ? note("load") : INVALID_IMAGE;
+int shim_cuModuleLoadData(const void **module, const void *cubin) {
+    IN_CONTEXT;
+    return memcmp(*module = cubin, "\177ELF", 4) ? INVALID_IMAGE : OK;
 }
 
 int shim_cuModuleUnload(void *) { return OK; }
 
-int shim_cuModuleGetFunction(Function **function, void *module, const char *name) {
+int shim_cuModuleGetFunction(Function **function, const void *module, const char *name) {
     IN_CONTEXT;
-    auto entry = (void (*)(const void *))dlsym(module, (std::string("shim_") + name).c_str());
-    if (!entry) return NOT_FOUND;
-    blocks::Kernel kernel{entry, (Thread *)dlsym(module, "shim_thread"), (void **)dlsym(module, "shim_shared")};
-    *function = new Function{kernel, *(size_t *)dlsym(module, "shim_call_bytes"), current(), 48 << 10};
-    return OK;
+    return *function = new Function{module, name, current()}, OK;
 }
 
 int shim_cuFuncSetAttribute(Function *function, int attribute, int value) {
@@ -190,7 +188,14 @@ int shim_cuFuncSetAttribute(Function *function, int attribute, int value) {
 int shim_cuLaunchKernel(Function *function, unsigned across, unsigned down, unsigned deep, unsigned threads,
                         unsigned threads_y, unsigned threads_z, unsigned shared_bytes, void *stream,
                         const uint64_t **parameters, void **extra) {
+    void *library = function->call_bytes ? nullptr : find_module(function->cubin); // Python's, so outside the lock.
     IN_CONTEXT;
+    if (library && !function->call_bytes) {
+        auto entry = (void (*)(const void *))dlsym(library, ("shim_" + function->name).c_str());
+        function->kernel = {entry, (Thread *)dlsym(library, "shim_thread"), (void **)dlsym(library, "shim_shared")};
+        function->call_bytes = *(size_t *)dlsym(library, "shim_call_bytes");
+    }
+    if (!function->kernel.entry) return NOT_FOUND;
     if (function->card != current()) return INVALID_HANDLE;
     if (!across || !down || down > 65535 || deep * threads_y * threads_z != 1 || threads > blocks::MOST_THREADS ||
         shared_bytes > (unsigned)function->shared_limit || function->call_bytes > 4096 || extra)

@@ -142,5 +142,5 @@ def test_the_manual_lists_the_ops():
     need_extension()
     from rlserve_runtime.compiler.from_onnx.walk import CONTROL_OPS, OPS
 
-    section = (ROOT / "docs/native.md").read_text(encoding="utf-8").split("## Ops")[1].split("##")[0]
+    section = (ROOT / "docs/compiler.md").read_text(encoding="utf-8").split("## Ops")[1].split("##")[0]
     assert set(re.findall(r"`(\w+)`", section)) == OPS.keys() | CONTROL_OPS

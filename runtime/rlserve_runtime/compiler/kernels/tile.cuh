@@ -145,14 +145,14 @@ INLINE uint16_t half_bits(float x) {
 /* In the dtype that the caller asks for. A step with a result that is not finite is thrown away. */
 template <int SIZE> INLINE void store(const Tile &tile, Port port, int r, int i, float x) {
     const uint64_t index = (tile.first_row + r) * SIZE + i;
-    const int32_t whole = v_abs(x) < 0x1p31f ? (int32_t)x : 0;
+    const int64_t whole = v_abs(x) < 0x1p63f ? (int64_t)x : 0;
     if (r >= tile.live) return;
     switch ((uint32_t)port.kind) {
     case FLOAT32: ((float *)port.data)[index] = x; break;
     case FLOAT64: ((double *)port.data)[index] = x; break;
     case FLOAT16: ((uint16_t *)port.data)[index] = half_bits(x); break;
     case INT64: ((int64_t *)port.data)[index] = whole; break;
-    case INT32: ((int32_t *)port.data)[index] = whole; break;
+    case INT32: ((uint32_t *)port.data)[index] = (uint32_t)whole; break;
     case INT16: ((uint16_t *)port.data)[index] = (uint16_t)whole; break;
     default: ((uint8_t *)port.data)[index] = (uint8_t)whole;
     }

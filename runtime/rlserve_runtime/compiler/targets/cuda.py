@@ -15,8 +15,10 @@ from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.graph import Graph, Node, Port
 from rlserve_runtime.compiler.ops import BAD_INDEX, BAD_VALUE
 from rlserve_runtime.compiler.passes.schedule import Phase, Schedule
+from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.c_source import index_of, loop_body, sum_of
-from rlserve_runtime.compiler.targets.cuda_tiles import THREADS, Card, Tile, choose_cut, choose_tile
+from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, THREADS, Card, Tile, choose_cut, choose_tile, wanted_rows
+from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.arrays import Array
 
 KINDS = {"float32": 0, "float64": 1, "float16": 2, "bool": 3, "uint8": 4, "int8": 5, "int16": 6, "int32": 7, "int64": 8}
@@ -26,7 +28,7 @@ AGENT = np.dtype([("key", "i8"), ("t", "i8"), ("place", "u4"), ("is_fresh", "u4"
 PARAMETER_BYTES = 4096
 
 _HEADERS = ("scalar.cuh", "noise.h", "maths.h", "tile.cuh", "dense.cuh")
-_MOST_NODES, _MOST_LAYERS = 4000, 128  # NVRTC would take minutes over more.
+_MOST_NODES, _MOST_LAYERS = 2000, 128  # NVRTC would take minutes over more.
 _SMALL_CONSTANT = 1024
 _LIGHT_SUMS = 32
 _SHORT_LOOP = 20  # In nodes.
@@ -52,7 +54,8 @@ class CudaSource:
 
 
 def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
-    if len(graph.nodes) > _MOST_NODES or len(graph.layers) > _MOST_LAYERS:
+    nodes = sum(len(node.inputs) if node.op == "concat" else node.op != "constant" for node in graph.nodes)
+    if nodes > _MOST_NODES or len(graph.layers) > _MOST_LAYERS:
         raise UnsupportedError("it has too many ops for one kernel, once its loops are unrolled")
     schedule = Schedule(graph)
     tile = choose_tile(schedule, card, most_rows)
@@ -85,6 +88,12 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
     return CudaSource(
         "\n".join(text), tile, list(zip(names, blocks, strict=True)), graph.inputs, graph.outputs, weights
     )
+
+
+def launches_for(data: bytes, manifest: Manifest) -> int:
+    """How many a step of this ONNX policy takes on an H100. Raises UnsupportedError if the target cannot take it."""
+    graph, card = Compiler(data, manifest).graph({}, [*manifest.outputs, *manifest.extras]), CARDS["sm_90"]
+    return len(render(graph, card, wanted_rows(card, 1)).launches)
 
 
 @functools.cache

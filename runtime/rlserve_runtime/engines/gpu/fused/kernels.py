@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
+from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.cuda import render
 from rlserve_runtime.engines import Programs
@@ -13,6 +14,7 @@ from rlserve_runtime.engines.gpu.fused.kernel import Kernel
 from rlserve_runtime.engines.gpu.fused.transfers import Transfers
 from rlserve_runtime.engines.options import Specialization
 from rlserve_runtime.engines.shared_weights import SharedWeights
+from rlserve_runtime.errors import DeviceError
 from rlserve_runtime.support.arrays import Array
 
 
@@ -42,7 +44,12 @@ class Kernels:
         """Each size of tile is another kernel, so each replays the reference trajectory."""
         kernel = self._verified.get(key := (fixed, extras, most_rows))
         if kernel is None:
-            kernel = self.build(dict(fixed), [*programs.manifest.outputs, *extras], most_rows)
+            try:
+                kernel = self.build(dict(fixed), [*programs.manifest.outputs, *extras], most_rows)
+            except UnsupportedError as reason:
+                raise DeviceError(
+                    f"Engine 'fused' cannot run this kind of call: {reason}. Use engine 'onnxruntime'."
+                ) from None
             programs.verify(kernel, fixed)
             self._verified[key] = kernel
         return kernel
