@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import itertools
 import json
 import os
 import sys
@@ -138,17 +139,20 @@ def streams(shim):
 
     policies = [rlserve.load(stored("gaussian"), device=device) for device in ("cuda", "cpu")]
     (ours, theirs), same = (policy.group(64, seed=0) for policy in policies), []
-    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
-        obs = torch.full((64, 4), torch.nan, device="cuda")
+    obs, ones = torch.ones((64, 4), device="cuda"), np.ones((64, 4))
+    for stream, on_device in itertools.product((torch.cuda.default_stream(), torch.cuda.Stream()), (False, True)):
+        ours.act(obs, on_device=on_device), theirs.act(ones)  # So the next step allocates little, and repeats this.
+        obs.fill_(torch.nan)
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             torch.cuda._sleep(100_000_000)
             obs.fill_(1)
-            same.append(np.allclose(ours.act(obs).action, theirs.act(np.ones((64, 4))).action, atol=1e-4))
+            action = torch.from_dlpack(ours.act(obs, on_device=on_device).action)
+            same.append(np.allclose(action.cpu().numpy(), theirs.act(ones).action, atol=1e-4))
     yield {
         "check": "PyTorch's streams",
         "result": "ok" if all(same) else "FAILED",
-        "detail": f"Default, and other: {same}",
+        "detail": f"The default stream and another, each with results on the host and on the device: {same}",
     }
 
 

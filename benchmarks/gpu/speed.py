@@ -3,6 +3,7 @@
 PyTorch's step checks nothing, draws from its own generator, and copies no input in. Each step ends with one wait.
 """
 
+import gc
 import itertools
 
 import numpy as np
@@ -65,6 +66,7 @@ def captured(step, tf32):
         for _ in range(3):
             step()
     torch.cuda.synchronize()
+    gc.collect()  # Freeing an earlier batch's memory would spoil the capture.
     with torch.cuda.graph(graph):
         step()
     torch.backends.cuda.matmul.allow_tf32 = False

@@ -1,5 +1,6 @@
 """NVRTC, its cache, and `rlserve compile`."""
 
+import dataclasses
 import re
 import time
 
@@ -9,6 +10,7 @@ import rlserve
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.cuda import render
 from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, wanted_rows
+from rlserve_runtime.engines.gpu.discovery import open_cuda
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.cuda.corpus import CORPUS, path_of
 from tests.support.cli import python
@@ -109,3 +111,20 @@ def test_compile_writes_what_a_group_runs_and_needs_no_driver(builds, tmp_path):
 def test_compile_says_what_is_wrong_and_writes_nothing(cli, tmp_path, name, flags, message):
     result = cli("compile", stored(name), "--target=cuda", "-o", tmp_path / "out", *flags)
     assert (result.status, message in result.err, (tmp_path / "out").exists()) == (2, True, False), result
+
+
+@pytest.mark.parametrize(
+    ("arch", "driver_major", "message"),
+    [
+        ("sm_87", 12, "The driver is for CUDA 12.*nvidia-cuda-nvrtc-cu12"),
+        ("sm_70", 13, "not for sm_70. The card is too old"),
+        ("sm_990", 14, "not for sm_990. Upgrade nvidia-cuda-nvrtc"),
+    ],
+)
+def test_a_driver_or_card_that_nvrtc_cannot_serve_is_the_machines_fault(cli, monkeypatch, arch, driver_major, message):
+    cuda = open_cuda("cuda:0")
+    monkeypatch.setattr(cuda, "card", dataclasses.replace(cuda.card, arch=arch))
+    monkeypatch.setattr(cuda, "driver_major", driver_major)
+    with pytest.raises(rlserve.DeviceError, match=message):
+        rlserve.load(stored("gaussian"), device="cuda")
+    assert cli("check", stored("gaussian"), "--device=cuda").status == 2

@@ -195,7 +195,7 @@ def on_host(what: str, value: Any) -> Any:
             raise InputError(f"{what} cannot be read as an array of numbers: {error}") from None
         raise InputError(
             f"{what} is on cuda:{index}. Move it to the CPU: only the observations, masks and resets of "
-            f"an ONNX policy that was loaded with device='cuda:{index}' may stay there."
+            f"an ONNX policy that was loaded with device='cuda:{index}' may stay there, and only without a log."
         ) from None
 
 

@@ -44,6 +44,7 @@ class Cuda:
     Attributes:
         name: As `load` takes it.
         adapter: The hardware's own name.
+        driver_major: The newest major version of CUDA whose cubins the driver takes.
         stream: rlserve's own, which does not wait for the default one.
     """
 
@@ -63,6 +64,7 @@ class Cuda:
             )
         )
         self.card = Card(f"sm_{major}{minor}", shared_bytes, processors)
+        self.driver_major: int = _call(driver.cuDriverGetVersion) // 1000
         self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
         with self:
             self.stream = int(_call(driver.cuStreamCreate, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))

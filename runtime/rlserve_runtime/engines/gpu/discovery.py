@@ -115,6 +115,7 @@ def _described(name: str) -> str:
     cuda = open_cuda(name)
     from rlserve_runtime.engines.gpu.fused import nvrtc
 
+    nvrtc.require_fit(cuda.card.arch, cuda.driver_major)
     return f"{cuda.adapter} ({cuda.card.arch}), with NVRTC {nvrtc.version()}"
 
 

@@ -13,6 +13,7 @@ from rlserve_runtime.errors import DeviceError
 
 # Only the source's own multiply-adds are fused, so a row has the same bits in any tile.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose")
+_FOR_CUDA_12 = "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
 _DIGEST = 32
 _MOST_ENTRIES = 1024
 
@@ -25,6 +26,18 @@ def version() -> str:
             "NVIDIA's compiler library, NVRTC, is missing. Install rlserve's [cuda] extra "
             "(pip install '.[cuda]' in its checkout), or set CUDA_HOME to a CUDA toolkit."
         ) from None
+
+
+def require_fit(arch: str, driver_major: int) -> None:
+    """Raises unless this NVRTC makes cubins that the card and its driver take."""
+    ours, (known,) = version(), _checked(nvrtc.nvrtcGetSupportedArchs())
+    number = int(arch.removeprefix("sm_"))
+    if driver_major < int(ours.partition(".")[0]):
+        fix = f"Upgrade the driver, or: {_FOR_CUDA_12}" if driver_major == 12 else "Upgrade the driver."
+        raise DeviceError(f"The driver is for CUDA {driver_major}, and cannot run what NVRTC {ours} builds. {fix}")
+    if number not in known:
+        fix = "Upgrade nvidia-cuda-nvrtc." if number > min(known) else "The card is too old."
+        raise DeviceError(f"NVRTC {ours} builds for sm_{min(known)} to sm_{max(known)}, and not for {arch}. {fix}")
 
 
 def build(source: str, arch: str) -> tuple[bytes, str]:
