@@ -205,8 +205,15 @@ def test_a_published_lstm_samples_for_4096_agents(cli, calls):
     assert [size for name, size, _ in calls() if name == "launch"][-13:] == [256] * 13
 
 
+SANITIZER = """#!/bin/sh
+[ "$2" = synccheck ] && echo "========= Error: Device not supported." && exit 1
+while [ "${1#--}" != "$1" ]; do shift 2; done
+exec "$@"
+"""
+
+
 def test_the_script_for_a_card_runs_over_the_shim(tmp_path):
-    (tool := tmp_path / "compute-sanitizer").write_text('#!/bin/sh\nshift 4\nexec "$@"\n')
+    (tool := tmp_path / "compute-sanitizer").write_text(SANITIZER)
     tool.chmod(stat.S_IRWXU)
     for name in ("tensorflow", "onnx", "click", "pytest"):  # A card's machine need not have these.
         (tmp_path / f"{name}.py").write_text("raise ImportError")
@@ -215,5 +222,6 @@ def test_the_script_for_a_card_runs_over_the_shim(tmp_path):
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert report.count("| ok |") >= 13
+    assert report.count("| ok |") >= 12
+    assert "| compute-sanitizer synccheck | skipped | Device not supported |" in report
     assert report.count("| 48-256-LSTM128-12 | 8 |") == 2

@@ -13,7 +13,7 @@ from rlserve_runtime.errors import DeviceError
 
 # Only the source's own multiply-adds are fused, so a row has the same bits in any tile.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ptxas-options=--verbose")
-_FOR_CUDA_12 = "pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
+_FOR_CUDA_12 = "pip uninstall -y nvidia-cuda-nvrtc && pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12"
 _DIGEST = 32
 _MOST_ENTRIES = 1024
 
