@@ -8,6 +8,7 @@ import numpy as np
 from rlserve.cli.arguments import as_json, policy_path
 from rlserve.cli.output import print_json, printable, table
 from rlserve_runtime.acting.policy import Policy, file_of, load
+from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import OBSERVATION, Manifest
 from rlserve_runtime.format.nesting import layout_of, pack
@@ -63,14 +64,24 @@ def _measure(policy: Policy, manifest: Manifest, rows: int, seconds: float) -> d
     leaves = [recorded[OBSERVATION + entry.tensor][index] for entry in manifest.observations]
     obs = pack(layout_of(manifest.observations), leaves)
     mask = {a.name: np.ones((*np.shape(index), a.choices), np.bool_) for a in manifest.actions if a.masked} or None
-    act = (policy.group(rows, seed=0) if rows > 1 else policy.agent(seed=0)).act
+    actor = policy.group(rows, seed=0) if rows > 1 else policy.agent(seed=0)
+
+    def timed() -> float:
+        start = time.perf_counter()
+        try:
+            actor.act(obs, mask)
+        except InputError:  # One observation, over and over, can make a state diverge.
+            actor.reset()
+            start = time.perf_counter()
+            actor.act(obs, mask)
+        return time.perf_counter() - start
+
     for _ in range(3):
-        act(obs, mask)
+        timed()
     times: list[float] = []
     deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or len(times) < 10:
-        act(obs, mask)
-        times.append(time.perf_counter() - start)
+    while time.perf_counter() < deadline or len(times) < 10:
+        times.append(timed())
     p50, p99 = np.percentile(times, [50, 99]) * 1e6
     rate = rows * len(times) / sum(times)
     return {"batch": rows, "calls": len(times), "p50_us": p50, "p99_us": p99, "decisions_per_second": rate}

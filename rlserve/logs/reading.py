@@ -15,7 +15,7 @@ import numpy as np
 
 from rlserve.logs.tally import Tally
 from rlserve_runtime.acting.batch import leaves, stacked_masks, stacked_observations
-from rlserve_runtime.acting.log import VERSION
+from rlserve_runtime.acting.log import OPENING, VERSION
 from rlserve_runtime.engines.inputs import masks_by_action
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Entry, State
@@ -29,7 +29,6 @@ T = TypeVar("T")
 
 _CHUNK_LINES, _CHUNK_BYTES = 2048, 2**21
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-_OPENING = b'{"decision_id":"'
 _CLOSING = re.compile(rb'"version":[0-9]+}\W*$')
 _KEYS = {"decision_id": str, "policy_id": str, "seed": int, "id": int | str, "t": int, "log_prob": int | float}
 
@@ -139,8 +138,8 @@ def _decisions(text: bytes, path: Path, number: int, torn: Tally) -> list[Line]:
     try:
         line = Line(json.loads(text), path, number)
     except (ValueError, RecursionError):
-        first, *others = text.split(_OPENING)
-        if len(parts := [first] * bool(first) + [_OPENING + each for each in others]) > 1:
+        first, *others = text.split(OPENING)
+        if len(parts := [first] * bool(first) + [OPENING + each for each in others]) > 1:
             return [each for part in parts for each in _decisions(part, path, number, torn)]
         if _is_torn(text.strip(b"\r\n\0")):
             torn.add(Line({}, path, number).place)
@@ -152,7 +151,7 @@ def _decisions(text: bytes, path: Path, number: int, torn: Tally) -> list[Line]:
 
 
 def _is_torn(text: bytes) -> bool:
-    return bool(text) and _OPENING.startswith(text[: len(_OPENING)]) and not _CLOSING.search(text)
+    return bool(text) and OPENING.startswith(text[: len(OPENING)]) and not _CLOSING.search(text)
 
 
 def _check(line: Line) -> None:

@@ -16,6 +16,7 @@ from rlserve_runtime.compiler.from_onnx import walk
 from tests.cuda.arrays import OnDevice, WithExchange, on_host
 from tests.gpu.parity import mapped
 from tests.support.cli import ROOT, python
+from tests.support.diverging import assert_the_state_is_blamed, diverging
 from tests.support.originals import adopted
 from tests.support.policies import stored
 
@@ -225,3 +226,8 @@ def test_the_script_for_a_card_runs_over_the_shim(tmp_path):
     assert report.count("| ok |") >= 12
     assert "| compute-sanitizer synccheck | skipped | Device not supported |" in report
     assert report.count("| 48-256-LSTM128-12 | 8 |") == 2
+
+
+@pytest.mark.parametrize("engine", ["fused", "onnxruntime"])
+def test_a_state_that_diverged_is_named(engine, provider_on_cpu, tmp_path):
+    assert_the_state_is_blamed(rlserve.load(diverging(tmp_path), device="cuda", engine=engine))

@@ -179,3 +179,26 @@ print(sorted(heavy), len(os.listdir("/proc/self/task")) - threads)
 """
     environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}
     assert python(code, exported("gaussian"), env=environment).strip() == "[] 0"
+
+
+def test_threads_that_share_a_group_each_get_their_own_agents_decisions(exported, loaded):
+    policy, rng, ids = loaded("recurrent"), np.random.default_rng(0), [range(40), range(40, 80)]
+    steps = [[batch(rng, 40) for _ in range(100)] for _ in ids]
+
+    def play(group, half):
+        return [group.act(obs, mask, ids=ids[half]).log_prob for obs, mask in steps[half]]
+
+    shared = policy.group(80, 7)
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(play, [shared] * 2, range(2)))
+    np.testing.assert_array_equal(together, [play(policy.group(80, 7), half) for half in range(2)])
+
+
+def test_threads_that_share_an_agent_never_share_a_draw(exported, loaded):
+    agent, obs = loaded("ten_classes").agent(7), np.random.default_rng(0).standard_normal((2000, 10), "f")
+    with ThreadPoolExecutor(4) as pool:
+        decisions = list(pool.map(agent.act, obs))
+    assert sorted(each.t for each in decisions) == list(range(len(obs)))
+    alone = loaded("ten_classes").agent(7)
+    for row in np.argsort([each.t for each in decisions]):
+        assert decisions[row].log_prob == alone.act(obs[row]).log_prob

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import rlserve
+from tests.support.diverging import assert_the_state_is_blamed, diverging
 from tests.support.inputs import assert_same, batch, single
 
 IDS = ["a", "b", "c"]
@@ -167,3 +168,24 @@ def test_a_refused_add_or_remove_leaves_the_group_whole(loaded):
         with pytest.raises(rlserve.InputError):
             change(ids)
     assert group.ids == (0, 1)
+
+
+def test_a_masked_array_is_refused_only_if_it_has_missing_values(exported, loaded):
+    policy, obs = loaded("ten_classes"), np.arange(10, dtype=np.float32)
+    assert policy.agent(1).act(np.ma.array(obs)).action == policy.agent(1).act(obs).action
+    holed = np.ma.masked_equal(obs, 3)
+    for call in (
+        lambda: policy.agent().act(holed),
+        lambda: policy.agent().act(obs, np.ma.array(np.ones(10, bool), mask=holed.mask)),
+        lambda: policy.group(1).act(holed[None]),
+        lambda: policy.group(2).act([obs, holed]),
+    ):
+        with pytest.raises(rlserve.InputError, match="masked array with missing values"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["auto", "onnxruntime"])
+def test_a_state_that_diverged_is_named(name, tmp_path, cli):
+    path = diverging(tmp_path)
+    assert_the_state_is_blamed(rlserve.load(path, engine=name))
+    assert cli("bench", path, "--engine", name, "--batch=1", "--batch=8", "--seconds=0.1").status == 0

@@ -13,6 +13,8 @@ from rlserve_exporters.onnx_graph.assembly import OPSET
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.onnx_proto import IR_VERSION, readers
 
+_BOOL = onnx.TensorProto.BOOL
+
 
 def opset_of(probe: Probe) -> int:
     return probe.model.opset_import[0].version
@@ -64,8 +66,36 @@ def _lowered(model: onnx.ModelProto) -> onnx.ModelProto:
         kept = [each for each in node.attribute if each.name in known]  # The proof finds one that mattered.
         del node.attribute[:]
         node.attribute.extend(kept)
+    _reduce_bools_as_floats(model)
     model.opset_import[0].version = OPSET
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError as error:
+        raise InvalidModelError(
+            f"The graph does what opset {version} allows and opset {OPSET} does not: {error} "
+            f"Export it again at opset {OPSET}."
+        ) from error
     return model
+
+
+def _reduce_bools_as_floats(model: onnx.ModelProto) -> None:
+    """ReduceMax and ReduceMin take bool only from opset 20, where they are how `any` and `all` are exported."""
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    bools = {each.name for each in (*typed.value_info, *typed.output) if each.type.tensor_type.elem_type == _BOOL}
+    nodes = []
+    for node in model.graph.node:
+        if node.op_type in ("ReduceMax", "ReduceMin") and node.output[0] in bools:
+            source, result = node.input[0], node.output[0]
+            node.input[0], node.output[0] = f"{result}/floats", f"{result}/reduced"
+            nodes += [
+                helper.make_node("Cast", [source], node.input[:1], to=onnx.TensorProto.FLOAT),
+                node,
+                helper.make_node("Cast", node.output, [result], to=_BOOL),
+            ]
+        else:
+            nodes.append(node)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
 
 
 def _ops_too_new(model: onnx.ModelProto) -> list[str]:

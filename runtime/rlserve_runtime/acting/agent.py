@@ -1,5 +1,6 @@
 """One agent: a stream of noise and a recurrent state, acting one observation at a time."""
 
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +22,7 @@ _ROW = slice(1)
 
 
 class Agent:
-    """Made by `Policy.agent` or `Policy.restore`. It belongs to one thread at a time."""
+    """Made by `Policy.agent` or `Policy.restore`. Calls from several threads take turns."""
 
     def __init__(
         self,
@@ -35,6 +36,7 @@ class Agent:
     ) -> None:
         self._seed, self._id, self._number, self._t = seed, id, number_of(id), t
         self._log, self._was_reset = log, False  # Whether the log's next line is to say so.
+        self._lock = threading.RLock()
         self._use(verified, options, stepper)
 
     @property
@@ -63,30 +65,33 @@ class Agent:
         Raises:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
         """
-        t, call = self._t, self._fast_act
-        if call is not None and mask is None and temperature is None and epsilon is None:
-            decision = call(self._seed, self._id, self._number, t, obs)
-            if decision is not None:
-                self._t = t + 1
-                return decision
-        knobs = self._options.knobs
-        if temperature is not None or epsilon is not None:
-            knobs = override(knobs, temperature, epsilon, None)
-        if self._log is None:
-            decision = self._stepper.act_one(obs, mask, knobs, self._seed, self._id, self._number, t)
-        else:
-            decision = self._act_and_log(self._log, obs, mask, knobs)
-        self._t = t + 1
-        return decision
+        with self._lock:
+            t, call = self._t, self._fast_act
+            if call is not None and mask is None and temperature is None and epsilon is None:
+                decision = call(self._seed, self._id, self._number, t, obs)
+                if decision is not None:
+                    self._t = t + 1
+                    return decision
+            knobs = self._options.knobs
+            if temperature is not None or epsilon is not None:
+                knobs = override(knobs, temperature, epsilon, None)
+            if self._log is None:
+                decision = self._stepper.act_one(obs, mask, knobs, self._seed, self._id, self._number, t)
+            else:
+                decision = self._act_and_log(self._log, obs, mask, knobs)
+            self._t = t + 1
+            return decision
 
     def reset(self) -> None:
         """Starts a new episode: the recurrent state goes back to zeros."""
-        self._stepper.clear_state(_ROW)
-        self._was_reset = True
+        with self._lock:
+            self._stepper.clear_state(_ROW)
+            self._was_reset = True
 
     def snapshot(self) -> bytes:
         """All that `Policy.restore` or `Group.add` needs to go on as this agent would."""
-        return snapshot.encode(self._snapshot())
+        with self._lock:
+            return snapshot.encode(self._snapshot())
 
     def swap(self, new: Successor, *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
         """Goes on under another policy, with the same seed, id, `t` and options. A refusal changes nothing.
@@ -101,14 +106,16 @@ class Agent:
         Raises:
             IncompatibleModelError: The new policy does not fit, or `state` is needed.
         """
-        verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
-        self._use(verified, *_carried_over(verified, self._snapshot(), state))
-        self._was_reset |= clears_state(verified.manifest, state)
-        return report
+        with self._lock:
+            verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
+            self._use(verified, *_carried_over(verified, self._snapshot(), state))
+            self._was_reset |= clears_state(verified.manifest, state)
+            return report
 
     def __copy__(self, memo: object = None) -> "Agent":
         """A copy goes on by itself, with the same noise and no log. A shallow one would share this one's buffers."""
-        return restore_agent(self._verified, self._snapshot(), None, None)
+        with self._lock:
+            return restore_agent(self._verified, self._snapshot(), None, None)
 
     __deepcopy__ = __copy__
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
@@ -29,11 +30,11 @@ if TYPE_CHECKING:
 
 
 class Group:
-    """Made by `Policy.group` or `Policy.restore`. It belongs to one thread at a time."""
+    """Made by `Policy.group` or `Policy.restore`. Calls from several threads take turns."""
 
     def __init__(self, verified: VerifiedPolicy, options: ResolvedOptions, seed: int, log: DecisionLog | None) -> None:
         self._verified, self._options, self._seed, self._log = verified, options, seed, log
-        self._stepper = verified.stepper(options, 0)
+        self._stepper, self._lock = verified.stepper(options, 0), threading.RLock()
         self._rows: dict[AgentId, int] = {}
         self._were_reset: set[AgentId] = set()  # Those whose next line in the log is to say so.
         self._set_members((), np.empty(0, RECORD), np.empty(0, np.int64), options.knobs)
@@ -79,26 +80,28 @@ class Group:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
                 Its `ids` are the agents at fault.
         """
-        if ids is None:
-            acting, rows, knobs = self._ids, None, self._knobs
-        else:
-            acting, rows = self._find(ids)
-            knobs = self._knobs
-            if knobs is not self._options.knobs:
-                knobs = {name: np.asarray(values)[rows] for name, values in knobs.items()}
-        if temperature is not None or epsilon is not None:
-            knobs = override(knobs, temperature, epsilon, acting)
-        if self._log is None:
-            return self._stepper.act_many(obs, mask, knobs, self._members, acting, rows, reset, on_device)
-        if on_device:
-            raise InputError("A log needs the results on the host. Leave out on_device, or the log.")
-        return self._act_and_log(self._log, obs, mask, knobs, acting, rows, reset)
+        with self._lock:
+            if ids is None:
+                acting, rows, knobs = self._ids, None, self._knobs
+            else:
+                acting, rows = self._find(ids)
+                knobs = self._knobs
+                if knobs is not self._options.knobs:
+                    knobs = {name: np.asarray(values)[rows] for name, values in knobs.items()}
+            if temperature is not None or epsilon is not None:
+                knobs = override(knobs, temperature, epsilon, acting)
+            if self._log is None:
+                return self._stepper.act_many(obs, mask, knobs, self._members, acting, rows, reset, on_device)
+            if on_device:
+                raise InputError("A log needs the results on the host. Leave out on_device, or the log.")
+            return self._act_and_log(self._log, obs, mask, knobs, acting, rows, reset)
 
     def reset(self, ids: Iterable[AgentId] | None = None) -> None:
         """Starts a new episode for every agent, or for `ids` alone."""
-        chosen, rows = self._find_or_all(ids)
-        self._stepper.clear_state(rows)
-        self._note_resets(chosen)
+        with self._lock:
+            chosen, rows = self._find_or_all(ids)
+            self._stepper.clear_state(rows)
+            self._note_resets(chosen)
 
     def add(self, ids: Iterable[AgentId] | bytes, *, t: int = 0, state: StateChoice = None) -> None:
         """Adds agents after the others.
@@ -108,55 +111,60 @@ class Group:
                 a group, whose members go on with their own seed, `t`, knobs and state.
             state: For a snapshot that another policy made, as in `Policy.restore`.
         """
-        is_snapshot = isinstance(ids, bytes | bytearray | memoryview)
-        if t if is_snapshot else state is not None:
-            raise InputError("t is for new agents, and state is for a snapshot. Pass only the one that applies.")
-        if is_snapshot:
-            self._take_in(snapshot.decode(ids), state)
-        else:
-            listed = _listed(ids)
-            _check_room(self._verified.manifest, len(self._ids) + len(listed))
-            new = tuple(map(noise.checked_id, listed))
-            records = new_records(len(new), self._seed, noise.checked_counter("t", t), self._options.wishes)
-            self._append(new, records, None)
+        with self._lock:
+            is_snapshot = isinstance(ids, bytes | bytearray | memoryview)
+            if t if is_snapshot else state is not None:
+                raise InputError("t is for new agents, and state is for a snapshot. Pass only the one that applies.")
+            if is_snapshot:
+                self._take_in(snapshot.decode(ids), state)
+            else:
+                listed = _listed(ids)
+                _check_room(self._verified.manifest, len(self._ids) + len(listed))
+                new = tuple(map(noise.checked_id, listed))
+                records = new_records(len(new), self._seed, noise.checked_counter("t", t), self._options.wishes)
+                self._append(new, records, None)
 
     def remove(self, ids: Iterable[AgentId]) -> None:
         """Forgets agents. The others keep their order, state and noise."""
-        gone, rows = self._find(ids)
-        kept = np.ones(len(self._ids), np.bool_)
-        kept[rows] = False
-        left, records = tuple(itertools.compress(self._ids, kept.tolist())), self._records(kept)
-        knobs = knobs_by_row(self._verified.manifest, self._options, records, left)
-        self._stepper = self._stepper.holding(np.flatnonzero(kept), len(left))
-        self._set_members(left, records, self._members.keys[kept], knobs)
-        self._rows = dict(zip(left, itertools.count(), strict=False))
-        self._were_reset.difference_update(gone)
+        with self._lock:
+            gone, rows = self._find(ids)
+            kept = np.ones(len(self._ids), np.bool_)
+            kept[rows] = False
+            left, records = tuple(itertools.compress(self._ids, kept.tolist())), self._records(kept)
+            knobs = knobs_by_row(self._verified.manifest, self._options, records, left)
+            self._stepper = self._stepper.holding(np.flatnonzero(kept), len(left))
+            self._set_members(left, records, self._members.keys[kept], knobs)
+            self._rows = dict(zip(left, itertools.count(), strict=False))
+            self._were_reset.difference_update(gone)
 
     def snapshot(self, ids: Iterable[AgentId] | None = None) -> bytes:
         """All that `Policy.restore` or another group's `add` needs for every agent, or `ids` alone, to go on."""
-        return snapshot.encode(self._snapshot(ids))
+        with self._lock:
+            return snapshot.encode(self._snapshot(ids))
 
     def swap(self, new: Successor, *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
         """Moves every agent to another policy, as `Agent.swap` does for one. A refusal changes nothing."""
-        verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
-        saved, manifest, count = self._snapshot(None), verified.manifest, len(self._ids)
-        options = resolve(manifest, self._options.wishes)
-        _check_room(manifest, count)
-        carried, knobs = (
-            carried_state(saved, manifest, state),
-            knobs_by_row(manifest, options, saved.records, self._ids),
-        )
-        stepper = verified.stepper(options, count)
-        stepper.write_state(slice(count), carried)
-        self._verified, self._options, self._stepper = verified, options, stepper
-        self._set_members(self._ids, saved.records, self._members.keys, knobs)
-        if clears_state(manifest, state):
-            self._note_resets(self._ids)
-        return report
+        with self._lock:
+            verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
+            saved, manifest, count = self._snapshot(None), verified.manifest, len(self._ids)
+            options = resolve(manifest, self._options.wishes)
+            _check_room(manifest, count)
+            carried, knobs = (
+                carried_state(saved, manifest, state),
+                knobs_by_row(manifest, options, saved.records, self._ids),
+            )
+            stepper = verified.stepper(options, count)
+            stepper.write_state(slice(count), carried)
+            self._verified, self._options, self._stepper = verified, options, stepper
+            self._set_members(self._ids, saved.records, self._members.keys, knobs)
+            if clears_state(manifest, state):
+                self._note_resets(self._ids)
+            return report
 
     def __copy__(self, memo: object = None) -> "Group":
         """A copy goes on by itself, with the same noise and no log. A shallow one would share this one's buffers."""
-        return restore_group(self._verified, self._snapshot(None), None, None)
+        with self._lock:
+            return restore_group(self._verified, self._snapshot(None), None, None)
 
     __deepcopy__ = __copy__
 

@@ -25,8 +25,10 @@ from rlserve_runtime.support.file_lock import locked
 from rlserve_runtime.support.messages import brief
 
 VERSION = 1
+OPENING = b'{"decision_id":"'  # Of every line.
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_open_privately = functools.partial(os.open, mode=0o600)  # A log holds raw observations.
 
 
 class LogError(Error):
@@ -46,8 +48,8 @@ class DecisionLog:
         self._described: set[str] = set()  # The policies whose spaces the file has.
 
     def probe(self) -> None:
-        with self._opened():
-            pass
+        with self._opened() as file:
+            self._require_log(file)
 
     def write_decision(
         self,
@@ -87,6 +89,7 @@ class DecisionLog:
             if (found.st_ino, found.st_size) != self._end:
                 if found.st_ino != self._end[0] or found.st_size < self._end[1]:
                     self._described.clear()
+                self._require_log(file)
                 if found.st_size:  # A writer that was killed may have left half a line.
                     file.seek(-1, os.SEEK_END)
                     torn = file.read(1) != b"\n"
@@ -105,10 +108,19 @@ class DecisionLog:
             self._end = end
             self._described.add(manifest.id)
 
+    def _require_log(self, file: BinaryIO) -> None:
+        """Its first line may have been cut short. A whole one without a policy may be that of a rewards file."""
+        if os.fstat(file.fileno()).st_size:
+            file.seek(0)
+            line = file.read(1024).partition(b"\n")[0].rstrip()
+            opens_alike = line and OPENING.startswith(line[: len(OPENING)])
+            if not opens_alike or (line.endswith(b"}") and b'"policy_id":' not in line):
+                raise LogError(f"{self._path} is not a decision log, so nothing was added to it. Name another file.")
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
         try:
-            with self._path.open("a+b", buffering=0) as file:
+            with open(self._path, "a+b", buffering=0, opener=_open_privately) as file:
                 yield file
         except OSError as error:
             raise LogError(

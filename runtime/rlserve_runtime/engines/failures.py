@@ -41,4 +41,5 @@ def explain(
     except IndexError as error:
         return inputs.failed_graph(error, ids)
     finite = [np.isfinite(arrays[name]).reshape(len(ids), -1).all(axis=1) for name in program.outputs]
-    return programs.signature.non_finite(~np.all(finite, axis=0), arrays, ids)
+    started = [arrays[STATE + entry.tensor] for entry in manifest.state]
+    return programs.signature.non_finite(~np.all(finite, axis=0), arrays, started, ids)

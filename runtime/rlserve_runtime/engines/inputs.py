@@ -20,6 +20,7 @@ Ids = Sequence[AgentId]
 
 
 _FLOAT32 = np.dtype(np.float32)
+_DIVERGED = 1e4  # Far beyond what a healthy cell or a fed-back action holds.
 
 
 def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
@@ -123,14 +124,25 @@ def failed_graph(error: Exception, ids: Ids) -> InputError:
     return InputError(f"The policy's graph failed on these observations: {error}", ids)
 
 
-def non_finite_results(bad: Array, observations: Mapping[str, Array], ids: Ids) -> InputError:
-    """For a step whose results are not finite in the `bad` rows, though its observations are."""
+def non_finite_results(
+    bad: Array, observations: Mapping[str, Array], states: Mapping[str, Array], ids: Ids
+) -> InputError:
+    """For a step whose results are not finite in the `bad` rows, though what it started from is."""
     rows = np.flatnonzero(bad)
-    reach = {name: np.abs(values.reshape(len(ids), -1)[rows[0]]).max() for name, values in observations.items()}
-    largest = max(reach, key=lambda name: reach[name])
+
+    def largest(arrays: Mapping[str, Array]) -> tuple[float, str]:
+        reaches = ((float(np.abs(x.reshape(len(ids), -1)[rows[0]]).max()), name) for name, x in arrays.items())
+        return max(reaches, default=(0.0, ""))
+
+    (reach, name), (state_reach, state) = largest(observations), largest(states)
+    if state_reach > max(reach, _DIVERGED):
+        cause = (
+            f"state {state!r} has diverged to {state_reach:.3g}. Reset the agent, and check its earlier observations."
+        )
+    else:
+        cause = f"observation {name!r} reaches {reach:.3g}. Check the observations' units and the temperature."
     return InputError(
-        f"The policy computed NaN or infinity in {name_rows(rows, ids)}, where observation "
-        f"{largest!r} reaches {reach[largest]:.3g}. Check the observations' units and the temperature.",
+        f"The policy computed NaN or infinity in {name_rows(rows, ids)}, where {cause}",
         [ids[row] for row in rows.tolist()],
     )
 
@@ -157,6 +169,8 @@ def name_rows(rows: Array, ids: Ids) -> str:
 
 
 def _numeric(what: str, value: Any, row_shape: tuple[int, ...], ids: Ids) -> Array:
+    if _has_missing_values(value):
+        raise InputError(f"{what} is a masked array with missing values. Pass its .filled(value).", ids)
     if type(value) is not np.ndarray and hasattr(value, "__dlpack__"):
         from rlserve_runtime.support import dlpack
 
@@ -177,6 +191,12 @@ def _numeric(what: str, value: Any, row_shape: tuple[int, ...], ids: Ids) -> Arr
     if array.dtype.kind not in "fiub":
         raise InputError(f"{what} is {brief(value)} (dtype {array.dtype}). Pass an array of real numbers.")
     return array
+
+
+def _has_missing_values(value: Any) -> bool:
+    """`np.asarray` drops the mask of a masked array, and of a list of them. numpy.ma is slow to import."""
+    rows = value if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray) else [value]
+    return any(isinstance(row, np.ndarray) and hasattr(row, "mask") and row.mask.any() for row in rows)
 
 
 def _shaped(what: str, value: Any, shape: tuple[int, ...], row_shape: tuple[int, ...], ids: Ids) -> Array:

@@ -1,6 +1,6 @@
 """Between the arguments and results of `act`, and the graph's named tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Signature:
         self._types, self._discrete = manifest.inputs, manifest.discrete_actions
         self.observations = {OBSERVATION + entry.tensor: entry for entry in manifest.observations}
         self.masks = {MASK + action.tensor: action for action in self._discrete}
+        self._states = [entry.name for entry in manifest.state]
         self._names = list(self.observations)
         self._all_allowed = [(name, 1.0) for name in self.masks]
         self._needs_mask = any(action.masked for action in self._discrete)
@@ -73,8 +74,7 @@ class Signature:
             self.write(name, given[name], array[0, ...] if unbatched else array, ids)
         return arrays
 
-    def non_finite(self, bad: Array, arrays: Mapping[str, Array], ids: Ids) -> Exception:
-        """The error for a step whose results are not finite in the `bad` rows. `arrays` has its observations."""
-        return inputs.non_finite_results(
-            bad, {entry.name: arrays[name] for name, entry in self.observations.items()}, ids
-        )
+    def non_finite(self, bad: Array, arrays: Mapping[str, Array], states: Sequence[Array], ids: Ids) -> Exception:
+        """The error for a step whose results are not finite in the `bad` rows, from its observations and states."""
+        observations = {entry.name: arrays[name] for name, entry in self.observations.items()}
+        return inputs.non_finite_results(bad, observations, dict(zip(self._states, states, strict=True)), ids)

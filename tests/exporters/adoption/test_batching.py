@@ -98,6 +98,13 @@ def test_any_opset_becomes_18(opset, op, adopt):
     assert f"Moved from opset {opset} to 18." in adoption.changes
 
 
+@pytest.mark.parametrize("op", ["ReduceMin", "ReduceMax"])
+def test_all_and_any_of_opset_20_are_adopted(op, adopt):
+    nodes = f"p = Greater(x, z) r = {op}(p, a) n = Neg(x) y = Where(r, x, n)"
+    model = one_row_graph((1, 2), nodes, {"z": np.float32(0), "a": ints(1)}, 20)
+    assert_acts_alike(adopt(model, PLAIN)[0], model, (1, 2))
+
+
 @pytest.mark.parametrize(
     ("declared", "nodes", "row", "said"),
     [

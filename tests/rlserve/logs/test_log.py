@@ -147,3 +147,40 @@ def test_replay_names_the_line_that_differs_or_is_damaged(exported, loaded, cli,
     result = cli("replay", exported("gaussian"), tmp_path / "log")
     assert (result.status, said in result.out + result.err) == (status, True), result
     assert cli("replay", exported("beta"), tmp_path / "log").status == 2
+
+
+@pytest.mark.parametrize("text", [None, "\nnotes", "id,reward\n", '{"decision_id":"s1-t0:0","reward":1}\r\n'])
+def test_a_file_of_another_kind_is_never_appended_to(exported, loaded, tmp_path, text):
+    content, other, log = (
+        text.encode() if text else exported("ten_classes").read_bytes(),
+        tmp_path / "a",
+        tmp_path / "b",
+    )
+    other.write_bytes(content)
+    with pytest.raises(rlserve.Error, match="is not a decision log"):
+        loaded("ten_classes").agent(log=other)
+    agent = loaded("ten_classes").agent(log=log)
+    agent.act(np.zeros(10))
+    other.replace(log)
+    with pytest.raises(rlserve.Error, match="is not a decision log"):
+        agent.act(np.zeros(10))
+    assert (log.read_bytes(), agent.t) == (content, 1)
+
+
+def test_a_log_whose_first_line_was_cut_anywhere_goes_on(loaded, tmp_path):
+    policy, log = loaded("ten_classes"), tmp_path / "log"
+    policy.decide(np.zeros(10), id="a", log=log)
+    whole = log.read_bytes()
+    for length in range(150):
+        log.write_bytes(whole[:length])
+        for id in "bc":
+            policy.decide(np.zeros(10), id=id, log=log)
+        assert [json.loads(line)["id"] for line in log.read_text().splitlines()[-2:]] == ["b", "c"]
+
+
+def test_a_new_log_is_private_and_an_old_one_keeps_its_mode(loaded, tmp_path):
+    (tmp_path / "old").touch()
+    (tmp_path / "old").chmod(0o640)
+    for name, mode in {"new": 0o600, "old": 0o640}.items():
+        loaded("ten_classes").decide(np.zeros(10), id="a", log=tmp_path / name)
+        assert (tmp_path / name).stat().st_mode & 0o777 == mode

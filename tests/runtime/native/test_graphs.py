@@ -82,6 +82,13 @@ def test_other_opsets(opset, build, out):
     assert_agree(on_native(model, feed), on_onnxruntime(model, feed))
 
 
+@pytest.mark.parametrize("bounds", [{}, {"min": -0.5}, {"max": 0.5}])
+def test_a_clip_with_a_bound_left_out_makes_an_infinity_finite(bounds):
+    model = graph_of(lambda g, x: g("Clip", x, **bounds), opset=9)
+    feed = {"x": np.float32([[-np.inf, -1, 1, np.inf]])}
+    np.testing.assert_equal(on_native(model, feed), on_onnxruntime(model, feed))
+
+
 def test_a_gather_from_the_row_itself_follows_the_row():
     def build(g, x):
         return g("Reshape", g("Gather", x, g("ArgMax", g("Gather", x, 0, axis=2), axis=1, keepdims=0), axis=1), [1, 3])
@@ -121,6 +128,8 @@ def _as(kind):
         (lambda g, x: g("Reshape", x, _as("INT64")(g, x)), "depends on the observation"),
         (lambda g, x: g("Add", x, g("ReduceSum", g("ConstantOfShape", [2**20, 2**20]))), "too large"),
         (lambda g, x: g("Add", x, g("ReduceSum", g("Exp", g("Tile", x, [1, 2**22])), [1])), "too many values"),
+        (lambda g, x: g("Celu", x, alpha=-1.0), "alpha is not positive"),
+        (lambda g, x: g("RNN", g("Reshape", x, [1, 1, 4]), *np.ones((2, 1, 4, 4), "f"), clip=0.0), "attribute clip"),
         (lambda g, x: g("Add", x, [1.0, 2.0, 3.0]), "could not be lowered"),
         (lambda g, x: g("Concat", x, x, axis=1), r"is not float32 \[B, 4\]"),
     ],

@@ -84,7 +84,11 @@ def _power(x: Value, exponent: Value) -> Value:
 
 def _clip(node: OnnxNode) -> Value:
     x: Value = node.inputs[0]
-    for op, limit in (("max", node.get("min", node.optional(1))), ("min", node.get("max", node.optional(2)))):
+    low, high = node.get("min", node.optional(1)), node.get("max", node.optional(2))
+    if x.dtype.kind == "f":  # A bound that is left out is the type's largest number, and so it clips an infinity.
+        top = float(np.finfo(x.dtype).max)
+        return v.clip(x, -top if low is None else low, top if high is None else high)
+    for op, limit in (("max", low), ("min", high)):
         x = x if limit is None else v.binary(op, x, limit)
     return x
 
@@ -99,6 +103,8 @@ def _elu(x: Value, alpha: float) -> Value:
 
 def _celu(node: OnnxNode) -> Value:
     x, alpha = node.inputs[0], node.get("alpha", 1.0)
+    if alpha <= 0:
+        raise UnsupportedError("a Celu's alpha is not positive")
     return v.where(less(x, 0), mul(unary("elu", div(x, alpha)), alpha), x)
 
 
@@ -127,6 +133,11 @@ def _sum(x: Value, axes: Sequence[int]) -> Value:
 
 def _mean(x: Value, axes: Sequence[int]) -> Value:
     return _divide(_sum(x, axes), np.array(math.prod(x.shape[axis] for axis in axes), x.dtype))
+
+
+def _least(x: Value, axes: Sequence[int]) -> Value:
+    opposite = _not if x.dtype == BOOL else functools.partial(mul, b=-1)
+    return opposite(v.reduce("reduce_max", opposite(x), axes))
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
@@ -278,7 +289,7 @@ OPS: dict[str, Op] = {
     "ReduceLogSumExp": _reduction(_log_sum_exp),
     "ReduceMax": _reduction(functools.partial(v.reduce, "reduce_max")),
     "ReduceMean": _reduction(_mean),
-    "ReduceMin": _reduction(lambda x, axes: mul(v.reduce("reduce_max", mul(x, -1), axes), -1)),
+    "ReduceMin": _reduction(_least),
     "ReduceProd": _reduction(functools.partial(v.reduce, "reduce_prod")),
     "ReduceSum": _reduction(_sum),
     "ReduceSumSquare": _reduction(lambda x, axes: _sum(mul(x, x), axes)),

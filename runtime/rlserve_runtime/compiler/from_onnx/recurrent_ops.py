@@ -100,7 +100,8 @@ def _recurrent(make_cell: Callable[[_Direction, OnnxNode], _Cell], states: int, 
 def _refuse_variants(node: OnnxNode, activations: Sequence[str]) -> None:
     lengths, peepholes = node.optional(4), node.optional(7)
     variants = {
-        **{f"the attribute {name}": node.get(name) for name in ("clip", "input_forget", "layout")},
+        **{f"the attribute {name}": node.get(name) for name in ("input_forget", "layout")},
+        "the attribute clip": "clip" in node.attributes,
         "sequences of their own lengths": lengths is not None
         and (as_constant(lengths) != node.inputs[0].shape[0]).any(),
         "peepholes": peepholes is not None and as_constant(peepholes).any(),

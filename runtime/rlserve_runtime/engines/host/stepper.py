@@ -227,4 +227,4 @@ class HostStepper(HostState):
             array[len(ids) :] = 0
             bad |= ~np.isfinite(array[: len(ids)]).all(axis=tuple(range(1, array.ndim)))
         if bad.any():
-            raise self._signature.non_finite(bad, self._views, ids)
+            raise self._signature.non_finite(bad, self._views, [x[: len(ids)] for x in self.state], ids)

@@ -123,7 +123,10 @@ class ProviderStepper(GpuStepper):
             bad |= ~np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
         if bad.any():
             seen = self._checked({**given, **(arrays.on_host(borrowed) if arrays else {})}, ids)[0]
-            raise self._signature.non_finite(bad, seen, ids)
+            started = self.read_state(rows)
+            for state in started:
+                state[fresh] = 0
+            raise self._signature.non_finite(bad, seen, started, ids)
         if count:
             self._table.advance(rows)
         return self._arranged(memory.arrays_in(block)) if memory else self._copied_out(results)

@@ -1,0 +1,96 @@
+"""ONNX's own test cases for its ops. The compiler may refuse one, but may not give another answer."""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.compiler.from_onnx.walk import CONTROL_OPS, OPS
+from tests.support.native import HERE, need_extension, on_native
+from tests.support.random_graphs import ops_in
+
+pytestmark = pytest.mark.slow
+
+NEWEST_OPSET = 24  # Later ones admit more types.
+
+
+def is_plain(value):
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.name in ("float32", "int32", "int64", "bool")
+
+
+@pytest.fixture(scope="module")
+def cases():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        found = collect_testcases(None)
+    return [
+        case
+        for case in found
+        if ops_in(case.model.SerializeToString()) <= OPS.keys() | CONTROL_OPS
+        and all(map(is_plain, itertools.chain(*case.data_sets[0])))
+    ]
+
+
+def for_one_row(case, varying):
+    """The case as a graph of float32 rows, and its feed. The inputs from number `varying` on are constants."""
+    (given, expected), source = case.data_sets[0], case.model.graph
+    nodes, inputs, outputs, weights, feed = [], [], [], list(source.initializer), {}
+
+    def constant(value):
+        weights.append(numpy_helper.from_array(np.asarray(value), f"constant {len(weights)}"))
+        return weights[-1].name
+
+    def declared(name, value):
+        return helper.make_tensor_value_info(name, TensorProto.FLOAT, ["B", value.size])
+
+    for position, (name, value) in enumerate(zip((each.name for each in source.input), given, strict=True)):
+        if position >= varying or not value.size:
+            weights.append(numpy_helper.from_array(np.asarray(value), name))
+            continue
+        row, kind = f"{name} row", helper.np_dtype_to_tensor_dtype(value.dtype)
+        inputs.append(declared(row, value))
+        feed[row] = np.reshape(value, (1, -1)).astype(np.float32)
+        if value.dtype.kind == "i":  # The compiler takes only integers whose range it knows.
+            nodes.append(helper.make_node("Max", [row, constant(feed[row].min())], [f"{name} above"]))
+            nodes.append(
+                helper.make_node("Min", [f"{name} above", constant(feed[row].max())], [row := f"{name} within"])
+            )
+        nodes.append(helper.make_node("Reshape", [row, constant(np.int64(value.shape))], [f"{name} shaped"]))
+        nodes.append(helper.make_node("Cast", [f"{name} shaped"], [name], to=kind))
+    nodes += source.node
+    for name, value in zip((each.name for each in source.output), expected, strict=True):
+        nodes.append(helper.make_node("Cast", [name], [f"{name} float"], to=TensorProto.FLOAT))
+        nodes.append(helper.make_node("Shape", [name], [f"{name} shape"]))
+        nodes.append(helper.make_node("Cast", [f"{name} shape"], [f"{name} sizes"], to=TensorProto.FLOAT))
+        nodes.append(helper.make_node("Reshape", [f"{name} float", constant(np.int64([-1]))], [f"{name} flat"]))
+        nodes.append(helper.make_node("Concat", [f"{name} sizes", f"{name} flat"], [f"{name} both"], axis=0))
+        nodes.append(helper.make_node("Reshape", [f"{name} both", constant(np.int64([1, -1]))], [f"{name} result"]))
+        outputs.append(declared(f"{name} result", shape_and_values(value)))
+    inputs.append(declared("unused", feed.setdefault("unused", np.zeros((1, 1), np.float32))))
+    opset = helper.make_opsetid("", min(case.model.opset_import[0].version, NEWEST_OPSET))
+    model = helper.make_model(helper.make_graph(nodes, case.name, inputs, outputs, weights), opset_imports=[opset])
+    return model.SerializeToString(), feed
+
+
+def shape_and_values(value):
+    return np.concatenate([value.shape, np.ravel(value)]).astype(np.float32)
+
+
+@pytest.mark.parametrize(("varying", "least"), [(0, 800), (1, 770), (99, 610)], ids=["folded", "first", "all"])
+def test_the_compiler_gives_the_standards_answer_or_refuses(cases, varying, least):
+    need_extension()
+    right, wrong = [], []
+    for case in cases:
+        try:
+            results = on_native(*for_one_row(case, varying), HERE[0])
+        except UnsupportedError:
+            continue
+        pairs = zip(results.values(), map(shape_and_values, case.data_sets[0][1]), strict=True)
+        agrees = all(np.allclose(ours[0], theirs, case.rtol, 1e-6, equal_nan=True) for ours, theirs in pairs)
+        (right if agrees else wrong).append(case.name)
+    assert wrong == []
+    assert len(right) >= least
