@@ -39,6 +39,8 @@ def export(
     parsed = None if spec is None else read_spec(spec)
     if isinstance(source, str | os.PathLike):
         prefix = find_checkpoint(Path(source), checkpoint)
+        if prefix.name == "ckpt-0" and Path(source).is_dir() and checkpoint != 0:
+            raise InputError(f"{source} is untrained. Go on with --resume, or name {prefix} to export it as it is.")
         prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
         from rlserve.training.stored_run import restore_network
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import signal
 import sys
 import traceback
 import warnings
@@ -50,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
             error.show()
             sys.exit(COULD_NOT_RUN)
         except click.Abort:  # Ctrl-C. Left to itself, click would exit with 1.
-            sys.exit(COULD_NOT_RUN)
+            sys.exit(128 + signal.SIGINT)
         except (Error, OSError, MemoryError) as error:
             print_error(str(error) or type(error).__name__)
             sys.exit(COULD_NOT_RUN)

@@ -71,8 +71,10 @@ def command(
                 logs, rewards, chosen, like=like, run_id=run_id, dir=dir, resume=resume, force=force
             )
             print(*map(printable, counts.lines(rewards)), sep="\n", file=sys.stderr)
-    except Stopped:
-        print("Stopped and saved. Go on with --resume.", file=sys.stderr)
+    except Stopped as stop:
+        step = max(checkpoints(folder), default=0)
+        print(printable(f"Stopped. {folder} is at step {step:,}. Go on with --resume."), file=sys.stderr)
+        sys.exit(stop.status)
     if checkpoints(folder) == before:
         print("The run has taken all its steps. To go further, raise --steps.", file=sys.stderr)
     print(printable(f"{folder} is at step {max(checkpoints(folder)):,}."))

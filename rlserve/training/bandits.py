@@ -4,6 +4,7 @@ Each agent is trained by the very rule that its export applies, so a logged `log
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from statistics import NormalDist
 from typing import Any
@@ -116,7 +117,7 @@ class LinearBandit:
         self._moment = tf.Variable(np.zeros((arms, size, 1)), trainable=False)
         self.saved: dict[str, Any] = {"gram": self._gram, "moment": self._moment}
         self._read = reader(variables)
-        self._update = compiled(self._regress, jit=False)
+        self._update_for = functools.cache(lambda _: compiled(self._regress, jit=False))  # A log's last batch is short.
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         collector.actor.use(self._read())
@@ -124,7 +125,7 @@ class LinearBandit:
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
         steps = rollout.inputs | rollout.draws | {"rewards": rollout.rewards}
-        return dict(self._update(as_rows(steps)))
+        return dict(self._update_for(rollout.rewards.size)(as_rows(steps)))
 
     def _regress(self, steps: Mapping[str, Tensor]) -> Metrics:
         theta, head = self._variables[_THETA], self._blueprint.heads[0]

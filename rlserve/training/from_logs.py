@@ -9,20 +9,19 @@ import warnings
 
 import numpy as np
 
-from rlserve.training import loop
 from rlserve.training.bandits import LinearBandit, NeuralBandit
 from rlserve.training.collector import Rollout
 from rlserve.training.config import BanditConfig
 from rlserve.training.logged_steps import ARM, REWARD, LoggedSteps
 from rlserve.training.progress import Display
 from rlserve.training.run_state import RunState
-from rlserve.training.statistics import Statistics
+from rlserve.training.run_writer import Job, RunWriter
 from rlserve_exporters.onnx_graph.sampler import DRAW
 
 _LINEAR_BATCH = 4096
 
 
-def run(job: loop.Job, steps: LoggedSteps) -> None:
+def run(job: Job, steps: LoggedSteps) -> None:
     """A linear agent takes each decision once. A network goes round until it has had `config.steps` too.
 
     Only the end is saved, so a run that is stopped and resumed counts no decision twice.
@@ -38,8 +37,8 @@ def run(job: loop.Job, steps: LoggedSteps) -> None:
     size = _LINEAR_BATCH if config.is_linear else config.envs * config.rollout_steps
     total += 0 if config.is_linear else -total % size
     rng, done = np.random.default_rng([config.seed, start]), 0
-    loop.prepare_folders(job, state)
-    statistics = Statistics(job.summaries, start)
+    writer = RunWriter(job, state)
+    statistics = writer.statistics
     with contextlib.closing(Display(job.folder.name, start, start + total)) as display:
         for batch in steps.batches(size, total):
             columns = 1 if config.is_linear else config.envs
@@ -56,4 +55,4 @@ def run(job: loop.Job, steps: LoggedSteps) -> None:
             if done // every > before // every or done == total:
                 display.log(start + done, statistics.write(start + done))
             display.advance(start + done, ())
-        state.save(job.folder, start + total, config.keep_checkpoints)
+        writer.save(start + total)

@@ -1,4 +1,4 @@
-"""Ctrl-C, held back until a moment at which a run can be saved."""
+"""Ctrl-C and SIGTERM, held back until a moment at which a run can be saved."""
 
 import contextlib
 import signal
@@ -6,29 +6,39 @@ import threading
 from collections.abc import Callable, Iterator
 
 
-class Stopped(KeyboardInterrupt):
-    """The user asked the run to stop, and it did so in good order."""
+class Stopped(BaseException):
+    """A signal asked the run to stop, and it did so in good order. `status` is the shell's for that signal."""
+
+    status: int
+
+
+class _Interrupted(Stopped, KeyboardInterrupt):
+    status = 128 + signal.SIGINT
+
+
+class _Terminated(Stopped, SystemExit):
+    status = 128 + signal.SIGTERM
 
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[Callable[[], None]]:
-    """Yields a function that raises `Stopped` once Ctrl-C has been pressed. A second press does not wait."""
-    asked = threading.Event()
+    """Yields a function that raises `Stopped` once either signal has come.
+
+    A second Ctrl-C does not wait. A second SIGTERM does, as `timeout` sends one to the process and one to its group.
+    """
+    received: list[int] = []
 
     def stop_if_asked() -> None:
-        if asked.is_set():
-            raise Stopped
+        if received:
+            raise _Interrupted() if received[0] == signal.SIGINT else _Terminated(_Terminated.status)
 
-    def handle(*_: object) -> None:
-        if asked.is_set():
+    def handle(number: int, _: object) -> None:
+        if received and number == signal.SIGINT:
             raise KeyboardInterrupt
-        asked.set()
+        received.append(number)
 
-    if threading.current_thread() is not threading.main_thread():  # Only the main thread gets signals.
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # Only it gets signals.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, handle))
         yield stop_if_asked
-        return
-    previous = signal.signal(signal.SIGINT, handle)
-    try:
-        yield stop_if_asked
-    finally:
-        signal.signal(signal.SIGINT, previous)

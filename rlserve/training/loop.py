@@ -1,10 +1,7 @@
 """The run loop that every algorithm shares: learn, evaluate, write statistics, save."""
 
 import contextlib
-import json
 import math
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -18,29 +15,9 @@ from rlserve.training.flat_env import FlatEnv
 from rlserve.training.interrupts import Stopped, deferred_interrupt
 from rlserve.training.progress import Display
 from rlserve.training.run_state import RunState
-from rlserve.training.spaces import Spaces
-from rlserve.training.statistics import Statistics, remove_summaries
+from rlserve.training.run_writer import Job, RunWriter
 from rlserve.training.vector_envs import EnvFactory, distinct, vectorize
-from rlserve_exporters import atomic
 from rlserve_runtime.errors import Error
-from rlserve_runtime.support import schema
-
-
-@dataclass(frozen=True)
-class Job:
-    """A run whose settings and environment have been checked.
-
-    Attributes:
-        resume_from: The checkpoint to go on from. With None, the run starts afresh.
-        replace: Remove the checkpoints and summaries that are there.
-    """
-
-    config: AnyConfig
-    spaces: Spaces
-    folder: Path
-    summaries: Path
-    resume_from: Path | None
-    replace: bool
 
 
 def run(job: Job, make_env: EnvFactory, on_ray: bool) -> None:
@@ -71,34 +48,40 @@ def run(job: Job, make_env: EnvFactory, on_ray: bool) -> None:
                 with naming_step(start):
                     state.best_return = evaluator.mean_return(weights)
 
-        # All that could be refused has been tried. Only now may an earlier run be replaced.
-        stop_if_asked = stack.enter_context(deferred_interrupt())
-        prepare_folders(job, state)
-        statistics = Statistics(job.summaries, start)
+        stop_if_asked, writer = stack.enter_context(deferred_interrupt()), RunWriter(job, state)
         display = stack.enter_context(contextlib.closing(Display(job.folder.name, start, config.steps)))
-        collector = Collector(envs, actor, statistics, rng, start, stop_if_asked)
+        collector, has_learnt = Collector(envs, actor, writer.statistics, rng, start, stop_if_asked), False
         try:
-            while collector.step < config.steps:
-                _iterate(job, state, collector, evaluator, statistics, display, rng)
+            try:
+                while collector.step < config.steps:
+                    _iterate(config, state, collector, evaluator, writer, display, rng)
+                    has_learnt = True
+            except Error:
+                stop_if_asked()  # The same signal may have ended the workers.
+                raise
         except Stopped:
-            state.save(job.folder, collector.step, config.keep_checkpoints)
-            display.log(collector.step, statistics.write(collector.step))
+            if has_learnt:
+                writer.save(collector.step)
+                display.log(collector.step, writer.statistics.write(collector.step))
             raise
         except Error as error:
-            error.args = (f"{error} The last good checkpoint is {run_folder.find_checkpoint(job.folder)}.",)
+            last = "The run that was there is kept."
+            if not writer.is_replacing:
+                last = f"The last good checkpoint is {run_folder.checkpoint_at(job.folder)}."
+            error.args = (f"{error} {last}",)
             raise
 
 
 def _iterate(
-    job: Job,
+    config: AnyConfig,
     state: RunState,
     collector: Collector,
     evaluator: Evaluator | None,
-    statistics: Statistics,
+    writer: RunWriter,
     display: Display,
     rng: np.random.Generator,
 ) -> None:
-    config, before = job.config, collector.step
+    statistics, before = writer.statistics, collector.step
     metrics = state.learner.iterate(collector, rng)
     step = collector.step
     if bad := [tag for tag, value in metrics.items() if not math.isfinite(value)]:
@@ -125,22 +108,9 @@ def _iterate(
         statistics.add({"Evaluation/Return": score})
         if score >= state.best_return:
             state.best_return = score
-            state.save_as_best(job.folder, step)
+            writer.save_as_best(step)
     if due(config.save_freq):
-        state.save(job.folder, step, config.keep_checkpoints)
+        writer.save(step)
     if due(config.save_freq) or due(config.summary_freq):
         display.log(step, statistics.write(step))
     display.advance(step, collector.recent_returns)
-
-
-def prepare_folders(job: Job, state: RunState) -> None:
-    with atomic.writing(job.summaries):
-        job.summaries.mkdir(parents=True, exist_ok=True)
-        atomic.probe(job.summaries)
-        if job.replace:  # While a checkpoint is left, so that no later run can take them for its own.
-            remove_summaries(job.summaries)
-    if job.replace:
-        run_folder.remove_checkpoints(job.folder)
-    if job.resume_from is None:
-        state.save(job.folder, 0, keep=1)
-    atomic.write_bytes(job.folder / "config.json", json.dumps(schema.plain(job.config), indent=2).encode() + b"\n")

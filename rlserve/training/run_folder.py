@@ -31,6 +31,11 @@ def checkpoints(folder: Path) -> dict[int, Path]:
     return {step: folder / f"ckpt-{step}" for step in steps}
 
 
+def last_step(folder: Path) -> int | None:
+    """That of a run's last checkpoint, or of its best if only that is left. None if there is no run."""
+    return max(checkpoints(folder) or checkpoints(folder / BEST), default=None)
+
+
 def files_of(prefix: Path) -> list[Path]:
     """A checkpoint's files, the index last."""
     pattern = re.escape(prefix.name) + r"\.(index|data-[0-9]+-of-[0-9]+)"
@@ -68,17 +73,22 @@ def find_checkpoint(source: Path, which: object = None) -> Path:
     return found[which]
 
 
-def add_checkpoint(folder: Path, step: int, write: Callable[[Path], object], keep: int) -> None:
-    """Has `write` make a checkpoint out of sight, moves it in, and leaves `keep` checkpoints in all."""
+def move_in(folder: Path, step: int, write: Callable[[Path], object]) -> None:
+    """Has `write` make a checkpoint out of sight, and then moves it into the folder."""
     prefix = folder / f"ckpt-{step}"
-    if step in checkpoints(folder):  # Its files cannot be replaced in one move.
-        return
     with atomic.staging(prefix) as staging:
         write(staging / prefix.name)
         for path in files_of(staging / prefix.name):
             atomic.commit(path, folder / path.name)
     # TensorFlow's own tools, such as tf.train.latest_checkpoint, look for this file.
     atomic.write_bytes(folder / "checkpoint", f'model_checkpoint_path: "{prefix.name}"\n'.encode())
+
+
+def add_checkpoint(folder: Path, step: int, write: Callable[[Path], object], keep: int) -> None:
+    """As `move_in`, and leaves `keep` checkpoints in all."""
+    if step in checkpoints(folder):  # Its files cannot be replaced in one move.
+        return
+    move_in(folder, step, write)
     others = [each for number, each in checkpoints(folder).items() if number != step]
     for old in others[: max(0, len(others) + 1 - keep)]:
         with contextlib.suppress(OSError):  # On Windows, one that is being exported stays until the next time.

@@ -1,12 +1,11 @@
 """Everything that a run's checkpoint keeps."""
 
-import functools
 import math
 from pathlib import Path
 
 import tensorflow as tf
 
-from rlserve.training import algorithms, run_folder
+from rlserve.training import algorithms
 from rlserve.training.config import NETWORK_KEYS, AnyConfig
 from rlserve.training.network import create_variables
 from rlserve.training.spaces import Spaces
@@ -36,13 +35,7 @@ class RunState:
             self.lesson.assign(min(int(self.lesson), max(0, len(config.lessons) - 1)))
         description.assign(encode_run(config, spaces))
 
-    def save(self, folder: Path, step: int, keep: int) -> None:
-        run_folder.add_checkpoint(folder, step, functools.partial(self._write, step), keep)
-
-    def save_as_best(self, folder: Path, step: int) -> None:
-        run_folder.add_best(folder, step, functools.partial(self._write, step))
-
-    def _write(self, step: int, prefix: Path) -> None:
+    def write(self, step: int, prefix: Path) -> None:
         if not all(map(all_finite, self.read_weights().values())):
             raise Error(f"At step {step:,} the weights became NaN or infinite. Lower learning_rate.")
         self.step.assign(step)

@@ -30,7 +30,7 @@ from rlserve_runtime.support.messages import brief
 if TYPE_CHECKING:
     from rlserve.logs.joining import Counts
     from rlserve.logs.rewards import Rewards
-    from rlserve.training.loop import Job
+    from rlserve.training.run_writer import Job
 
 
 def train(
@@ -47,7 +47,7 @@ def train(
 ) -> Path:
     """Trains a policy, and returns the run's folder, `dir/models/run_id`, which `export` takes.
 
-    Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`.
+    Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`. SIGTERM does the same with `SystemExit`.
 
     Args:
         algorithm: "ppo", "dqn" or "bandit".
@@ -55,7 +55,7 @@ def train(
         config: A TOML or JSON file, or a dict, of the keys in docs/training.md.
         run_id: The default is the algorithm's name.
         resume: Go on from the run's last checkpoint, with its settings under those given here.
-        force: Replace a run that has this id.
+        force: Replace a run that has this id, once the new one has a trained checkpoint.
         ray: Step the environments on the Ray cluster at this address, or on a "local" one.
         settings: Config keys, such as `steps` and `seed`. They win over `config`.
     """
@@ -103,7 +103,7 @@ def train_from_logs(
 
     with atomic.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as scratch:
         steps = LoggedSteps(logs, rewards, spaces, scratch)
-        scratch.flush()  # So that a full disk shows before a run is replaced.
+        scratch.flush()
         with _job(settled, spaces, place) as job:
             from_logs.run(job, steps)
     return steps.counts
@@ -156,7 +156,7 @@ def _require_trainable(config: AnyConfig, spaces: Spaces, trained_on: Spaces | N
 
 @contextlib.contextmanager
 def _job(config: AnyConfig, spaces: Spaces, place: Place) -> Iterator["Job"]:
-    from rlserve.training.loop import Job
+    from rlserve.training.run_writer import Job
 
     folder = place.folder
     with run_folder.claimed(folder):
@@ -166,12 +166,11 @@ def _job(config: AnyConfig, spaces: Spaces, place: Place) -> Iterator["Job"]:
 
 
 def _check_folder(folder: Path, resume: bool, force: bool) -> None:
-    found = run_folder.checkpoints(folder) or (not resume and run_folder.checkpoints(folder / run_folder.BEST))
-    if resume and not found:
+    if resume and not run_folder.checkpoints(folder):
         raise InputError(f"{folder} has no checkpoint to resume. Check --run-id and --dir, or leave out --resume.")
-    if found and not (resume or force):
+    if not (resume or force) and (step := run_folder.last_step(folder)) is not None:
         raise InputError(
-            f"The run {folder} already exists, at step {max(found):,}. "
+            f"The run {folder} already exists, at step {step:,}. "
             "Go on with --resume, replace it with --force, or choose another --run-id."
         )
 

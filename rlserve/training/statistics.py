@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,15 @@ class Statistics:
         # TensorBoard reads a run's files in the order of their names.
         self._path = folder / "{}{:010}.{:09}".format(_EVENTS, *divmod(time.time_ns(), 10**9))
         self._last = (step, time.perf_counter())
+        self._held: list[Event] | None = []
         self._emit(0, file_version="brain.Event:2")
         # Tells TensorBoard to drop what a killed trainer wrote past the checkpoint that this one resumes.
         self._emit(step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def open(self) -> None:
+        """Starts the file. Until now, its records were held back."""
+        held, self._held = self._held, None
+        self._append(held or ())
 
     def add(self, values: Mapping[str, Any]) -> None:
         for tag, value in values.items():
@@ -50,10 +56,18 @@ class Statistics:
 
     def _emit(self, step: int, **content: Any) -> None:
         event = Event(wall_time=time.time(), step=step, **content)
+        if self._held is None:
+            self._append([event])
+        else:
+            self._held.append(event)
+
+    def _append(self, events: Iterable[Event]) -> None:
         with atomic.writing(self._path), self._path.open("ab") as file:
-            RecordWriter(file).write(event.SerializeToString())
+            for event in events:
+                RecordWriter(file).write(event.SerializeToString())
 
 
 def remove_summaries(folder: Path) -> None:
-    for path in folder.glob(f"{_EVENTS}*"):
-        path.unlink()
+    with atomic.writing(folder):
+        for path in folder.glob(f"{_EVENTS}*"):
+            path.unlink()

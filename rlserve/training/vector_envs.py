@@ -78,6 +78,10 @@ class _Workers(AsyncVectorEnv):
         with self._watching():
             return super().step(actions)
 
+    def close_extras(self, *arguments: Any, **options: Any) -> None:
+        with contextlib.suppress(InputError), self._watching():  # A signal to the whole group has ended them.
+            super().close_extras(*arguments, **options)
+
     @contextlib.contextmanager
     def _watching(self, advice: str = "It may have crashed, or run out of memory.") -> Iterator[None]:
         """Gymnasium takes a worker's death for a broken pipe, and its `close` then trips over that pipe again."""

@@ -88,6 +88,7 @@ def test_an_export_does_not_replace_a_pipe(cli, copy_given, tmp_path, monkeypatc
 
 def test_statistics_fail_in_the_callers_thread(tmp_path):
     threads, statistics = threading.active_count(), Statistics(tmp_path, 0)
+    statistics.open()
     with files_limited_to(100), pytest.raises(rlserve.Error, match=r"Cannot write .*tfevents.*File too large"):
         statistics.write(1)
     assert threading.active_count() <= threads

@@ -148,7 +148,7 @@ def test_a_round_of_log_train_and_check_lowers_regret(novice, cli, tmp_path, set
 
 def test_a_linear_agent_is_the_ridge_regression_of_all_its_logs(novice, cli, tmp_path):
     for seed, resume in enumerate([[], ["--resume"]]):
-        flags = write_log(rlserve.load(novice), tmp_path, seed, 100, epsilon=1)
+        flags = write_log(rlserve.load(novice), tmp_path, seed, (100, 4097)[seed], epsilon=1)
         assert cli("train", "bandit", *flags, "--dir", tmp_path, *resume).status == 0
     lines = [json.loads(line) for seed in "01" for line in (tmp_path / f"{seed}.jsonl").read_text().splitlines()]
     y = np.concatenate([np.loadtxt(tmp_path / f"{seed}.csv", delimiter=",", skiprows=1, usecols=1) for seed in "01"])

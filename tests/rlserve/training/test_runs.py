@@ -161,9 +161,9 @@ def test_a_kill_between_any_two_file_operations_leaves_a_whole_checkpoint(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-@pytest.mark.parametrize("stop", ["SIGINT", "SIGKILL"])
+@pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_live_run_refuses_a_second_trainer_and_survives_a_signal(tmp_path, stop):
-    settings = ["envs=2", "rollout_steps=4", "epochs=1", "jit=false", "eval_freq=0", f"subprocess={stop == 'SIGINT'}"]
+    settings = ["envs=2", "rollout_steps=4", "epochs=1", "jit=false", "eval_freq=0", f"subprocess={stop != 'SIGKILL'}"]
     command = [sys.executable, "-m", "rlserve", "train", "ppo", "--env", "CartPole-v1", "--dir", tmp_path]
     command += ["--steps", "10000000", "--save-freq", "8" if stop == "SIGKILL" else "400"]
     with (tmp_path / "log").open("w") as log:
@@ -184,8 +184,9 @@ def test_a_live_run_refuses_a_second_trainer_and_survives_a_signal(tmp_path, sto
         trainer.kill()
 
     last, text = max(run_folder.checkpoints(run)), (tmp_path / "log").read_text()
-    if stop == "SIGINT":
-        assert (status, "Traceback" in text, "Stopped and saved" in text) == (0, False, True)
+    if stop != "SIGKILL":
+        assert (status, "Traceback" in text) == (128 + getattr(signal, stop), False), text
+        assert f"is at step {last:,}. Go on with --resume" in text
         assert f"[step={last}]" in text
     rlserve.train("ppo", dir=tmp_path, resume=True, steps=last + 8, subprocess=False)
     assert stored(run)["step"] == last + 8
@@ -261,3 +262,36 @@ def test_the_best_checkpoint_outlives_later_ones_and_a_resume(tmp_path):
         for c in ("best", None)
     ]
     assert steps == [64, 192]
+
+
+def signalling(name):
+    return lambda *results: (signal.raise_signal(getattr(signal, name)), results)[1]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "step", "ending"),
+    [(lambda obs, *rest: (obs * np.nan, *rest), 40, rlserve.Error), (signalling("SIGTERM"), 3, SystemExit)],
+    ids=["a fault before its first checkpoint", "a signal before it has learnt"],
+)
+def test_force_keeps_the_old_run_until_the_new_one_has_a_trained_checkpoint(tmp_path, spoil, step, ending):
+    tiny(tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(ending):
+        tiny(tmp_path, lambda: Spoiled(step, spoil), force=True, steps=999, summary_freq=16, eval_freq=0)
+    assert contents(tmp_path) == before
+
+
+def test_sigterm_saves_and_then_ends_a_python_caller(tmp_path):
+    with pytest.raises(SystemExit) as ending:
+        tiny(tmp_path, lambda: Spoiled(40, signalling("SIGTERM")), steps=999, eval_freq=0)
+    assert (ending.value.code, stored(tmp_path / "models/ppo")["step"]) == (143, 80)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_an_untrained_checkpoint_is_exported_only_when_it_is_named(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        tiny(tmp_path, lambda: Spoiled(3, signalling("SIGINT")), eval_freq=0)
+    run, out = tmp_path / "models/ppo", tmp_path / "p.onnx"
+    with pytest.raises(rlserve.InputError, match="is untrained"):
+        rlserve.export(run, out)
+    assert rlserve.load(rlserve.export(run / "ckpt-0", out)).manifest["source"]["step"] == 0
