@@ -1,7 +1,9 @@
 """The options with which `eval` and `train` read a log and its rewards."""
 
+import contextlib
+import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 from click.core import ParameterSource
@@ -25,7 +27,7 @@ _OPTIONS = (
         help="Which reward a repeated id gets. The default is the last.",
     ),
     click.option(
-        "--missing-reward", metavar="X", type=float, help="For a decision that has none. Else it is left out."
+        "--missing-reward", metavar="X", help="For a decision that has none: a number, or unknown to leave it out."
     ),
 )
 _READING = ("id_column", "reward_column", "decimal", "duplicates", "missing_reward")
@@ -47,7 +49,18 @@ def take_rewards(flags: dict[str, Any]) -> "Rewards | None":
         return None
     from rlserve.logs.rewards import Rewards
 
-    return Rewards(paths=paths, missing=values.pop("missing_reward"), **values)
+    return Rewards(paths=paths, missing=_missing(values.pop("missing_reward")), **values)
+
+
+def _missing(text: str | None) -> float | Literal["unknown"] | None:
+    if text is None:
+        return None
+    if text.lower() == "unknown":
+        return "unknown"
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(text)):
+            return number
+    raise InputError(f"--missing-reward is {text!r}, but must be a finite number, or unknown.")
 
 
 def refuse_given(names: Iterable[str], reason: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import sqlite3
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +32,7 @@ on conflict do update set reward = {}, rows = rows + 1, differ = differ or first
 _LISTED = "(select value from json_each(?))"
 _INPUTS = ("policy_id", "temperature", "epsilon", "state", "obs")
 _MOST_REUSED = 0.01
+_FEW, _MOST_UNREWARDED = 3, 0.01
 
 MEANINGS = {
     "without_reward": "decisions have no reward",
@@ -72,7 +72,7 @@ class Counts:
 
     def lines(self, source: Rewards) -> list[str]:
         choice = "their sum is used" if source.duplicates == "sum" else f"the {source.duplicates} is used"
-        fate = "left out" if source.missing is None else f"taken as {source.missing:g}"
+        fate = "left out" if source.missing is None or source.missing == "unknown" else f"taken as {source.missing:g}"
         advice = {"without_reward": f": {fate} (--missing-reward)", "conflicting_rewards": f": {choice} (--duplicates)"}
         return [f"{self.used:,} of {self.decisions:,} decisions are used."] + [
             f"{tally.count:,} {MEANINGS[key]}{advice.get(key, '')}. For example: {', '.join(tally.examples)}."
@@ -83,14 +83,13 @@ class Counts:
 
 def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tuple[list[Line], Array]]:
     """Chunks of decisions with their rewards. A decision at `t` 0 may be found by its own id too."""
-    if source.missing is not None and not math.isfinite(source.missing):
-        raise InputError(f"--missing-reward is {source.missing}, but must be a finite number.")
+    missing = None if source.missing == "unknown" else source.missing
     try:
         with contextlib.closing(sqlite3.connect("")) as database:
             database.executescript(_TABLES)
             database.executemany(_ADD_REWARD.format(_CHOICES[source.duplicates]), _filled(source, counts))
             for chunk in read_log(logs, counts.notes["torn_lines"]):
-                lines, rewards = _rewarded(database, _first_seen(database, chunk, counts), source.missing, counts)
+                lines, rewards = _rewarded(database, _first_seen(database, chunk, counts), missing, counts)
                 if lines:
                     yield lines, np.array(rewards)
             _count_rewards(database, counts)
@@ -98,11 +97,17 @@ def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tu
         raise Error(f"The join's scratch file failed: {error}. Set TMPDIR to a folder with more room.") from error
     if not counts.decisions:
         raise InputError(f"There is no decision in {', '.join(map(str, logs))}.")
-    if counts.notes["without_reward"].count == counts.decisions:
+    unrewarded = counts.notes["without_reward"].count
+    if unrewarded == counts.decisions:
         ours, theirs = (", ".join(counts.notes[key].examples) for key in ("without_reward", "unmatched_rewards"))
         raise InputError(
             f"No reward matches a decision. The log has ids such as {ours}, and the rewards have {theirs or 'none'}. "
             "Store each reply's decision_id with its reward."
+        )
+    if source.missing is None and unrewarded > max(_FEW, _MOST_UNREWARDED * counts.decisions):
+        raise InputError(
+            f"{unrewarded:,} of {counts.decisions:,} decisions have no reward. If only successes are recorded, as with "
+            "clicks, pass --missing-reward 0. If theirs were lost or have not come yet, pass --missing-reward unknown."
         )
 
 

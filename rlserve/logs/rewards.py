@@ -40,7 +40,7 @@ class Rewards:
         id_column: The default is `decision_id`, or else `id`.
         decimal: The decimal mark. Without it, a number such as 1,234 that could be read two ways is an error.
         duplicates: What an id with several different rewards gets.
-        missing: The reward of a decision that has none. With None, it is left out.
+        missing: The reward of a decision that has none, or "unknown" to leave it out. With None, only a few may be.
     """
 
     paths: tuple[Path, ...]
@@ -48,7 +48,7 @@ class Rewards:
     reward_column: str = "reward"
     decimal: Literal[".", ","] | None = None
     duplicates: Literal["last", "first", "sum"] = "last"
-    missing: float | None = None
+    missing: float | Literal["unknown"] | None = None
 
 
 def read_rewards(source: Rewards) -> Iterator[tuple[str, float | None]]:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import json
+import re
 import time
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -37,6 +38,7 @@ _Handler = Callable[[Scope, bytes], Awaitable[tuple[bytes, _Headers]]]
 _JSON: _Headers = [(b"content-type", b"application/json")]
 _JSON_LENGTH = "inference-header-content-length"
 _FIELDS = frozenset(openapi.FIELDS)
+_UNNAMED_HOST = re.compile(rb"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/docs")  # For probes. The page asks for the token itself.
 
 
@@ -165,10 +167,13 @@ class _Deciding:
 
     def __init__(self, route: str, handle: _Handler, service: _Service) -> None:
         self._route, self._handle, self._metrics, self._most = route, handle, service.metrics, service.settings.max_body
+        self._is_open = not service.settings.token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.perf_counter(), 500
         try:
+            if self._is_open:
+                _refuse_other_sites(dict(scope["headers"]))
             parts, size, more = [], 0, True
             while more:
                 message = await receive()
@@ -212,6 +217,17 @@ class _Guarded:
             if scheme.lower() != b"bearer" or not hmac.compare_digest(given.strip(), self._token):
                 app = _refusal(Refusal("authorization", "Send the server's token, as 'Bearer TOKEN'.", 401))
         await app(scope, receive, send)
+
+
+def _refuse_other_sites(headers: dict[bytes, bytes]) -> None:
+    """Any web page can have a browser post here, and the browser then names that page's site in Origin.
+
+    A site can also point its own name at this machine. So ours is known only by an address, or as localhost.
+    """
+    if (origin := headers.get(b"origin")) is not None:
+        site = origin.partition(b"://")[2]
+        if site != headers.get(b"host") or not _UNNAMED_HOST.fullmatch(site):
+            raise Refusal("origin", "A page of another site may call only a server that has a token. Set one.", 403)
 
 
 def _get(path: str, answer: Callable[[Scope], Any]) -> Route:

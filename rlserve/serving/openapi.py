@@ -35,6 +35,7 @@ _ID = {"oneOf": [_TEXT | {"maxLength": LONGEST_ID}, _COUNTER]}
 _REFUSALS = {
     "400": "The request is wrong. `field` says where.",
     "401": "The bearer token is missing or wrong.",
+    "403": "A page of another site called a server that has no token.",
     "409": "Another policy made the snapshot, in mid-episode.",
     "413": "The body or the batch is too large.",
     "415": "The content encoding is unknown.",

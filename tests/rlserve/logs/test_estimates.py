@@ -156,3 +156,21 @@ def test_a_linear_agent_is_the_ridge_regression_of_all_its_logs(novice, cli, tmp
     theta = [np.linalg.solve(x[own].T @ x[own] + np.eye(16), x[own].T @ y[own]) for own in arms == np.c_[:5]]
     (found,) = (value for name, value in stored(tmp_path / "models/bandit").items() if name.endswith("theta"))
     np.testing.assert_allclose(found.T, theta, atol=1e-3)
+
+
+def test_a_file_of_clicks_alone_must_be_said_to_be_one(novice, cli, tmp_path):
+    log, clicks, rng = tmp_path / "log", tmp_path / "clicks", np.random.default_rng(0)
+    decision = rlserve.load(novice).group(4000, 0, epsilon=1, log=log).act(np.zeros((4000, 15)))
+    clicked = rng.random(4000) < np.array([0.02, 0.04, 0.06, 0.08, 0.3])[decision.action]
+    clicks.write_text("id,reward\n" + "".join(f"{id},1\n" for id in np.flatnonzero(clicked)))
+    flags = ["--logs", log, "--rewards", clicks]
+    for command in (["eval", novice], ["train", "bandit", "--dir", tmp_path]):
+        result = cli(*command, *flags)
+        assert (result.status, f"{(~clicked).sum():,} of 4,000 decisions have no reward" in result.err) == (2, True)
+    assert not (tmp_path / "models").exists()
+    assert report(cli, novice, *flags, "--missing-reward=unknown")["used"] == clicked.sum()
+    assert report(cli, novice, *flags, "--missing-reward=0")["logged"]["value"] == pytest.approx(clicked.mean())
+    assert "must be a finite number, or unknown" in cli("eval", novice, *flags, "--missing-reward=nan").err
+    assert cli("train", "bandit", "--dir", tmp_path, *flags, "--missing-reward=0").status == 0
+    learnt = rlserve.load(rlserve.export(tmp_path / "models/bandit", tmp_path / "learnt.onnx"))
+    assert learnt.decide(np.zeros(15), id=0, deterministic=True).action == 4

@@ -376,3 +376,26 @@ def test_the_documents_examples_work(exported, name):
 def test_a_saved_model_is_served_too(exported, loaded):
     reply = TestClient(app_for(exported("ten_classes", "savedmodel"))).post("/act", json={"obs": TEN, "id": "x"})
     assert reply.json()["action"] == rlserve.load(exported("ten_classes")).decide(TEN, id="x", seed=7).action
+
+
+@pytest.mark.parametrize(
+    ("origin", "host", "status"),
+    [
+        ("https://other.example", "127.0.0.1:8000", 403),
+        ("http://other.example:8000", "other.example:8000", 403),
+        ("http://localhost:3000", "localhost:8000", 403),
+        ("null", "127.0.0.1:8000", 403),
+        ("http://127.0.0.1:8000", "127.0.0.1:8000", 200),
+        ("http://localhost:8000", "localhost:8000", 200),
+        ("http://[::1]:8000", "[::1]:8000", 200),
+    ],
+)
+def test_another_sites_page_cannot_decide_without_a_token(exported, tmp_path, origin, host, status):
+    log, body = tmp_path / "log", json.dumps({"obs": TEN})
+    headers = {"origin": origin, "host": host, "content-type": "text/plain"}
+    client = TestClient(app_for(exported("ten_classes"), log=log))
+    assert client.post("/act", content=body, headers=headers).status_code == status
+    assert (client.post("/v2/models/p/infer", content=body, headers=headers).status_code == 403) == (status == 403)
+    assert bool(log.read_bytes()) == (status == 200)
+    guarded = TestClient(app_for(exported("ten_classes"), token="secret"))
+    assert guarded.post("/act", content=body, headers=headers | {"authorization": "Bearer secret"}).status_code == 200

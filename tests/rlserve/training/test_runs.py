@@ -101,7 +101,7 @@ def test_an_existing_run_is_replaced_only_by_force_and_only_if_the_new_one_can_s
     with pytest.raises(rlserve.InputError, match="already exists"):  # Its best checkpoint is still there.
         tiny(tmp_path)
     tiny(tmp_path, force=True, seed=np.int64(1))
-    assert (list(run_folder.checkpoints(run)), run_folder.checkpoints(run / "best")) == ([0, 64], {})
+    assert (list(run_folder.checkpoints(run)), run_folder.checkpoints(run / "best")) == ([64], {})
     assert list(curves(run)["Losses/Loss"]) == [64]
     assert (run / "notes.txt").exists()
 
