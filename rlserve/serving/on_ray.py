@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -82,7 +83,7 @@ def serve(watcher: Watcher, settings: Settings, host: str, port: int, replicas: 
 
     # Ray waits without end for replicas that a busy cluster has no room for, so a signal must interrupt.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:

@@ -98,7 +98,7 @@ def test_a_stop_is_heard_while_the_replicas_wait_for_room(cluster, recurrent_car
         try:
             until(lambda: actors("ServeReplica"))
             process.terminate()
-            assert process.wait(60) == 2
+            assert process.wait(60) == 143
         finally:
             process.kill()
             ray.util.remove_placement_group(taken)

@@ -1,5 +1,6 @@
 import os
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -194,11 +195,21 @@ def test_threads_that_share_a_group_each_get_their_own_agents_decisions(exported
     np.testing.assert_array_equal(together, [play(policy.group(80, 7), half) for half in range(2)])
 
 
-def test_threads_that_share_an_agent_never_share_a_draw(exported, loaded):
-    agent, obs = loaded("ten_classes").agent(7), np.random.default_rng(0).standard_normal((2000, 10), "f")
-    with ThreadPoolExecutor(4) as pool:
-        decisions = list(pool.map(agent.act, obs))
-    assert sorted(each.t for each in decisions) == list(range(len(obs)))
-    alone = loaded("ten_classes").agent(7)
-    for row in np.argsort([each.t for each in decisions]):
-        assert decisions[row].log_prob == alone.act(obs[row]).log_prob
+def test_a_call_that_overlaps_another_on_one_agent_is_refused_and_changes_nothing(exported, loaded):
+    agent, entered, may_go_on = loaded("ten_classes").agent(7), threading.Event(), threading.Event()
+
+    class Slow:
+        def __array__(self, *_, **__):
+            entered.set()
+            may_go_on.wait(30)
+            return np.ones(10)
+
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(agent.act, Slow())
+        assert entered.wait(30)
+        for call in (lambda: agent.act(np.zeros(10, np.float32)), agent.reset, agent.snapshot):
+            with pytest.raises(rlserve.InputError, match="Another thread is using this agent"):
+                call()
+        may_go_on.set()
+    assert first.result().log_prob == loaded("ten_classes").agent(7).act(np.ones(10)).log_prob
+    assert agent.act(np.zeros(10)).t == 1

@@ -1,7 +1,7 @@
 """One agent: a stream of noise and a recurrent state, acting one observation at a time."""
 
-import threading
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from rlserve_runtime.acting.log import DecisionLog
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from rlserve_runtime.compatibility.report import Report
 
 _ROW = slice(1)
+_SHARED = "Another thread is using this agent. Give each thread its own, or use a group or policy.decide()."
 
 
 class Agent:
-    """Made by `Policy.agent` or `Policy.restore`. Calls from several threads take turns."""
+    """Made by `Policy.agent` or `Policy.restore`. A call that overlaps another thread's is refused."""
 
     def __init__(
         self,
@@ -36,7 +37,7 @@ class Agent:
     ) -> None:
         self._seed, self._id, self._number, self._t = seed, id, number_of(id), t
         self._log, self._was_reset = log, False  # Whether the log's next line is to say so.
-        self._lock = threading.RLock()
+        self._is_busy = False
         self._use(verified, options, stepper)
 
     @property
@@ -65,7 +66,13 @@ class Agent:
         Raises:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
         """
-        with self._lock:
+        was_busy, self._is_busy = (
+            self._is_busy,
+            True,
+        )  # `_alone`, written out: a lock would add a fifth to a small step.
+        if was_busy:
+            raise InputError(_SHARED)
+        try:
             t, call = self._t, self._fast_act
             if call is not None and mask is None and temperature is None and epsilon is None:
                 decision = call(self._seed, self._id, self._number, t, obs)
@@ -81,16 +88,18 @@ class Agent:
                 decision = self._act_and_log(self._log, obs, mask, knobs)
             self._t = t + 1
             return decision
+        finally:
+            self._is_busy = False
 
     def reset(self) -> None:
         """Starts a new episode: the recurrent state goes back to zeros."""
-        with self._lock:
+        with self._alone():
             self._stepper.clear_state(_ROW)
             self._was_reset = True
 
     def snapshot(self) -> bytes:
         """All that `Policy.restore` or `Group.add` needs to go on as this agent would."""
-        with self._lock:
+        with self._alone():
             return snapshot.encode(self._snapshot())
 
     def swap(self, new: Successor, *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
@@ -106,7 +115,7 @@ class Agent:
         Raises:
             IncompatibleModelError: The new policy does not fit, or `state` is needed.
         """
-        with self._lock:
+        with self._alone():
             verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
             self._use(verified, *_carried_over(verified, self._snapshot(), state))
             self._was_reset |= clears_state(verified.manifest, state)
@@ -114,7 +123,7 @@ class Agent:
 
     def __copy__(self, memo: object = None) -> "Agent":
         """A copy goes on by itself, with the same noise and no log. A shallow one would share this one's buffers."""
-        with self._lock:
+        with self._alone():
             return restore_agent(self._verified, self._snapshot(), None, None)
 
     __deepcopy__ = __copy__
@@ -124,6 +133,16 @@ class Agent:
 
     def __repr__(self) -> str:
         return f"<rlserve.Agent id={self.id!r} seed={self._seed} t={self._t} policy={self._verified.manifest.id}>"
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        was_busy, self._is_busy = self._is_busy, True  # Python switches threads only at a call or a loop.
+        if was_busy:
+            raise InputError(_SHARED)
+        try:
+            yield
+        finally:
+            self._is_busy = False
 
     def _use(self, verified: VerifiedPolicy, options: ResolvedOptions, stepper: Stepper) -> None:
         self._verified, self._options, self._stepper = verified, options, stepper
