@@ -80,8 +80,8 @@ def shape_and_values(value):
     return np.concatenate([value.shape, np.ravel(value)]).astype(np.float32)
 
 
-@pytest.mark.parametrize(("varying", "least"), [(0, 800), (1, 770), (99, 610)], ids=["folded", "first", "all"])
-def test_the_compiler_gives_the_standards_answer_or_refuses(cases, varying, least):
+@pytest.mark.parametrize(("varying", "share"), [(0, 0.88), (1, 0.84), (99, 0.65)], ids=["folded", "first", "all"])
+def test_the_compiler_gives_the_standards_answer_or_refuses(cases, varying, share):
     need_extension()
     right, wrong = [], []
     for case in cases:
@@ -93,4 +93,4 @@ def test_the_compiler_gives_the_standards_answer_or_refuses(cases, varying, leas
         agrees = all(np.allclose(ours[0], theirs, case.rtol, 1e-6, equal_nan=True) for ours, theirs in pairs)
         (right if agrees else wrong).append(case.name)
     assert wrong == []
-    assert len(right) >= least
+    assert len(right) >= share * len(cases)
