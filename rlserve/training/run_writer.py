@@ -60,9 +60,8 @@ class RunWriter:
 
         def write_and_clear(prefix: Path) -> None:
             write(prefix)
-            remove_summaries(
-                job.summaries
-            )  # While a checkpoint is left, so that no later run can take them for its own.
+            # While a checkpoint is left, so that no later run can take the summaries for its own.
+            remove_summaries(job.summaries)
             run_folder.remove_checkpoints(job.folder)
 
         run_folder.move_in(job.folder, step, write_and_clear)

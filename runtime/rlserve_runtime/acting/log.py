@@ -49,7 +49,8 @@ class DecisionLog:
 
     def probe(self) -> None:
         with self._opened() as file:
-            self._require_log(file)
+            if os.fstat(file.fileno()).st_size:
+                self._require_log(file)
 
     def write_decision(
         self,
@@ -89,9 +90,9 @@ class DecisionLog:
             if (found.st_ino, found.st_size) != self._end:
                 if found.st_ino != self._end[0] or found.st_size < self._end[1]:
                     self._described.clear()
-                self._require_log(file)
-                if found.st_size:  # A writer that was killed may have left half a line.
-                    file.seek(-1, os.SEEK_END)
+                if found.st_size:
+                    self._require_log(file)
+                    file.seek(-1, os.SEEK_END)  # A writer that was killed may have left half a line.
                     torn = file.read(1) != b"\n"
             if manifest.id not in self._described:
                 lines[0] = _encode(records[0] | {"spaces": _spaces(manifest)}).encode()
@@ -110,12 +111,11 @@ class DecisionLog:
 
     def _require_log(self, file: BinaryIO) -> None:
         """Its first line may have been cut short. A whole one without a policy may be that of a rewards file."""
-        if os.fstat(file.fileno()).st_size:
-            file.seek(0)
-            line = file.read(1024).partition(b"\n")[0].rstrip()
-            opens_alike = line and OPENING.startswith(line[: len(OPENING)])
-            if not opens_alike or (line.endswith(b"}") and b'"policy_id":' not in line):
-                raise LogError(f"{self._path} is not a decision log, so nothing was added to it. Name another file.")
+        file.seek(0)
+        line = file.read(1024).partition(b"\n")[0].rstrip()
+        opens_alike = line and OPENING.startswith(line[: len(OPENING)])
+        if not opens_alike or (line.endswith(b"}") and b'"policy_id":' not in line):
+            raise LogError(f"{self._path} is not a decision log, so nothing was added to it. Name another file.")
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:
