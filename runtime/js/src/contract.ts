@@ -2,10 +2,12 @@
 
 import { brief, checkKeys, IncompatibleModelError, InputError, isRecord } from "./errors.js";
 import { type Action, KNOBS, type Knobs, type Manifest, sizeOf } from "./manifest.js";
+import { processingFindings, type Wiring } from "./processing.js";
+import { differ, type Finding, isClose, listOf, matchEntries, sameValue } from "./values.js";
 import { waivedRules } from "./waivers.js";
 
 /** As `rlserve inspect --contract` writes it. A key that is left out is not checked. */
-export interface Contract {
+export interface Contract extends Wiring {
   observations?: object[];
   actions?: object[];
   extras?: string[];
@@ -15,39 +17,45 @@ export interface Contract {
   formats?: number[];
   trainer?: string;
   trainer_version?: string;
+  terms?: string[];
+  wrappers?: string[];
+  metadata?: Record<string, unknown>;
   /** A reason for each rule, by id, whose findings are accepted. */
   waivers?: Record<string, string>;
 }
 
 type Stated = Partial<Action>;
-type Finding = [rule: string, place: string, expected?: unknown, actual?: unknown];
 
 const LISTS = ["path", "shape", "sizes", "start", "low", "high", "labels", "units"] as const;
 const KINDS = {
   contract: {
-    object: "observations actions defaults waivers",
-    string: "extras trainer trainer_version",
+    object: "observations actions defaults waivers history state constants extra_sources metadata",
+    string: "extras trainer trainer_version terms wrappers noise",
     number: "control_period formats",
     boolean: "recurrent",
   },
-  observations: { string: "name tensor dtype labels units path", number: "shape sizes start low high path" },
+  observations: {
+    string: "name tensor dtype labels units path source feedback outside",
+    number: "shape sizes start low high path offset scale mean stddev clip history",
+  },
   actions: {
-    string: "name tensor dtype labels units path kind distribution",
-    number: "shape sizes start low high path",
-    boolean: "masked",
+    string: "name tensor dtype labels units path kind distribution source mask stddev log_stddev",
+    number: "shape sizes start low high path stddev log_stddev clip scale offset stiffness damping",
+    boolean: "masked probabilities greedy",
   },
   defaults: { number: "temperature epsilon" },
+  history: { string: "layout order start" },
 };
 
 export function requireFit(name: string, contract: Contract, manifest: Manifest): void {
   checkKinds("The contract", contract, KINDS.contract);
   const { waivers, ...asked } = contract;
-  if (!Object.values(asked).some((each) => (isRecord(each) ? Object.keys(each) : listOf(each))?.length)) {
+  if (!asked.wrappers && !Object.values(asked).some((each) => (isRecord(each) ? Object.keys(each) : listOf(each))?.length)) {
     throw new InputError("The contract asks for nothing. Write one with `rlserve inspect --contract`.");
   }
   const waived = waivedRules(waivers ?? {});
   const shown = (value: unknown) => (value === undefined ? "nothing" : brief(value));
-  const broken = [...findings(contract, manifest)]
+  const broken = [...findings(contract, withMjlabFacts(manifest))]
     .filter(([rule]) => !waived.includes(rule))
     .map(([rule, place, expected, actual]) => `${rule} at ${place} (${shown(expected)} -> ${shown(actual)}).`);
   if (broken.length) {
@@ -57,8 +65,20 @@ export function requireFit(name: string, contract: Contract, manifest: Manifest)
 }
 
 function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
-  yield* compareEntries("observations", listOf(contract.observations) ?? [], manifest.observations as Action[]);
-  yield* compareEntries("actions", listOf(contract.actions) ?? [], manifest.actions);
+  const [observations, actions] = (["observations", "actions"] as const).map((role) => statedEntries(role, contract));
+  const sent = observations.filter(({ feedback }) => !feedback);
+  yield* compareEntries("observations", sent, manifest.observations as Action[]);
+  yield* compareEntries("actions", actions, manifest.actions);
+  checkKinds("The contract's history", contract.history ?? {}, KINDS.history);
+  yield* processingFindings(contract, observations, actions, manifest);
+  for (const key of ["terms", "wrappers"] as const) {
+    const rule = manifest[key] ? `${key.toUpperCase()}_CHANGED` : "KEY_MISSING";
+    if (differ(listOf(contract[key]), manifest[key] ?? [])) yield [rule, key, contract[key], manifest[key]];
+  }
+  for (const [key, value] of Object.entries(contract.metadata ?? {})) {
+    const actual = manifest.metadata[key] ?? null;
+    if (!sameValue(value, actual, true)) yield ["METADATA_CHANGED", `metadata.${key}`, value, actual];
+  }
   const [period, actual] = [contract.control_period, manifest.control_period];
   if (period != null && !(actual && isClose(period, actual))) {
     yield [actual ? "CONTROL_PERIOD_CHANGED" : "KEY_MISSING", "control_period", period, actual];
@@ -82,18 +102,25 @@ function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
   }
 }
 
-/** Pairs entries by name. Of those left over, the next of the same shape is the same entry. */
-function* compareEntries(role: "observations" | "actions", given: object[], actual: Action[]): Generator<Finding> {
-  if (!given.length) return;
-  const one = role.slice(0, -1).toUpperCase();
-  const expected = given.map((entry, index) => {
+/** Release 0.1 kept an mjlab file's gains and terms in `metadata` alone. */
+function withMjlabFacts(manifest: Manifest): Manifest {
+  if (manifest.network || manifest.source.trainer !== "mjlab") return manifest;
+  const { joint_stiffness: stiffness, joint_damping: damping, observation_names: terms } = manifest.metadata;
+  return { ...manifest, terms, actions: manifest.actions.with(0, { ...manifest.actions[0], stiffness, damping } as Action) } as Manifest;
+}
+
+function statedEntries(role: "observations" | "actions", contract: Contract): Stated[] {
+  return (listOf(contract[role]) ?? []).map((entry, index) => {
     checkKinds(`The contract's ${role}[${index}]`, entry, KINDS[role]);
-    return { ...entry, ...Object.fromEntries(LISTS.map((key) => [key, listOf((entry as Stated)[key])])) } as Stated;
+    return { ...entry, ...Object.fromEntries(LISTS.map((key) => [key, listOf((entry as Stated)[key])])) };
   });
-  const matches = expected.map(({ name }) => actual.findIndex((entry) => entry.name === name));
-  for (const [index, { name, shape }] of expected.entries()) {
-    const fits = (entry: Action, at: number) => !matches.includes(at) && (name == null || !differ(shape, entry.shape));
-    if (matches[index] < 0) matches[index] = actual.findIndex(fits);
+}
+
+function* compareEntries(role: "observations" | "actions", expected: Stated[], actual: Action[]): Generator<Finding> {
+  if (!expected.length) return;
+  const one = role.slice(0, -1).toUpperCase();
+  const matches = matchEntries(expected, actual);
+  for (const [index, { name }] of expected.entries()) {
     if (matches[index] < 0) yield [`${one}_REMOVED`, `${role}[${index}]`, name];
   }
   for (const [at, { name }] of actual.entries())
@@ -121,6 +148,9 @@ function* compareEntry(one: string, old: Stated, now: Action): Generator<[string
   if (old.distribution && !now.distribution) yield ["KIND_CHANGED", "distribution"];
   if (differ(old.shape, now.shape)) return yield ["SHAPE_CHANGED", "shape"];
 
+  for (const key of ["stiffness", "damping"] as const) {
+    if (old[key] != null && !sameValue(old[key], now[key])) yield [now[key] ? "GAINS_CHANGED" : "KEY_MISSING", key];
+  }
   const size = sizeOf(now.shape);
   const spread = <T>(list?: T[]) => (list?.length === 1 ? Array<T>(size).fill(list[0]) : list);
   for (const key of ["low", "high"] as const) {
@@ -175,16 +205,3 @@ function checkKinds(what: string, table: object, keysByKind: Record<string, stri
   }
 }
 
-/** One value stands for a list of it. */
-function listOf<T>(value: T | T[] | undefined): T[] | undefined {
-  return value == null ? undefined : Array.isArray(value) ? value : [value];
-}
-
-function differ(expected: unknown, actual: unknown): boolean {
-  return expected != null && JSON.stringify(expected) !== JSON.stringify(actual);
-}
-
-/** Equal but for a trip through float32, or for being typed with six digits. */
-function isClose(one: number, other: number): boolean {
-  return Number.isFinite(one - other) && Math.abs(one - other) <= 1e-5 * Math.max(Math.abs(one), Math.abs(other));
-}

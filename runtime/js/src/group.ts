@@ -1,6 +1,6 @@
 import { checkKeys } from "./errors.js";
 import type { AgentId } from "./noise.js";
-import { listed, type Roster } from "./roster.js";
+import type { Roster } from "./roster.js";
 import { carried, decode } from "./snapshot.js";
 import type { GroupDecision, Mask, Numbers, Observation, StateChoice } from "./types.js";
 
@@ -45,10 +45,10 @@ export class Group<A = unknown> {
     this.#roster.reset(ids);
   }
 
-  /** Adds new agents at decision `t`. */
+  /** Adds new agents at decision `t`: by default 0, or where an id that was removed had got to. */
   add(ids: Iterable<AgentId>, options: { t?: number } = {}): void {
     checkKeys("The second argument of add", options, ["t"]);
-    this.#roster.create(ids, options.t ?? 0);
+    this.#roster.create(ids, options.t ?? undefined);
   }
 
   /** Adds a snapshot's agents, which go on with their own seed, `t`, knobs and state. */
@@ -58,7 +58,7 @@ export class Group<A = unknown> {
   }
 
   remove(ids: Iterable<AgentId>): void {
-    for (const { id } of this.#roster.find(listed(ids))) this.#roster.members.delete(id);
+    this.#roster.remove(ids);
   }
 
   /** All that `Policy.restore` or another group needs for every agent, or `ids` alone, to go on. */

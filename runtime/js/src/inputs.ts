@@ -1,8 +1,10 @@
 /** Checks what a caller passes, and copies it into flat arrays for the graph. */
 
 import { brief, InputError, isRecord } from "./errors.js";
-import { type Action, choicesOf, type Entry, inputType, KNOB_LIMITS, type Manifest, sizeOf } from "./manifest.js";
+import { type Action, choicesOf, type Entry, inputType, KNOB_LIMITS, type Manifest, sizeOf, takesInfinity } from "./manifest.js";
 import type { AgentId } from "./noise.js";
+
+const LARGEST = 3.4028234663852886e38; // Of float32.
 
 /** The acting agents. A lone agent's arrays have no row axis. */
 export interface Rows {
@@ -30,8 +32,10 @@ export function observation(entry: Entry, value: unknown, rows: Rows): Float32Ar
     return new Uint8Array(values);
   }
   const floats = new Float32Array(values);
-  if (!allFinite(floats)) refuse((x) => !Number.isFinite(Math.fround(x)), "a finite float32");
-  return floats;
+  if (allFinite(floats)) return floats;
+  const isClipped = takesInfinity(entry);
+  refuse((x) => (isClipped ? Number.isNaN(x) : !Number.isFinite(Math.fround(x))), "a finite float32");
+  return floats.map((x) => Math.max(-LARGEST, Math.min(x, LARGEST)));
 }
 
 /** The mask of each discrete action, all ones where none is given. */

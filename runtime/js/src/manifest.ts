@@ -12,12 +12,36 @@ export interface Entry {
   high?: (number | null)[];
   labels?: string[];
   units?: string[];
+  /** What the graph does to it. `stddev` is an observation's normaliser, or an action's exploration. */
+  source?: string;
+  feedback?: string;
+  outside?: "clip";
+  offset?: number[];
+  scale?: number[];
+  mean?: number[];
+  stddev?: number[] | string;
+  clip?: number;
+  history?: number;
 }
 
 export interface Action extends Entry {
   kind: "discrete" | "continuous";
   masked: boolean;
   distribution?: string;
+  /** The PD gains that the application must use. */
+  stiffness?: number[];
+  damping?: number[];
+}
+
+export interface Network {
+  weights: string;
+  inputs: string[];
+  feedback: Entry[];
+  history?: Record<string, string>;
+  state: { name: string }[];
+  constants: Record<string, number>;
+  noise: string[];
+  extra_sources: Record<string, string>;
 }
 
 export interface Knobs {
@@ -47,6 +71,10 @@ export interface Manifest {
   defaults: Knobs;
   extras: string[];
   control_period?: number;
+  terms?: string[];
+  wrappers?: string[];
+  /** Absent from files of release 0.1. */
+  network?: Network;
   metadata: Record<string, unknown>;
   reference: { steps: { inputs: Record<string, StoredTensor>; outputs: Record<string, StoredTensor> }[] };
 }
@@ -65,6 +93,12 @@ export function choicesOf(entry: Entry): number {
 /** The type of an observation's graph input. */
 export function inputType(entry: Entry): "int32" | "uint8" | "float32" {
   return entry.sizes ? "int32" : entry.dtype === "uint8" ? "uint8" : "float32";
+}
+
+/** Whether a clip makes every value finite before the network sees it. */
+export function takesInfinity({ outside, low, high, clip, scale }: Entry): boolean {
+  if (outside && low && high && ![...low, ...high].includes(null)) return true;
+  return clip !== undefined && !scale?.includes(0);
 }
 
 /** Every input of the graph, with the shape of one row. */

@@ -9,8 +9,13 @@ import { encode, type Member, type Wishes, zeroState } from "./snapshot.js";
 import { accept, type Call, feedsFor, type Live, noResults } from "./step.js";
 import type { GroupDecision } from "./types.js";
 
+const MOST_DEPARTED = 65_536;
+
 export class Roster {
   readonly members = new Map<AgentId, Live>();
+  readonly departed = new Map<AgentId, number>();
+  /** No id that `departed` has forgotten had come further. */
+  firstT = 0;
   readonly #fetches: string[];
   #acting = false;
 
@@ -52,11 +57,26 @@ export class Roster {
     for (const member of this.find(ids)) for (const values of member.state) values.fill(0);
   }
 
-  /** New agents, each at the start of an episode. */
+  /** New agents, each at the start of an episode. Without `t`, an id that was removed goes on with fresh noise. */
   create(ids: unknown, t: unknown): void {
     const { temperature, epsilon } = this.wishes;
-    const shared = { seed: this.seed, t: checkedCounter("t", t), temperature, epsilon };
-    this.join(listed(ids).map((id) => ({ id, ...shared, state: zeroState(this.graph.manifest) })));
+    const [shared, given] = [{ seed: this.seed, temperature, epsilon }, t === undefined ? t : checkedCounter("t", t)];
+    const start = (id: AgentId) => given ?? this.departed.get(id) ?? this.firstT;
+    this.join(listed(ids).map((id) => ({ id, ...shared, t: start(id), state: zeroState(this.graph.manifest) })));
+  }
+
+  remove(ids: unknown): void {
+    for (const { id, t } of this.find(listed(ids))) {
+      this.members.delete(id);
+      const furthest = Math.max(t, this.departed.get(id) ?? 0);
+      this.departed.delete(id);
+      if (furthest) this.departed.set(id, furthest);
+    }
+    for (const [id, t] of this.departed) {
+      if (this.departed.size <= MOST_DEPARTED) break;
+      this.departed.delete(id);
+      this.firstT = Math.max(this.firstT, t);
+    }
   }
 
   join(members: Member[]): void {
@@ -72,7 +92,10 @@ export class Roster {
   snapshot(ids?: unknown): Uint8Array {
     const { id: policyId, state } = this.graph.manifest;
     const shapes = state.map(({ tensor, shape }): [string, number[]] => [tensor, shape]);
-    return encode({ kind: this.kind, policyId, seed: this.seed, wishes: this.wishes, shapes, members: this.find(ids) });
+    const { kind, seed, wishes } = this;
+    const departed = { ids: [...this.departed.keys()], t: [...this.departed.values()], first_t: this.firstT };
+    const kept = ids == null && this.departed.size ? departed : undefined;
+    return encode({ kind, policyId, seed, wishes, shapes, members: this.find(ids), departed: kept });
   }
 
   /** The agents with these ids, or all of them. */

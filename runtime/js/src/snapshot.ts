@@ -26,13 +26,15 @@ export interface Snapshot {
   wishes: Wishes;
   shapes: [tensor: string, shape: number[]][];
   members: Member[];
+  /** How far the ids that a group removed had come. */
+  departed?: { ids: AgentId[]; t: number[]; first_t: number };
 }
 
 const MAGIC = 0x53534c52; // "RLSS"
 const [VERSION, PREFIX, RECORD, DIGEST] = [1, 12, 32, 32];
 
-export function encode({ kind, policyId, seed, wishes, shapes, members }: Snapshot): Uint8Array {
-  const fields = JSON.stringify({ kind, policy_id: policyId, seed, wishes, ids: members.map(({ id }) => id) });
+export function encode({ kind, policyId, seed, wishes, shapes, members, departed }: Snapshot): Uint8Array {
+  const fields = JSON.stringify({ kind, policy_id: policyId, seed, wishes, ids: members.map(({ id }) => id), departed });
   // By hand, since an object would put a key like "1" first.
   const state = shapes.map(([key, shape]) => `${JSON.stringify(key)}:[${shape}]`);
   const header = new TextEncoder().encode(`${fields.slice(0, -1)},"state":{${state}}}`);
@@ -112,7 +114,7 @@ function memberSize(shapes: Snapshot["shapes"]): number {
 
 function decodeBody(body: Uint8Array, view: DataView, start: number): Snapshot {
   const text = new TextDecoder().decode(body.subarray(PREFIX, start));
-  const { kind, policy_id: policyId, seed, wishes, state, ids } = JSON.parse(text);
+  const { kind, policy_id: policyId, seed, wishes, state, ids, departed } = JSON.parse(text);
   const place = (key: string) => text.indexOf(`"${key}":`, text.indexOf('"state":') + 1);
   const shapes = Object.entries<number[]>(state).sort(([one], [other]) => place(one) - place(other));
   const isOneKind = kind === "group" || (kind === "agent" && ids.length === 1);
@@ -138,7 +140,8 @@ function decodeBody(body: Uint8Array, view: DataView, start: number): Snapshot {
       at += values.byteLength;
     }
   }
+  for (const t of departed ? [...departed.t, departed.first_t] : []) checkedCounter("A removed agent's t", t);
   const { temperature, epsilon, extras = [] } = wishes;
   const wished = { temperature: temperature ?? undefined, epsilon: epsilon ?? undefined, extras: [...extras] };
-  return { kind, policyId, seed: checkedCounter("seed", seed), wishes: wished, shapes, members };
+  return { kind, policyId, seed: checkedCounter("seed", seed), wishes: wished, shapes, members, departed };
 }

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from rlserve_runtime.acting import unseeded
 from rlserve_runtime.acting.log import DecisionLog
 from rlserve_runtime.acting.swap import StateChoice, Successor, carried_state, checked_successor, clears_state
 from rlserve_runtime.engines import Stepper
@@ -66,10 +67,8 @@ class Agent:
         Raises:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
         """
-        was_busy, self._is_busy = (
-            self._is_busy,
-            True,
-        )  # `_alone`, written out: a lock would add a fifth to a small step.
+        # `_alone`, written out: a lock would add a fifth to a small step.
+        was_busy, self._is_busy = self._is_busy, True
         if was_busy:
             raise InputError(_SHARED)
         try:
@@ -122,9 +121,9 @@ class Agent:
             return report
 
     def __copy__(self, memo: object = None) -> "Agent":
-        """A copy goes on by itself, with the same noise and no log. A shallow one would share this one's buffers."""
+        """A copy goes on by itself, with no log. It has the same noise only if a seed was given."""
         with self._alone():
-            return restore_agent(self._verified, self._snapshot(), None, None)
+            return unseeded.copied(self, restore_agent(self._verified, self._snapshot(), None, None))
 
     __deepcopy__ = __copy__
 
@@ -143,6 +142,9 @@ class Agent:
             yield
         finally:
             self._is_busy = False
+
+    def _replace_seed(self, seed: int) -> None:
+        self._seed = seed
 
     def _use(self, verified: VerifiedPolicy, options: ResolvedOptions, stepper: Stepper) -> None:
         self._verified, self._options, self._stepper = verified, options, stepper

@@ -1,43 +1,52 @@
 """Many agents that act in one batch, each exactly as it would alone."""
 
-import itertools
 import math
 import threading
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlserve_runtime.acting import unseeded
 from rlserve_runtime.acting.log import DecisionLog
+from rlserve_runtime.acting.roster import Roster, listed
 from rlserve_runtime.acting.swap import StateChoice, Successor, carried_state, checked_successor, clears_state
 from rlserve_runtime.engines.decision import Decision
 from rlserve_runtime.engines.inputs import Ids, checked_resets
-from rlserve_runtime.engines.members import Members, keys_of
 from rlserve_runtime.engines.options import Knobs, ResolvedOptions, knobs_by_row, override, resolve
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import noise, snapshot
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.format.noise import AgentId
-from rlserve_runtime.format.snapshot import RECORD, Header, Snapshot, new_records
+from rlserve_runtime.format.snapshot import Departed, Header, Snapshot, new_records
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.arrays import Array
-from rlserve_runtime.support.messages import brief
 
 if TYPE_CHECKING:
     from rlserve_runtime.compatibility.report import Report
+
+_MOST_CALLS_WITH_GAPS = 8  # Closing the gaps costs about as much as going round them this often.
 
 
 class Group:
     """Made by `Policy.group` or `Policy.restore`. Calls from several threads take turns."""
 
-    def __init__(self, verified: VerifiedPolicy, options: ResolvedOptions, seed: int, log: DecisionLog | None) -> None:
+    def __init__(
+        self,
+        verified: VerifiedPolicy,
+        options: ResolvedOptions,
+        seed: int,
+        log: DecisionLog | None,
+        departed: Departed | None = None,
+    ) -> None:
         self._verified, self._options, self._seed, self._log = verified, options, seed, log
         self._stepper, self._lock = verified.stepper(options, 0), threading.RLock()
-        self._rows: dict[AgentId, int] = {}
+        self._roster = Roster(departed)
         self._were_reset: set[AgentId] = set()  # Those whose next line in the log is to say so.
-        self._set_members((), np.empty(0, RECORD), np.empty(0, np.int64), options.knobs)
+        self._knobs_differ = False  # Agents that joined from snapshots may have brought their own.
+        self._settled: tuple[Ids, Knobs] | None = None  # For a call of all, while nobody joins or leaves.
+        self._calls_with_gaps = 0
 
     @property
     def seed(self) -> int:
@@ -47,13 +56,14 @@ class Group:
     @property
     def ids(self) -> tuple[AgentId, ...]:
         """The agents, in the order in which they were added."""
-        return self._ids
+        with self._lock:
+            return self._roster.ids
 
     def __len__(self) -> int:
-        return len(self._ids)
+        return len(self._roster.rows)
 
     def __contains__(self, id: object) -> bool:
-        return id in self._rows
+        return id in self._roster.rows
 
     def act(
         self,
@@ -81,17 +91,14 @@ class Group:
                 Its `ids` are the agents at fault.
         """
         with self._lock:
-            if ids is None:
-                acting, rows, knobs = self._ids, None, self._knobs
+            if ids is None and self._settled:
+                (acting, knobs), rows = self._settled, None
             else:
-                acting, rows = self._find(ids)
-                knobs = self._knobs
-                if knobs is not self._options.knobs:
-                    knobs = {name: np.asarray(values)[rows] for name, values in knobs.items()}
+                acting, rows, knobs = self._select(ids)
             if temperature is not None or epsilon is not None:
                 knobs = override(knobs, temperature, epsilon, acting)
             if self._log is None:
-                return self._stepper.act_many(obs, mask, knobs, self._members, acting, rows, reset, on_device)
+                return self._stepper.act_many(obs, mask, knobs, self._roster.members, acting, rows, reset, on_device)
             if on_device:
                 raise InputError("A log needs the results on the host. Leave out on_device, or the log.")
             return self._act_and_log(self._log, obs, mask, knobs, acting, rows, reset)
@@ -103,12 +110,14 @@ class Group:
             self._stepper.clear_state(rows)
             self._note_resets(chosen)
 
-    def add(self, ids: Iterable[AgentId] | bytes, *, t: int = 0, state: StateChoice = None) -> None:
+    def add(self, ids: Iterable[AgentId] | bytes, *, t: int | None = None, state: StateChoice = None) -> None:
         """Adds agents after the others.
 
         Args:
-            ids: New agents, each at the start of an episode and at decision `t`. Or a snapshot of an agent or
-                a group, whose members go on with their own seed, `t`, knobs and state.
+            ids: New agents, each at the start of an episode. Or a snapshot of an agent or a group, whose members go
+                on with their own seed, `t`, knobs and state.
+            t: The number of their first decision. It is 0 by default, but an id that was removed goes on from where
+                it was, and so does not repeat its noise.
             state: For a snapshot that another policy made, as in `Policy.restore`.
         """
         with self._lock:
@@ -117,25 +126,23 @@ class Group:
                 raise InputError("t is for new agents, and state is for a snapshot. Pass only the one that applies.")
             if is_snapshot:
                 self._take_in(snapshot.decode(ids), state)
-            else:
-                listed = _listed(ids)
-                _check_room(self._verified.manifest, len(self._ids) + len(listed))
-                new = tuple(map(noise.checked_id, listed))
-                records = new_records(len(new), self._seed, noise.checked_counter("t", t), self._options.wishes)
-                self._append(new, records, None)
+                return
+            given = listed(ids)
+            _check_room(self._verified.manifest, len(self) + len(given))
+            new = tuple(map(noise.checked_id, given))
+            records = new_records(len(new), self._seed, 0, self._options.wishes)
+            records["t"] = self._roster.unused_t(new) if t is None else noise.checked_counter("t", t)
+            self._append(new, records, None)
 
     def remove(self, ids: Iterable[AgentId]) -> None:
-        """Forgets agents. The others keep their order, state and noise."""
+        """Forgets agents, but for how far their noise had come. The others keep their order, state and noise."""
         with self._lock:
-            gone, rows = self._find(ids)
-            kept = np.ones(len(self._ids), np.bool_)
-            kept[rows] = False
-            left, records = tuple(itertools.compress(self._ids, kept.tolist())), self._records(kept)
-            knobs = knobs_by_row(self._verified.manifest, self._options, records, left)
-            self._stepper = self._stepper.holding(np.flatnonzero(kept), len(left))
-            self._set_members(left, records, self._members.keys[kept], knobs)
-            self._rows = dict(zip(left, itertools.count(), strict=False))
+            gone, rows = self._roster.find(ids)
+            self._roster.remove(gone, rows)
             self._were_reset.difference_update(gone)
+            self._settled, self._calls_with_gaps = None, 0
+            if 2 * len(self) < self._roster.size:
+                self._close_gaps()
 
     def snapshot(self, ids: Iterable[AgentId] | None = None) -> bytes:
         """All that `Policy.restore` or another group's `add` needs for every agent, or `ids` alone, to go on."""
@@ -146,25 +153,24 @@ class Group:
         """Moves every agent to another policy, as `Agent.swap` does for one. A refusal changes nothing."""
         with self._lock:
             verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
-            saved, manifest, count = self._snapshot(None), verified.manifest, len(self._ids)
+            saved, manifest, count = self._snapshot(None), verified.manifest, len(self)
             options = resolve(manifest, self._options.wishes)
             _check_room(manifest, count)
-            carried, knobs = (
-                carried_state(saved, manifest, state),
-                knobs_by_row(manifest, options, saved.records, self._ids),
-            )
+            carried = carried_state(saved, manifest, state)
+            knobs = knobs_by_row(manifest, options, saved.records, self.ids)
             stepper = verified.stepper(options, count)
             stepper.write_state(slice(count), carried)
             self._verified, self._options, self._stepper = verified, options, stepper
-            self._set_members(self._ids, saved.records, self._members.keys, knobs)
+            self._roster.close_gaps()
+            self._knobs_differ, self._settled = knobs is not options.knobs, None
             if clears_state(manifest, state):
-                self._note_resets(self._ids)
+                self._note_resets(self.ids)
             return report
 
     def __copy__(self, memo: object = None) -> "Group":
-        """A copy goes on by itself, with the same noise and no log. A shallow one would share this one's buffers."""
+        """A copy goes on by itself, with no log. It has the same noise only if a seed was given."""
         with self._lock:
-            return restore_group(self._verified, self._snapshot(None), None, None)
+            return unseeded.copied(self, restore_group(self._verified, self._snapshot(None), None, None))
 
     __deepcopy__ = __copy__
 
@@ -179,7 +185,7 @@ class Group:
     ) -> Decision:
         places = np.arange(len(acting)) if rows is None else rows
         before = self._stepper.read_state(places)
-        decision = self._stepper.act_many(obs, mask, knobs, self._members, acting, rows, reset, False)
+        decision = self._stepper.act_many(obs, mask, knobs, self._roster.members, acting, rows, reset, False)
         try:
             resets, start = (
                 np.array([each in self._were_reset for each in acting], np.bool_),
@@ -192,7 +198,7 @@ class Group:
             log.write_decision(self._verified, decision, obs, mask, knobs, start, resets.tolist())
         except BaseException:
             self._stepper.write_state(places, before)
-            self._members.advance(places, by=-1)
+            self._roster.members.advance(places, by=-1)
             raise
         self._were_reset.difference_update(acting)
         return decision
@@ -201,64 +207,71 @@ class Group:
         if self._log is not None:
             self._were_reset.update(ids)
 
-    def _records(self, rows: Array | slice = slice(None)) -> Array:
-        records = self._first_records[rows].copy()
-        records["t"] = self._members.next_t(rows)
-        return records
+    def _select(self, ids: Iterable[AgentId] | None) -> tuple[Ids, Array | None, Knobs]:
+        """The acting agents, their rows (None for the first ones, in order) and their knobs."""
+        if ids is None:
+            self._calls_with_gaps += 1
+            if self._calls_with_gaps > _MOST_CALLS_WITH_GAPS and len(self) < self._roster.size:
+                self._close_gaps()
+        acting, rows = self._find_or_all(ids)
+        knobs = self._options.knobs
+        if self._knobs_differ:
+            knobs = knobs_by_row(self._verified.manifest, self._options, self._roster.records(rows), acting)
+        if not isinstance(rows, slice):
+            return acting, rows, knobs
+        self._settled, self._knobs_differ = (acting, knobs), knobs is not self._options.knobs
+        return acting, None, knobs
+
+    def _close_gaps(self) -> None:
+        self._stepper = self._stepper.holding(np.arange(self._roster.size)[self._roster.everyone()], len(self))
+        self._roster.close_gaps()
 
     def _snapshot(self, ids: Iterable[AgentId] | None) -> Snapshot:
         chosen, rows = self._find_or_all(ids)
-        manifest, wishes = self._verified.manifest, self._options.wishes
-        shapes = manifest.state_shapes
-        header = Header(kind="group", policy_id=manifest.id, seed=self._seed, wishes=wishes, state=shapes, ids=chosen)
-        return Snapshot(header, self._records(rows), dict(zip(shapes, self._stepper.read_state(rows), strict=True)))
+        shapes = self._verified.manifest.state_shapes
+        header = Header(
+            kind="group",
+            policy_id=self._verified.manifest.id,
+            seed=self._seed,
+            wishes=self._options.wishes,
+            state=shapes,
+            ids=chosen,
+            departed=self._roster.departed if ids is None else None,
+        )
+        state = dict(zip(shapes, self._stepper.read_state(rows), strict=True))
+        return Snapshot(header, self._roster.records(rows), state)
 
     def _take_in(self, saved: Snapshot, choice: StateChoice) -> None:
         manifest, ids = self._verified.manifest, saved.header.ids
-        _check_room(manifest, len(self._ids) + len(ids))
+        _check_room(manifest, len(self) + len(ids))
+        knobs = knobs_by_row(manifest, self._options, saved.records, ids)
         self._append(ids, saved.records, carried_state(saved, manifest, choice))
+        self._knobs_differ |= knobs is not self._options.knobs
         if clears_state(manifest, choice):
             self._note_resets(ids)
 
-    def _append(self, new: tuple[AgentId, ...], added: Array, states: Sequence[Array] | None) -> None:
-        _refuse_repeats(new)
-        if present := [each for each in new if each in self._rows]:
-            raise InputError(f"The group already has the ids {brief(present)}. Remove them first.", present)
-        before, ids, records = len(self._ids), self._ids + new, np.concatenate([self._records(), added])
-        knobs = knobs_by_row(self._verified.manifest, self._options, records, ids)
-        if len(ids) > self._stepper.capacity:
-            self._stepper = self._stepper.holding(np.arange(before), max(len(ids), before * 3 // 2))
-        self._stepper.clear_state(slice(before, len(ids)))
+    def _append(self, ids: tuple[AgentId, ...], records: Array, states: Sequence[Array] | None) -> None:
+        self._roster.require_new(ids)
+        before, after = self._roster.size, self._roster.size + len(ids)
+        if after > self._stepper.capacity:
+            self._stepper = self._stepper.holding(np.arange(before), max(after, before * 3 // 2))
+        self._stepper.clear_state(slice(before, after))
         if states is not None:
-            self._stepper.write_state(slice(before, len(ids)), states)
-        self._set_members(ids, records, np.concatenate([self._members.keys, keys_of(added["seed"], new)]), knobs)
-        self._rows.update(zip(new, itertools.count(before), strict=False))
-
-    def _set_members(self, ids: tuple[AgentId, ...], records: Array, keys: Array, knobs: Knobs) -> None:
-        """Row i of each of these, and of the stepper's state, belongs to agent `ids[i]`."""
-        self._ids, self._first_records, self._knobs = ids, records, knobs
-        self._members = Members(records["seed"].copy(), keys, records["t"].copy())
+            self._stepper.write_state(slice(before, after), states)
+        self._roster.append(ids, records)
+        self._settled = None
 
     def _find_or_all(self, ids: Iterable[AgentId] | None) -> tuple[tuple[AgentId, ...], Array | slice]:
-        return (self._ids, slice(len(self._ids))) if ids is None else self._find(ids)
+        return (self._roster.ids, self._roster.everyone()) if ids is None else self._roster.find(ids)
 
-    def _find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
-        """The ids as plain ints and strings, and their rows."""
-        listed = _listed(ids)
-        integers = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1
-        if not integers and not set(map(type, listed)) <= {int, str}:  # True and 1.0 would find agent 1.
-            listed = tuple(map(noise.checked_id, listed))
-        try:
-            rows = np.fromiter(map(self._rows.__getitem__, listed), np.intp, len(listed))
-        except KeyError:
-            unknown = [each for each in listed if each not in self._rows]
-            raise InputError(f"The group lacks the ids {brief(unknown)}. Add them first.", unknown) from None
-        _refuse_repeats(listed)
-        return listed, rows
+    def _replace_seed(self, seed: int) -> None:
+        self._roster.replace_seed(self._seed, seed)
+        self._seed = seed
 
 
 def restore_group(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice, log: DecisionLog | None) -> Group:
-    group = Group(verified, resolve(verified.manifest, saved.header.wishes), saved.header.seed, log)
+    header = saved.header
+    group = Group(verified, resolve(verified.manifest, header.wishes), header.seed, log, header.departed)
     group._take_in(saved, choice)
     return group
 
@@ -266,20 +279,3 @@ def restore_group(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice
 def _check_room(manifest: Manifest, count: int) -> None:
     limits.AGENTS.check(count, "The group")
     limits.GROUP_STATE.check(count * sum(map(math.prod, manifest.state_shapes.values())), "The group")
-
-
-def _listed(ids: Any) -> tuple[Any, ...]:
-    if isinstance(ids, np.ndarray):
-        ids = ids.tolist()
-    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-        raise InputError(f"ids is {brief(ids)}, but must be a list of ids, such as [{brief(ids)}].")
-    if isinstance(ids, Sized):
-        limits.AGENTS.check(len(ids), "The group")
-        return tuple(ids)
-    return tuple(itertools.islice(ids, limits.AGENTS.most + 1))
-
-
-def _refuse_repeats(ids: Sequence[AgentId]) -> None:
-    if len(set(ids)) != len(ids):
-        repeated = [each for each, count in Counter(ids).items() if count > 1]
-        raise InputError(f"The ids {brief(repeated)} are repeated. Name each agent once.", repeated)

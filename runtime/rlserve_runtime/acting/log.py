@@ -13,11 +13,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from rlserve_runtime.acting.batch import BatchInputs, BatchOutputs, leaves
+from rlserve_runtime.acting.recent import RecentDecisions
 from rlserve_runtime.engines.decision import Decision, decision_id
 from rlserve_runtime.engines.options import Knobs
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import Error, InputError
-from rlserve_runtime.format.manifest import Entry, Manifest
+from rlserve_runtime.format.manifest import Entry, Manifest, unprocessed
 from rlserve_runtime.format.nesting import layout_of, pack
 from rlserve_runtime.support import schema
 from rlserve_runtime.support.arrays import Array
@@ -46,11 +47,22 @@ class DecisionLog:
         self._path = path
         self._end = (0, 0)  # The file's inode and size after the last write.
         self._described: set[str] = set()  # The policies whose spaces the file has.
+        self._recent = RecentDecisions()
+        self._unwritten = 0  # The size of the last write, if it failed.
 
     def probe(self) -> None:
+        """Raises `LogError` unless it can be written. After a failed write, it tries as much again."""
         with self._opened() as file:
             if os.fstat(file.fileno()).st_size:
                 self._require_log(file)
+            if self._unwritten:
+                with locked(file, wait=True):
+                    size = os.fstat(file.fileno()).st_size
+                    try:
+                        _write_all(file, OPENING.ljust(self._unwritten))  # To a reader, a line that was cut short.
+                    finally:
+                        file.truncate(size)
+                self._unwritten = 0
 
     def write_decision(
         self,
@@ -89,24 +101,26 @@ class DecisionLog:
             torn = False
             if (found.st_ino, found.st_size) != self._end:
                 if found.st_ino != self._end[0] or found.st_size < self._end[1]:
-                    self._described.clear()
+                    self._described, self._recent = set(), RecentDecisions()
                 if found.st_size:
                     self._require_log(file)
                     file.seek(-1, os.SEEK_END)  # A writer that was killed may have left half a line.
                     torn = file.read(1) != b"\n"
+            entries = self._recent.checked(manifest, rows)
             if manifest.id not in self._described:
                 lines[0] = _encode(records[0] | {"spaces": _spaces(manifest)}).encode()
-            data = memoryview(b"\n".join([*[b""] * torn, *lines, b""]))
+            data = b"\n".join([*[b""] * torn, *lines, b""])
             end = (found.st_ino, found.st_size + len(data))
             try:
-                while data:
-                    data = data[file.write(data) :]
+                self._unwritten = len(data)
+                _write_all(file, data)
             except BaseException:
                 if alone:  # Left there, these decisions would take the rewards of those that are made in their place.
                     with contextlib.suppress(OSError):
                         file.truncate(found.st_size)
                 raise
-            self._end = end
+            self._end, self._unwritten = end, 0
+            self._recent.add(entries)
             self._described.add(manifest.id)
 
     def _require_log(self, file: BinaryIO) -> None:
@@ -127,6 +141,12 @@ class DecisionLog:
                 f"Cannot write the log {self._path}: {error.strerror or error}. "
                 "Check its folder, its permissions and the free space."
             ) from error
+
+
+def _write_all(file: BinaryIO, data: bytes) -> None:
+    left = memoryview(data)
+    while left:
+        left = left[file.write(left) :]
 
 
 def open_log(path: str | os.PathLike[str]) -> DecisionLog:
@@ -180,5 +200,8 @@ def _records(
 
 
 def _spaces(manifest: Manifest) -> dict[str, Any]:
-    keys = ("observations", "actions", "control_period")
-    return {key: schema.plain(value) for key in keys if (value := getattr(manifest, key)) is not None}
+    spaces: dict[str, Any] = {
+        key: list(map(unprocessed, getattr(manifest, key))) for key in ("observations", "actions")
+    }
+    spaces |= {key: getattr(manifest, key) for key in ("control_period", "wrappers")}
+    return {key: schema.plain(value) for key, value in spaces.items() if value is not None}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rlserve_runtime.acting import unseeded
 from rlserve_runtime.acting.agent import Agent, restore_agent
 from rlserve_runtime.acting.group import Group, restore_group
 from rlserve_runtime.acting.log import DecisionLog, open_log
@@ -66,7 +67,7 @@ class Policy:
         one for each request would make the same draw every time.
 
         Args:
-            seed: None picks one, which `.seed` shows.
+            seed: None picks one, which `.seed` shows. A copy or a forked process then picks another.
             id: A string, or a whole number below 2**53. Agents with other ids get independent noise.
             t: The number of the first decision.
             deterministic: Temperature 0 and epsilon 0.
@@ -74,7 +75,8 @@ class Policy:
             log: A file to append each decision to, for `rlserve replay`, `eval --logs` and `train --logs`.
         """
         options = resolve(self._verified.manifest, requested_options(deterministic, temperature, epsilon, extras))
-        return self._agent(options, self._verified.stepper(options, None), seed, id, t, log)
+        agent = self._agent(options, self._verified.stepper(options, None), seed, id, t, log)
+        return unseeded.track(agent) if seed is None else agent
 
     def group(
         self,
@@ -97,7 +99,7 @@ class Policy:
             ids = range(checked_counter("The number of agents", ids))
         group = Group(self._verified, options, checked_seed(seed), _opened(log))
         group.add(ids, t=t)
-        return group
+        return unseeded.track(group) if seed is None else group
 
     def restore(self, snapshot: bytes, *, state: StateChoice = None, log: LogPath | None = None) -> Any:
         """The `Agent` or `Group` that made this snapshot, to go on as it would have.
@@ -131,7 +133,8 @@ class Policy:
     ) -> Decision:
         """One decision of a policy without state, from any thread.
 
-        `id` should be unique to the decision, such as a request id: it is what makes the noise differ.
+        `id` should be unique to the decision, such as a request id: it is what makes the noise differ. The seed is 0
+        unless one is given, so a retry is the same decision in any process.
         """
         if self._verified.manifest.state:
             raise InputError(
@@ -145,7 +148,7 @@ class Policy:
         except IndexError:
             stepper = self._verified.stepper(options, None)
         try:
-            return self._agent(options, stepper, seed, id, t, log).act(obs, mask)
+            return self._agent(options, stepper, 0 if seed is None else seed, id, t, log).act(obs, mask)
         finally:
             idle.append(stepper)
 
@@ -167,6 +170,10 @@ def _opened(log: LogPath | None) -> DecisionLog | None:
 def file_of(policy: Policy) -> PolicyFile:
     """For rlserve's own commands, which want the typed manifest."""
     return policy._verified.file
+
+
+def verified_of(policy: Policy) -> VerifiedPolicy:
+    return policy._verified
 
 
 def load(

@@ -30,13 +30,14 @@ def checked_successor(
     old: VerifiedPolicy, new: Successor, extras: tuple[str, ...], waivers: Mapping[str, str] | None
 ) -> tuple[VerifiedPolicy, "Report"]:
     """The new policy and what differs, or an error if it would break the old one's caller."""
-    from rlserve_runtime.compatibility.compare import against_policy, require_fit
+    from rlserve_runtime.acting.successor import against_policy
+    from rlserve_runtime.compatibility.compare import require_fit
     from rlserve_runtime.compatibility.report import checked_waivers
 
     verified = getattr(new, "_verified", None)
     if not isinstance(verified, VerifiedPolicy) or not hasattr(new, "restore"):
         raise InputError(f"swap takes a Policy, not a {type(new).__name__}. Open it with rlserve.load first.")
-    findings = against_policy(old.manifest, verified.manifest, extras)
+    findings = against_policy(old.file, verified, extras)
     return verified, require_fit(verified.file.name, "the running policy", findings, checked_waivers(waivers))
 
 

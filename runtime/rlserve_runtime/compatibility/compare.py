@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rlserve_runtime.compatibility import processing
 from rlserve_runtime.compatibility.entries import compare_entries, same_number
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError
-from rlserve_runtime.format.manifest import Entry, Manifest
+from rlserve_runtime.format.manifest import Entry, Manifest, Network, unprocessed
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec, SpecSource, read_spec
 from rlserve_runtime.support import schema
 
@@ -30,47 +31,55 @@ def is_contract(source: object) -> bool:
 
 
 def read_contract(source: SpecSource) -> Spec:
-    """A spec serves too: the keys that only an exporter can use are passed over."""
+    """An export's spec serves too."""
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx":
         raise InputError(f"{source} is a policy, not a contract. Make one with `rlserve inspect --contract`.")
     spec = read_spec(source, "contract")
-    contract = dataclasses.replace(
-        spec,
-        observations=tuple(each for each in spec.observations if not each.feedback),
-        waivers=checked_waivers(spec.waivers),
-        state=(),
-        constants={},
-        metadata={},
-    )
+    contract = dataclasses.replace(spec, waivers=checked_waivers(spec.waivers))
     if dataclasses.replace(contract, waivers={}) == Spec():
         raise InputError("The contract asks for nothing. Write one with `rlserve inspect --contract`.")
     _version_range(contract)
     return contract
 
 
-def passed_over(contract: Spec) -> list[str]:
-    """Its keys that change what a policy computes, but are in the graph alone, where nothing compares them."""
-    entries = (*contract.observations, *contract.actions)
-    keys = ("mean", "stddev", "log_stddev", "clip", "scale", "offset", "history")
-    return [key for key in keys if any(getattr(each, key, None) is not None for each in entries)]
-
-
 def contract_of(manifest: Manifest) -> Spec:
     """All that a caller of this policy may rely on."""
-    return Spec(
-        observations=tuple(ObservationSpec(**_stated(entry)) for entry in manifest.observations),
-        actions=tuple(ActionSpec(**_stated(action)) for action in manifest.actions),
-        extras=manifest.extras,
-        defaults=manifest.defaults,
-        control_period=manifest.control_period,
-        formats=(manifest.model_format_version,),
+    interface, network = _interface_of(manifest), manifest.network or Network()
+    sent = {
+        entry.name: dataclasses.replace(stated, **processing.relied_on(entry))
+        for stated, entry in zip(interface.observations, manifest.observations, strict=True)
+    }
+    fed_back = {
+        entry.name: ObservationSpec(name=entry.name, shape=entry.shape, **processing.relied_on(entry))
+        for entry in network.feedback
+    }
+    observations = sent | fed_back
+    in_order = sorted(network.inputs) == sorted(observations)
+    return dataclasses.replace(
+        interface,
+        observations=tuple(observations[name] for name in (network.inputs if in_order else observations)),
+        actions=tuple(
+            dataclasses.replace(stated, **processing.relied_on(action))
+            for stated, action in zip(interface.actions, manifest.actions, strict=True)
+        ),
+        history=network.history,
     )
 
 
 def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
     """A key that the contract leaves out is not checked."""
-    yield from compare_entries("observations", contract.observations, new.observations)
+    new = _with_mjlab_facts(new)
+    sent = [each for each in contract.observations if not each.feedback]
+    yield from compare_entries("observations", sent, new.observations)
     yield from compare_entries("actions", contract.actions, new.actions)
+    yield from processing.against_contract(contract, new)
+    for key, rule in (("terms", Rule.TERMS_CHANGED), ("wrappers", Rule.WRAPPERS_CHANGED)):
+        stated, actual = getattr(contract, key), getattr(new, key)
+        if stated is not None and stated != (actual or ()):
+            yield found(Rule.KEY_MISSING if actual is None else rule, key, stated, actual)
+    for key, value in contract.metadata.items():
+        if value != new.metadata.get(key):
+            yield found(Rule.METADATA_CHANGED, f"metadata.{key}", value, new.metadata.get(key))
     period = contract.control_period
     if period and not (new.control_period and same_number(period, new.control_period)):
         rule = Rule.CONTROL_PERIOD_CHANGED if new.control_period else Rule.KEY_MISSING
@@ -91,17 +100,18 @@ def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
         yield found(Rule.TRAINER_VERSION_OUT_OF_RANGE, "trainer_version", contract.trainer_version, new.trainer_version)
 
 
-def against_policy(old: Manifest, new: Manifest, extras: tuple[str, ...] | None = None) -> Iterator[Finding]:
-    """The old policy as a contract, and what only two manifests can show: state, extras and versions.
+def against_manifest(old: Manifest, new: Manifest, extras: tuple[str, ...] | None = None) -> Iterator[Finding]:
+    """The old policy's interface as a contract, and what only two manifests can show: state, extras and versions.
 
     Args:
         extras: Those that the caller is known to use. With None, it may use any of the old policy's.
     """
+    old, new = _with_mjlab_facts(old), _with_mjlab_facts(new)
     used = old.extras if extras is None else extras
-    yield from against_contract(dataclasses.replace(contract_of(old), extras=used), new)
+    yield from against_contract(dataclasses.replace(_interface_of(old), extras=used), new)
     yield from (found(Rule.EXTRA_ADDED, "extras", None, name) for name in new.extras if name not in old.extras)
     for name in used:
-        before, after = _recorded_shape(old, name), _recorded_shape(new, name)
+        before, after = old.recorded_shape(name), new.recorded_shape(name)
         if None not in (before, after) and before != after:
             yield found(Rule.EXTRA_SHAPE_CHANGED, f"extras[{name!r}]", before, after)
     yield from _newly_stated(old, new)
@@ -116,8 +126,8 @@ def against_policy(old: Manifest, new: Manifest, extras: tuple[str, ...] | None 
     if old.source.get("trainer") != new.source.get("trainer"):
         yield found(Rule.TRAINER_CHANGED, "source.trainer", old.source.get("trainer"), new.source.get("trainer"))
     elif old.trainer_version != new.trainer_version:
-        before, after = ([int(part) for part in each.trainer_version.split(".")] for each in (old, new))
-        rule = Rule.TRAINER_VERSION_NEWER if after > before else Rule.TRAINER_VERSION_OLDER
+        then, now = ([int(part) for part in each.trainer_version.split(".")] for each in (old, new))
+        rule = Rule.TRAINER_VERSION_NEWER if now > then else Rule.TRAINER_VERSION_OLDER
         yield found(rule, "trainer_version", old.trainer_version, new.trainer_version)
 
 
@@ -129,30 +139,55 @@ def require_fit(name: str, expected: str, findings: Iterable[Finding], waivers: 
     return report
 
 
+def _interface_of(manifest: Manifest) -> Spec:
+    """What the application itself sends, receives and applies."""
+    manifest = _with_mjlab_facts(manifest)
+    return Spec(
+        observations=tuple(ObservationSpec(**_stated(entry)) for entry in manifest.observations),
+        actions=tuple(
+            ActionSpec(**_stated(action), stiffness=action.stiffness, damping=action.damping)
+            for action in manifest.actions
+        ),
+        extras=manifest.extras,
+        defaults=manifest.defaults,
+        control_period=manifest.control_period,
+        formats=(manifest.model_format_version,),
+        terms=manifest.terms,
+        wrappers=manifest.wrappers,
+    )
+
+
+def _with_mjlab_facts(manifest: Manifest) -> Manifest:
+    """Release 0.1 kept an mjlab file's gains and terms in `metadata` alone."""
+    if manifest.network or manifest.source.get("trainer") != "mjlab":
+        return manifest
+
+    def listed(key: str, kind: type) -> Any:
+        values = manifest.metadata.get(key)
+        return tuple(values) if isinstance(values, list) and all(isinstance(each, kind) for each in values) else None
+
+    gains = {key: listed(f"joint_{key}", float) for key in ("stiffness", "damping")}
+    actions = (dataclasses.replace(manifest.actions[0], **gains), *manifest.actions[1:])
+    return dataclasses.replace(manifest, actions=actions, terms=listed("observation_names", str))
+
+
 def _stated(entry: Entry) -> dict[str, Any]:
-    keys = dict(vars(entry))
+    keys = {key: value for key, value in vars(unprocessed(entry)).items() if value is not None}
     if keys.get("kind") == "continuous":  # For an action, no bounds means unbounded.
-        keys |= {key: keys[key] or (None,) * entry.size for key in ("low", "high")}
+        keys |= {key: keys.get(key) or (None,) * entry.size for key in ("low", "high")}
     return keys
 
 
 def _newly_stated(old: Manifest, new: Manifest) -> Iterator[Finding]:
-    if new.control_period and not old.control_period:
-        yield found(Rule.KEY_ADDED, "control_period", None, new.control_period)
+    for key in ("control_period", "terms", "wrappers"):
+        if getattr(new, key) and getattr(old, key) is None:
+            yield found(Rule.KEY_ADDED, key, None, getattr(new, key))
     for role in ("observations", "actions"):
         before = {entry.name: entry for entry in getattr(old, role)}
         for entry in getattr(new, role):
-            for key in ("labels", "units"):
-                if entry.name in before and getattr(entry, key) and not getattr(before[entry.name], key):
+            for key in ("labels", "units", "stiffness", "damping"):
+                if entry.name in before and getattr(entry, key, None) and not getattr(before[entry.name], key):
                     yield found(Rule.KEY_ADDED, f"{role}[{entry.name!r}].{key}", None, getattr(entry, key))
-
-
-def _recorded_shape(manifest: Manifest, extra: str) -> Any:
-    """An extra's shape, which the manifest has only in its reference trajectory."""
-    try:
-        return manifest.reference["steps"][0]["outputs"][extra]["shape"][1:]
-    except (LookupError, TypeError):
-        return None
 
 
 def _version_range(contract: Spec) -> Any:

@@ -22,7 +22,7 @@ def compare_entries(role: str, expected: Sequence[EntrySpec], actual: Sequence[E
     if not expected:
         return
     one, many = role[:-1].upper(), role.upper()
-    matches = _match(expected, actual)
+    matches = match_entries(expected, actual)
     for index, old in enumerate(expected):
         if index not in matches:
             yield found(Rule[f"{one}_REMOVED"], f"{role}[{index if old.name is None else old.name!r}]", old.name)
@@ -50,7 +50,17 @@ def same_number(old: float, new: float) -> bool:
     return math.isclose(old, new, rel_tol=1e-5)
 
 
-def _match(expected: Sequence[EntrySpec], actual: Sequence[Entry]) -> dict[int, int]:
+def same_value(old: Any, new: Any) -> bool:
+    """For any key's value. A list of one number stands for any count of it."""
+    if isinstance(old, tuple | list) and isinstance(new, tuple | list):
+        if old and new and isinstance(old[0], float):
+            old, new = (each * max(len(old), len(new)) if len(each) == 1 else each for each in (old, new))
+        return len(old) == len(new) and all(map(same_value, old, new))
+    is_numeric = isinstance(old, float) and isinstance(new, float)
+    return same_number(old, new) if is_numeric else bool(old == new)
+
+
+def match_entries(expected: Sequence[EntrySpec | Entry], actual: Sequence[Entry]) -> dict[int, int]:
     """By name. Of those left over, the next of the same shape is the same entry, renamed or left nameless."""
     positions = {entry.name: position for position, entry in enumerate(actual)}
     matches = {index: positions[old.name] for index, old in enumerate(expected) if old.name in positions}
@@ -84,6 +94,10 @@ def _compare(place: str, old: EntrySpec, new: Entry) -> Iterator[Finding]:
         yield found(Rule.SHAPE_CHANGED, f"{place}.shape", old.shape, new.shape)
         return  # Its elements no longer line up.
 
+    for key in ("stiffness", "damping"):
+        stated, gains = getattr(old, key, None), getattr(new, key, None)
+        if stated is not None and not same_value(stated, gains):
+            yield found(Rule.GAINS_CHANGED if gains else Rule.KEY_MISSING, f"{place}.{key}", stated, gains)
     lists = old.lists(new.size)
     if old.shape is None and old.sizes:  # `sizes = 2` means one branch, unless the shape says how many.
         lists["sizes"] = old.sizes

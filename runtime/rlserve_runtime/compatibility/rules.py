@@ -27,6 +27,7 @@ class Rule(Enum):
     GRAPH_MISMATCH = "breaking", "The graph is not what its manifest describes.", "Export it again."
     REPLAY_FAILED = "breaking", "The policy does not act here as it did at export.", "Export it again."
     DEVICE_UNSUPPORTED = "breaking", "The policy does not run on that device.", "Use another, or change the model."
+    POLICY_UNTRAINED = "warning", "It was exported at step 0, before any training.", "Export a later checkpoint."
 
     # Checkpoints.
     CHECKPOINT_DAMAGED = "breaking", "The checkpoint is not whole.", "Copy it again, or use an earlier one."
@@ -92,6 +93,32 @@ class Rule(Enum):
         "Check the code that reads its `params__` extra or sets a temperature.",
     )
 
+    # What is done around the network.
+    PROCESSING_CHANGED = (
+        "breaking",
+        "The same weights get other processing, so one of the two policies is wrong.",
+        "Export or adopt it with the processing that it was trained with. Waive this if the older one was wrong.",
+    )
+    PROCESSING_DIFFERS = (
+        "warning",
+        "Other weights come with other processing.",
+        "Check that the spec is the one that these weights were trained with.",
+    )
+    PROCESSING_NOT_ACCEPTED = (
+        "breaking",
+        "The policy's processing is not what the contract states.",
+        "Export or adopt it with that processing. If the new weights were trained with their own, update the contract.",
+    )
+    NAME_NOT_RECORDED = "note", "A file of release 0.1 does not name its model's tensors.", _NOTHING
+    GAINS_CHANGED = "breaking", "The policy was trained with other PD gains.", _MATCH
+    TERMS_CHANGED = "breaking", "A flat observation holds other terms, or holds them in another order.", _MATCH
+    WRAPPERS_CHANGED = (
+        "breaking",
+        "The policy was trained under other wrappers, which change what its numbers mean.",
+        "Wrap the environment as the policy states, or train on the one that the application has.",
+    )
+    METADATA_CHANGED = "breaking", "The policy's metadata is not what the contract states.", _MATCH
+
     # The policy as a whole.
     CONTROL_PERIOD_CHANGED = (
         "breaking",
@@ -108,9 +135,9 @@ class Rule(Enum):
         "Pass `temperature` and `epsilon` explicitly.",
     )
     STATE_ADDED = (
-        "warning",
-        "The policy became recurrent.",
-        "Keep an agent for each episode and reset it. `decide` refuses this policy.",
+        "breaking",
+        "The policy became recurrent, and a caller of the older one may keep no state.",
+        "Keep an agent or a snapshot for each episode, and reset it. Then waive this.",
     )
     STATE_NOT_ACCEPTED = (
         "breaking",

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from rlserve_runtime.format.noise import AgentId, agent_keys
 from rlserve_runtime.support.arrays import Array
 
@@ -17,10 +19,20 @@ class Members:
         epoch: Replaced whenever `t` changes here. A stepper may keep what it derived from `t` until then.
     """
 
-    __slots__ = ("epoch", "keys", "seeds", "steps", "t")
+    __slots__ = ("_store", "epoch", "keys", "seeds", "steps", "t")
 
     def __init__(self, seeds: Array, keys: Array, t: Array) -> None:
         self.seeds, self.keys, self.t = seeds, keys, t
+        self.steps, self.epoch = 0, object()
+        self._store: Array | None = None  # The three arrays with room to grow, while they are views of it.
+
+    def append(self, seeds: Array, keys: Array, t: Array) -> None:
+        before, after = len(self.t), len(self.t) + len(t)
+        if self.steps or self._store is None or after > self._store.shape[1]:
+            self._store = np.empty((3, max(after, before * 3 // 2)), np.int64)
+            self._store[:, :before] = self.seeds, self.keys, self.next_t()
+        self._store[:, before:after] = seeds, keys, t
+        self.seeds, self.keys, self.t = self._store[:, :after]
         self.steps, self.epoch = 0, object()
 
     def next_t(self, rows: Array | slice = slice(None)) -> Array:
@@ -33,7 +45,7 @@ class Members:
             self.steps += by
             return before
         if self.steps:
-            self.t, self.steps = self.next_t(), 0
+            self.t, self.steps, self._store = self.next_t(), 0, None
         before = self.seeds[rows], self.t[rows]
         self.t[rows], self.epoch = before[1] + by, object()
         return before

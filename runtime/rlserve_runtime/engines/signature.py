@@ -60,6 +60,10 @@ class Signature:
         """For a call that has the options' knobs, and only the masks that it must."""
         return self.specialization([action.masked or None for action in self._discrete], options.knobs)
 
+    def implied(self, options: ResolvedOptions) -> list[Specialization]:
+        """For the calls that have the options' knobs: the usual one, and one with every mask."""
+        return [self.usual(options), self.specialization(self._discrete, options.knobs)]
+
     def write(self, name: str, value: Any, out: Array, ids: Ids) -> None:
         """Checks an observation or a mask, and copies it."""
         if name in self.observations:

@@ -5,12 +5,13 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, TypeVar
 
 from rlserve_runtime.errors import IncompatibleModelError, InvalidModelError
 from rlserve_runtime.format import versions
 from rlserve_runtime.format.nesting import layout_of
+from rlserve_runtime.format.processing import ActionProcessing, ModelWiring, ObservationProcessing
 from rlserve_runtime.support import limits, schema
 from rlserve_runtime.support.messages import brief
 from rlserve_runtime.support.schema import Count, Fraction, Natural, NonNegative, Positive, Range, SchemaError
@@ -20,6 +21,7 @@ DType = Literal[
     "uint64", "uint32", "uint16", "uint8", "bool",
 ]  # fmt: skip
 Int32 = Annotated[int, Range(-(2**31), 2**31 - 1)]
+E = TypeVar("E", bound="Entry")
 
 OBSERVATION, STATE, MASK = "obs__", "state__", "mask__"
 ACTION, NEXT_STATE, PARAMS, PROBS = "action__", "next_state__", "params__", "probs__"
@@ -93,7 +95,25 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Action(Entry):
+class Observation(ObservationProcessing, Entry):
+    """An entry with what is done to it on its way into the network.
+
+    Attributes:
+        learnt: Its `mean` and `stddev` come from training, and so move with it.
+    """
+
+    learnt: bool | None = None
+
+    @property
+    def takes_infinity(self) -> bool:
+        """Whether a clip makes every value finite before the network sees it."""
+        if self.outside and self.low and self.high and None not in (*self.low, *self.high):
+            return True
+        return self.clip is not None and all(self.scale or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action(ActionProcessing, Entry):
     kind: Literal["discrete", "continuous"]
     masked: bool = False
     distribution: str | None = None
@@ -126,6 +146,21 @@ class Defaults:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Network(ModelWiring):
+    """The network inside a policy.
+
+    Attributes:
+        weights: A hash of them alone. It is empty for a network that has none.
+        inputs: The names of the observations and fed-back actions, in the order in which it takes them.
+        feedback: Those of them that the policy fills in itself.
+    """
+
+    weights: str = ""
+    inputs: tuple[str, ...] = ()
+    feedback: tuple[Observation, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Manifest:
     model_format_version: int = versions.MODEL_FORMAT_VERSION
     requires: tuple[str, ...] = ()
@@ -133,13 +168,16 @@ class Manifest:
     id: str
     sha256: str
     source: dict[str, Any] = field(default_factory=dict)
-    observations: tuple[Entry, ...]
+    observations: tuple[Observation, ...]
     actions: tuple[Action, ...]
     state: tuple[State, ...] = ()
     noise: Natural
     defaults: Defaults = field(default_factory=Defaults)
     extras: tuple[str, ...] = ()
     control_period: Positive | None = None
+    terms: tuple[str, ...] | None = None
+    wrappers: tuple[str, ...] | None = None
+    network: Network | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     reference: dict[str, Any] = field(default_factory=dict)
 
@@ -187,8 +225,21 @@ class Manifest:
         types["log_prob"] = TensorType("float32", ())
         return types | {NEXT_STATE + entry.tensor: TensorType("float32", entry.shape) for entry in self.state}
 
+    def recorded_shape(self, output: str) -> tuple[int, ...] | None:
+        """From the reference trajectory, which alone has an extra's."""
+        try:
+            return tuple(self.reference["steps"][0]["outputs"][output]["shape"][1:])
+        except (LookupError, TypeError):
+            return None
+
     def to_json(self) -> str:
         return json.dumps(schema.plain(self), allow_nan=False, separators=(",", ":"))
+
+
+def unprocessed(entry: E) -> E:
+    """As the environment has it, with nothing of what one policy does to it."""
+    keys = {"learnt", *vars(ObservationProcessing()), *vars(ActionProcessing())} & vars(entry).keys()
+    return replace(entry, **dict.fromkeys(keys))  # type: ignore[arg-type]
 
 
 def tensor_keys(names: Iterable[str]) -> list[str]:

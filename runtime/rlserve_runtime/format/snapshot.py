@@ -5,7 +5,7 @@ import json
 import math
 import struct
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from rlserve_runtime.format.noise import LIMIT, AgentId, checked_counter, checke
 from rlserve_runtime.format.versions import RELEASE
 from rlserve_runtime.support import limits, schema
 from rlserve_runtime.support.arrays import Array, all_finite
-from rlserve_runtime.support.schema import Count, Fraction, NonNegative, SchemaError
+from rlserve_runtime.support.schema import Count, Fraction, NonNegative, Range, SchemaError
 
 VERSION = 1
 
@@ -37,6 +37,22 @@ class RequestedOptions:
     extras: tuple[str, ...] = ()
 
 
+_Counter = Annotated[int, Range(0, LIMIT - 1)]
+
+
+@dataclass(frozen=True)
+class Departed:
+    """How far the ids that a group removed had come, oldest first. `first_t` covers those that it has forgotten."""
+
+    ids: tuple[AgentId, ...]
+    t: tuple[_Counter, ...]
+    first_t: _Counter
+
+    def __post_init__(self) -> None:
+        if len(self.ids) != len(self.t):
+            raise SchemaError("it must have a t for each id.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Header:
     """The JSON part of a snapshot.
@@ -52,6 +68,7 @@ class Header:
     wishes: RequestedOptions
     state: dict[str, tuple[Count, ...]]
     ids: tuple[AgentId, ...]
+    departed: Departed | None = None
 
     def __post_init__(self) -> None:
         for shape in self.state.values():

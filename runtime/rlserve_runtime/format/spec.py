@@ -14,15 +14,12 @@ from typing import Annotated, Any, Literal
 
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Defaults, DType, Int32
+from rlserve_runtime.format.processing import ActionProcessing, ModelWiring, ObservationProcessing
 from rlserve_runtime.support import limits, schema
 from rlserve_runtime.support.config_files import plain_document, read_document
-from rlserve_runtime.support.schema import Aliases, Bound, Count, Natural, Positive, Range, SchemaError
+from rlserve_runtime.support.schema import Aliases, Bound, Count, Natural, Positive, SchemaError
 
 SpecSource = str | os.PathLike[str] | Mapping[str, Any]
-
-# These become float32 constants of a graph.
-_Constant = Annotated[float, Range(-3.4e38, 3.4e38)]
-_Spread = Annotated[float, Range(0, 3.4e38, open_below=True)]
 
 _DTYPE_ALIASES = Aliases(
     (("float", "float32"), ("double", "float64"), ("half", "float16"), ("int", "int64"), ("long", "int64"))
@@ -61,31 +58,17 @@ class EntrySpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObservationSpec(EntrySpec):
-    mean: tuple[_Constant, ...] | None = None
-    stddev: tuple[_Spread, ...] | None = None
-    clip: _Spread | None = None
-    history: Count | None = None
-    feedback: str | None = None
-
+class ObservationSpec(ObservationProcessing, EntrySpec):
     def __post_init__(self) -> None:
         super().__post_init__()
         limits.check_shape((self.history or 1, limits.size_of(self.shape or ())), "its history", SchemaError)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ActionSpec(EntrySpec):
+class ActionSpec(ActionProcessing, EntrySpec):
     kind: Literal["discrete", "continuous"] | None = None
     masked: bool | None = None
-    mask: str | None = None
-    greedy: bool | None = None
-    probabilities: bool | None = None
     distribution: Literal["deterministic", "gaussian", "tanh_gaussian", "beta"] | None = None
-    stddev: tuple[_Spread, ...] | str | None = None
-    log_stddev: tuple[_Constant, ...] | str | None = None
-    clip: _Spread | None = None
-    scale: tuple[_Constant, ...] | None = None
-    offset: tuple[_Constant, ...] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,38 +76,15 @@ class ActionSpec(EntrySpec):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StateSpec:
-    """Several sources, such as an LSTM's h and c, are stacked into one entry. `shape` is that of each."""
-
-    name: str
-    source: tuple[str, ...]
-    next: tuple[str, ...]
-    shape: tuple[Count, ...] | None = None
-    initial: tuple[float, ...] | None = None
-
-    def __post_init__(self) -> None:
-        limits.check_shape(self.shape or (), "it", SchemaError)
-        if not self.source or len(self.source) != len(self.next):
-            raise SchemaError(f"source names {len(self.source)} tensors, and next {len(self.next)}. Pair them up.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class HistorySpec:
-    """How the model wants the frames of the observations that have a `history`."""
-
-    layout: Literal["by_entry", "by_frame"] = "by_entry"
-    order: Literal["oldest_first", "newest_first"] = "oldest_first"
-    start: Literal["zeros", "repeat"] = "zeros"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Spec:
-    """The first block of keys is what a contract can state. The second is for exporters alone.
+class Spec(ModelWiring):
+    """A contract may state any of these keys.
 
     Attributes:
         recurrent: False if the application keeps no state between decisions.
         formats: The model formats that the application reads.
         trainer_version: A range, such as ">=1.2,<2".
+        terms: The quantities inside a flat observation, in order.
+        wrappers: Those around the environment that change what its numbers mean.
         waivers: The reason for each rule, by id, whose findings are accepted.
     """
 
@@ -137,13 +97,9 @@ class Spec:
     formats: tuple[Count, ...] | None = None
     trainer: str | None = None
     trainer_version: str | None = None
+    terms: tuple[str, ...] | None = None
+    wrappers: tuple[str, ...] | None = None
     waivers: dict[str, str] = field(default_factory=dict)
-
-    state: tuple[StateSpec, ...] = ()
-    history: HistorySpec = field(default_factory=HistorySpec)
-    constants: dict[str, float] = field(default_factory=dict)
-    noise: tuple[str, ...] = ()
-    extra_sources: dict[str, str] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from rlserve_runtime.errors import InputError
 
-RELEASE = "0.1.0"
+RELEASE = "0.2.0"
 MODEL_FORMAT_VERSION = 1
 READABLE_FORMATS = (1,)
 KNOWN_FEATURES: frozenset[str] = frozenset()

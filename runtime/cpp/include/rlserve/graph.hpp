@@ -37,7 +37,13 @@ inline Ort::Value new_tensor(const TensorType &type) {
     return value;
 }
 
-// By its bits, because games build with -ffast-math, under which std::isfinite is always true.
+inline bool is_nan(double value) {
+    std::uint64_t bits;
+    std::memcpy(&bits, &value, sizeof bits);
+    return bits << 1 > std::uint64_t{0x7ff} << 53;
+}
+
+// By its bits too, because games build with -ffast-math, under which std::isfinite is always true.
 inline bool is_finite(double value) {
     std::uint64_t bits;
     std::memcpy(&bits, &value, sizeof bits);

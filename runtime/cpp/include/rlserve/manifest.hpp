@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -20,11 +21,19 @@ struct Entry {
     std::string name, tensor;
     std::vector<std::int32_t> sizes, start; // Of each branch. Empty unless it is discrete.
     bool masked = false;
+    bool takes_infinity = false; // A clip makes every value finite before the network sees it.
 };
 
 inline void from_json(const nlohmann::json &json, Entry &entry) {
     const auto list = [&](const char *key) { return json.value(key, std::vector<std::int32_t>{}); };
     entry = {json.at("name"), json.at("tensor"), list("sizes"), list("start"), json.value("masked", false)};
+    const auto has = [&](const char *key, const nlohmann::json &value) {
+        const auto values = json.value(key, nlohmann::json::array());
+        return std::find(values.begin(), values.end(), value) != values.end();
+    };
+    const auto is_bounded = [&](const char *key) { return json.contains(key) && !has(key, nullptr); };
+    entry.takes_infinity = (json.contains("outside") && is_bounded("low") && is_bounded("high")) ||
+                           (json.contains("clip") && !has("scale", 0));
 }
 
 inline std::string_view manifest_text(std::string_view bytes, const std::string &name) {

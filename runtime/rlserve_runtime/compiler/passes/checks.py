@@ -8,7 +8,7 @@ from rlserve_runtime.compiler import builder as v
 from rlserve_runtime.compiler.builder import Value
 from rlserve_runtime.compiler.graph import FLOAT, Graph, Node, Tensor
 from rlserve_runtime.compiler.ops import BAD_INDEX, BAD_VALUE
-from rlserve_runtime.format.manifest import MASK, OBSERVATION, Action, Entry, Manifest
+from rlserve_runtime.format.manifest import MASK, OBSERVATION, Action, Manifest, Observation
 
 
 def add_checks(graph: Graph, manifest: Manifest | None) -> Graph:
@@ -34,11 +34,13 @@ def _index(index: Tensor, n: int) -> Iterator[Node]:
         yield _check("check_true", v.equal(v.clip(index, 0, n - 1), index), BAD_INDEX)
 
 
-def _observation(x: Tensor, entry: Entry) -> Iterator[Node]:
+def _observation(x: Tensor, entry: Observation) -> Iterator[Node]:
     if entry.sizes and entry.start:
         low = np.reshape(entry.start, entry.shape)
         high = low + np.reshape(entry.sizes, entry.shape) - 1
         yield _check("check_true", v.equal(v.clip(x, low.astype(FLOAT), np.asarray(high, FLOAT)), x))
+    elif entry.takes_infinity:
+        yield _check("check_true", v.equal(x, x))  # False for NaN alone.
     elif entry.tensor_type.dtype == "float32":
         yield _check("check_finite", x)
 

@@ -57,7 +57,8 @@ class HostStepper(HostState):
         self._usual = self._signature.usual(options)
         all_fixed = len(self._usual) == len(self._discrete) + len(options.knobs)
         self._usual_knobs = options.knobs if all_fixed else None
-        programs.program(self._usual, options.extras)  # So that the first decision is as quick as the rest.
+        for each in self._signature.implied(options):  # Made now, so that no first decision stalls.
+            programs.program(each, options.extras)
 
     @property
     def state(self) -> list[Array]:

@@ -41,7 +41,9 @@ class NativeStepper(HostState):
 
         signature = self._signature
         fixed = signature.usual(options)
-        self._usual = self._act(fixed)  # Made now, so that the first decision is as quick as the rest.
+        self._usual = self._act(fixed)
+        for each in signature.implied(options):  # Made now, so that no first decision stalls.
+            self._program(each)
         all_fixed = len(fixed) == len(signature.masks) + len(options.knobs)
         self._takes_obs_alone = signature.observation_layout == 0 and all_fixed
 

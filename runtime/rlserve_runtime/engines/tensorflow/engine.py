@@ -54,6 +54,13 @@ class TensorFlowEngine:
         return (HostStepper if self.device == "cpu" else _GpuStepper)(programs, options, capacity)
 
 
+def stored_variables(folder: Path) -> list[Array]:
+    """A SavedModel's, read without loading its graph."""
+    with readable(folder) as safe:
+        reader = tf.train.load_checkpoint(str(safe / "variables" / "variables"))
+        return [np.asarray(reader.get_tensor(name)) for name in reader.get_variable_to_shape_map()]
+
+
 class _GpuStepper(HostStepper):
     """Its state and results pass through the host."""
 

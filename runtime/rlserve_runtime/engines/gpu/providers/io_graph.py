@@ -127,6 +127,8 @@ def _checks(nodes: Nodes, manifest: Manifest, name: str, kind: TensorType) -> It
             yield nodes("Sqrt", nodes("Sub", np.array(entry.sizes, np.float32) - 1, index))
         elif name == OBSERVATION + entry.tensor and kind.dtype == "float32":
             values = nodes.flat(name, kind)
+            if entry.takes_infinity:  # Only NaN is not equal to itself, and the log of 0 is not finite.
+                values = nodes("Log", nodes.cast(nodes("Equal", values, values), "float32"))
             yield nodes("Sub", values, values)  # Zeros, whose sum cannot overflow, or NaN.
     if name == RESET or name.startswith(MASK):
         flags = nodes.flat(name, kind)  # Only for 0 and 1 is -|x (1 - x)| not negative.

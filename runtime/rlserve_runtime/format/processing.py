@@ -1,0 +1,90 @@
+"""What is done around a network. A spec declares it, and the manifest records it under the same keys."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import numpy as np
+
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.schema import Count, NonNegative, Range, SchemaError
+
+# These become float32 constants of a graph.
+Constant = Annotated[float, Range(-3.4e38, 3.4e38)]
+Spread = Annotated[float, Range(0, 3.4e38, open_below=True)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObservationProcessing:
+    """In the order in which it is applied. One value stands for a list of that value."""
+
+    feedback: str | None = None
+    outside: Literal["clip"] | None = None
+    offset: tuple[Constant, ...] | None = None
+    scale: tuple[Constant, ...] | None = None
+    mean: tuple[Constant, ...] | None = None
+    stddev: tuple[Spread, ...] | None = None
+    clip: Spread | None = None
+    history: Count | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActionProcessing:
+    """In the order in which it is applied. The application applies the gains."""
+
+    source: str | None = None
+    mask: str | None = None
+    probabilities: bool | None = None
+    greedy: bool | None = None
+    stddev: tuple[Spread, ...] | str | None = None
+    log_stddev: tuple[Constant, ...] | str | None = None
+    clip: Spread | None = None
+    scale: tuple[Constant, ...] | None = None
+    offset: tuple[Constant, ...] | None = None
+    stiffness: tuple[NonNegative, ...] | None = None
+    damping: tuple[NonNegative, ...] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpec:
+    """Several sources, such as an LSTM's h and c, are stacked into one entry. `shape` is that of each."""
+
+    name: str
+    source: tuple[str, ...]
+    next: tuple[str, ...]
+    shape: tuple[Count, ...] | None = None
+    initial: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        limits.check_shape(self.shape or (), "it", SchemaError)
+        if not self.source or len(self.source) != len(self.next):
+            raise SchemaError(f"source names {len(self.source)} tensors, and next {len(self.next)}. Pair them up.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistorySpec:
+    """How the model wants the frames of the observations that have a `history`."""
+
+    layout: Literal["by_entry", "by_frame"] = "by_entry"
+    order: Literal["oldest_first", "newest_first"] = "oldest_first"
+    start: Literal["zeros", "repeat"] = "zeros"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelWiring:
+    """What belongs to no one observation or action."""
+
+    state: tuple[StateSpec, ...] = ()
+    history: HistorySpec | None = None
+    constants: dict[str, float] = field(default_factory=dict)
+    noise: tuple[str, ...] = ()
+    extra_sources: dict[str, str] = field(default_factory=dict)
+
+
+def weights_hash(weights: Iterable[Array]) -> str:
+    """Of their values alone, whatever their names and order."""
+    digests = sorted(hashlib.sha256(np.ascontiguousarray(each).data).digest() for each in weights if each.size)
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else ""
