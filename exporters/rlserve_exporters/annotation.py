@@ -1,11 +1,11 @@
 """Writes what a spec says into a blueprint."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlserve_exporters.blueprint import Blueprint
-from rlserve_runtime.compatibility.entries import same_number
+from rlserve_runtime.compatibility.entries import same_value
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Entry
 from rlserve_runtime.format.spec import EntrySpec, Spec
@@ -21,7 +21,12 @@ def with_policy_keys(blueprint: Blueprint, spec: Spec) -> Blueprint:
         if knobs[name]:
             raise InputError(f"The spec sets defaults.{name}, which this policy has no use for. Remove it.")
     return dataclasses.replace(
-        blueprint, **knobs, control_period=spec.control_period or blueprint.control_period, metadata=spec.metadata
+        blueprint,
+        **knobs,
+        control_period=spec.control_period or blueprint.control_period,
+        terms=spec.terms,
+        wrappers=spec.wrappers if blueprint.wrappers is None else blueprint.wrappers,
+        metadata=spec.metadata,
     )
 
 
@@ -49,15 +54,16 @@ def _annotated(role: str, entries: Sequence[Entry], specs: Sequence[EntrySpec]) 
             raise InputError(f"The run has no {role} named {name!r}. {suggest(name, by_name)}")
         entry = by_name[name]
         given = {key: value for key, value in vars(spec).items() if value is not None} | spec.lists(entry.size)
-        notes = {key: given.pop(key) for key in ("labels", "units") if key in given}
+        notes = {key: given.pop(key) for key in ("labels", "units", "stiffness", "damping") if key in given}
         for key, value in given.items():
             trained = getattr(entry, key, None)
-            if not _same(value, trained):
+            if not same_value(value, trained):
                 raise InputError(
                     f"The spec gives {role} {name!r} the {key} {brief(schema.plain(value))}, but the run "
-                    f"has {brief(schema.plain(trained))}. A spec can add labels and units to a run, "
+                    f"has {brief(schema.plain(trained))}. A spec can add labels, units and gains to a run, "
                     "but cannot change what was trained."
                 )
+        check_lengths(role, entry, {key: notes.get(key) for key in ("stiffness", "damping")})
         try:
             by_name[name] = dataclasses.replace(entry, **notes)
         except SchemaError as error:
@@ -65,9 +71,10 @@ def _annotated(role: str, entries: Sequence[Entry], specs: Sequence[EntrySpec]) 
     return tuple(by_name.values())
 
 
-def _same(given: Any, trained: Any) -> bool:
-    if isinstance(given, tuple) and isinstance(trained, tuple):
-        return len(given) == len(trained) and all(map(_same, given, trained))
-    if isinstance(given, float) and isinstance(trained, float):
-        return same_number(given, trained)
-    return bool(given == trained)
+def check_lengths(role: str, entry: Entry, lists: Mapping[str, Any]) -> None:
+    for key, values in lists.items():
+        if isinstance(values, tuple) and len(values) not in (1, entry.size):
+            raise InputError(
+                f"In the spec's {role} {entry.name!r}, {key} has {len(values)} values. "
+                f"Give one, or one for each of its {entry.size} elements."
+            )

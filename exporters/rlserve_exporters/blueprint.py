@@ -4,7 +4,7 @@ A network is one batched step. It takes `obs__X` and `state__X`, and gives `next
 and each head's parameters, such as `scores__X` or `mean__X` and `stddev__X`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,11 +19,13 @@ from rlserve_runtime.format.manifest import (
     STATE,
     Action,
     Defaults,
-    Entry,
     Manifest,
+    Network,
+    Observation,
     State,
     TensorType,
 )
+from rlserve_runtime.format.processing import weights_hash
 from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
 from rlserve_runtime.support.arrays import Array
 
@@ -108,6 +110,15 @@ class Head:
             offset = np.where(spans, low, support[0]) - scale * support[0]
         return scale.astype(np.float32), offset.astype(np.float32)
 
+    @property
+    def recorded(self) -> Action:
+        """Its action, with the scale and offset that stretch a bounded distribution where none was declared."""
+        action = replace(self.action, greedy=self.greedy or None)
+        if action.distribution not in _SUPPORTS or action.scale or action.offset:
+            return action
+        scale, offset = (tuple(float(str(each)) for each in _distinct(values)) for values in self.affine)
+        return replace(action, scale=scale, offset=offset)
+
     def with_true_bounds(self) -> "Head":
         """Its action states the range that it can reach, so that a check sees a change of scale as one."""
         scale, offset = self.affine
@@ -138,6 +149,10 @@ class Head:
         return types
 
 
+def _distinct(values: Array) -> Array:
+    return values[:1] if (values == values[0]).all() else values
+
+
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
     """A policy's entries, heads and state, from which its manifest follows.
@@ -149,7 +164,7 @@ class Blueprint:
         typical: The mean and stddev of float observations by name, if known, to choose test inputs by.
     """
 
-    observations: tuple[Entry, ...]
+    observations: tuple[Observation, ...]
     heads: tuple[Head, ...]
     state: tuple[State, ...] = ()
     extras: Mapping[str, TensorType] = field(default_factory=dict)
@@ -157,6 +172,9 @@ class Blueprint:
     epsilon: float = 0.0
     reads_masks: bool = False
     control_period: float | None = None
+    terms: tuple[str, ...] | None = None
+    wrappers: tuple[str, ...] | None = None
+    network: Network = field(default_factory=Network)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     source: Mapping[str, Any] = field(default_factory=dict)
     trainer_version: str = UNKNOWN_TRAINER_VERSION
@@ -181,7 +199,7 @@ class Blueprint:
             sha256=BLANK,
             source=dict(self.source),
             observations=self.observations,
-            actions=tuple(head.action for head in self.heads),
+            actions=tuple(head.recorded for head in self.heads),
             state=self.state,
             noise=noise,
             defaults=Defaults(
@@ -189,5 +207,11 @@ class Blueprint:
             ),
             extras=tuple(self.all_extras),
             control_period=self.control_period,
+            terms=self.terms,
+            wrappers=self.wrappers,
+            network=self.network,
             metadata=dict(self.metadata),
         )
+
+    def with_weights(self, weights: Iterable[Array]) -> "Blueprint":
+        return replace(self, network=replace(self.network, weights=weights_hash(weights)))

@@ -14,10 +14,11 @@ import numpy as np
 from rlserve_exporters.wiring import STARTED, Feed, Inputs, Outputs, Shapes, Tap, require_fit, require_key
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import NEXT_STATE, OBSERVATION, STATE
-from rlserve_runtime.format.spec import HistorySpec
+from rlserve_runtime.format.processing import HistorySpec
 
 Tensor: TypeAlias = Any
 _Shaped = tuple[Tensor, tuple[int, ...]]
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Ops(Protocol):
@@ -63,6 +64,7 @@ NUMPY = ArrayOps(
         "Mul": np.multiply,
         "Div": np.divide,
         "Max": np.maximum,
+        "Min": np.minimum,
         "Clip": np.clip,
         "Log": np.log,
         "Exp": np.exp,
@@ -87,10 +89,10 @@ def model_inputs(
         feeds = [feed for feed in plan.feeds if feed.source == source]
         frames = []
         for feed in feeds:
-            own, to_keep = _frames(ops, feed, plan.spec.history, ours, fresh)
+            own, to_keep = _frames(ops, feed, plan.history, ours, fresh)
             frames.append(own)
             kept |= to_keep
-        tensor, shape = _join(ops, feeds, frames, plan.spec.history)
+        tensor, shape = _join(ops, feeds, frames, plan.history)
         require_fit(source, declared.get(source, shape), shape)
         theirs[source] = _reshaped(ops, (tensor, shape), declared.get(source, shape))
     for memory in plan.memory:
@@ -157,8 +159,16 @@ def _frames(
         value = _reshaped(ops, (ours[STATE + feed.entry.tensor], (feed.entry.size,)), shape)
     else:
         value = ours[OBSERVATION + feed.entry.tensor]
-        if feed.entry.tensor_type.dtype != "float32" and (spec.mean or spec.stddev or spec.clip or feed.earlier):
+        steps = (spec.outside, spec.offset, spec.scale, spec.mean, spec.stddev, spec.clip, feed.earlier)
+        if feed.entry.tensor_type.dtype != "float32" and any(steps):
             value = ops.to_float(value)
+    for op, bounds, open_end in (("Max", feed.entry.low, -_LARGEST), ("Min", feed.entry.high, _LARGEST)):
+        if spec.outside and bounds:
+            value = ops(op, value, _per_element(tuple(open_end if b is None else b for b in bounds), shape))
+    if spec.offset:
+        value = ops("Sub", value, _per_element(spec.offset, shape))
+    if spec.scale:
+        value = ops("Mul", value, _per_element(spec.scale, shape))
     if spec.mean:
         value = ops("Sub", value, _per_element(spec.mean, shape))
     if spec.stddev:

@@ -9,7 +9,18 @@ import numpy as np
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_runtime.engines.options import Specialization
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, PROBS, STATE, Entry, Manifest
+from rlserve_runtime.format.manifest import (
+    ACTION,
+    MASK,
+    NEXT_STATE,
+    OBSERVATION,
+    PARAMS,
+    PROBS,
+    STATE,
+    Action,
+    Entry,
+    Manifest,
+)
 from rlserve_runtime.format.reference import Expected, ReferenceStep
 from rlserve_runtime.support.arrays import Array, all_finite
 
@@ -19,6 +30,8 @@ SourcePolicy = Callable[[Mapping[str, Array]], dict[str, Array]]
 TOLERANCE = 1e-4
 """Relative to a tensor's magnitude. A GPU's rounding fits within it; a wrong weight or op does not."""
 
+_ROUNDING = 1e-6  # A few units in float32's last place.
+_ANY_GAP = 1e30
 _ATTEMPTS = 30
 _REFERENCE_ROWS = 2
 
@@ -62,7 +75,9 @@ def record(
             for name, fresh in draw_inputs(rng, manifest, blueprint.typical, dict(fixed), rows).items():
                 inputs[name][tied] = fresh[tied]
             outputs = policy(inputs)
-        steps.append(ReferenceStep(inputs, _with_tolerances(blueprint, outputs)))
+        steps.append(
+            ReferenceStep(inputs, _with_tolerances(blueprint, outputs) | _open_choices(blueprint, inputs, outputs))
+        )
         state = {STATE + entry.tensor: outputs[NEXT_STATE + entry.tensor] for entry in manifest.state}
     _refuse_probabilities(blueprint, steps)
     return steps
@@ -131,15 +146,35 @@ def near_ties(
                 width = np.array(action.high or 1, float) - np.array(action.low or 0, float)
                 tied |= (change > 0.01 * np.nan_to_num(width, nan=1)).any(axis=1)
     for action in manifest.discrete_actions:
-        scores, probs = outputs[PARAMS + action.tensor], outputs[PROBS + action.tensor]
-        slack = 0.1 * margin * np.abs(_without_vetoes(scores)).max(axis=1, keepdims=True)
-        allowed = np.where(inputs[MASK + action.tensor] > 0, scores, -np.inf)
-        for start, size in zip(action.branch_starts, action.sizes or (), strict=True):
-            branch, chances = allowed[:, start : start + size], probs[:, start : start + size]
-            rivals = branch >= branch.max(axis=1, keepdims=True) - slack
-            # Nearly equal scores have nearly equal chances, unless the best one is simply taken.
-            tied |= (rivals & (chances < chances.max(axis=1, keepdims=True) - 0.1)).any(axis=1)
+        tied |= _tied_scores(action, inputs, outputs, 0.1 * margin)
     return tied
+
+
+def _tied_scores(action: Action, inputs: Mapping[str, Array], outputs: Mapping[str, Array], margin: float) -> Array:
+    scores, probs = outputs[PARAMS + action.tensor], outputs[PROBS + action.tensor]
+    slack = margin * np.abs(_without_vetoes(scores)).max(axis=1, keepdims=True)
+    allowed, tied = np.where(inputs[MASK + action.tensor] > 0, scores, -np.inf), np.zeros(len(scores), np.bool_)
+    for start, size in zip(action.branch_starts, action.sizes or (), strict=True):
+        branch, chances = allowed[:, start : start + size], probs[:, start : start + size]
+        rivals = branch >= branch.max(axis=1, keepdims=True) - slack
+        # Nearly equal scores have nearly equal chances, unless the best one is simply taken.
+        tied |= (rivals & (chances < chances.max(axis=1, keepdims=True) - 0.1)).any(axis=1)
+    return tied
+
+
+def _open_choices(
+    blueprint: Blueprint, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
+) -> dict[str, Expected]:
+    """Some ties are there for every observation, as between a bandit's untried arms. Rounding may pick any of those.
+
+    In such a step the scores must match, and what follows from the choice need not.
+    """
+    names = []
+    for head in blueprint.heads:
+        if head.action.sizes and _tied_scores(head.action, inputs, outputs, _ROUNDING).any():
+            names += [ACTION + head.action.tensor, PROBS + head.action.tensor, "log_prob"]
+            names += [NEXT_STATE + key for key in head.feedback]
+    return {name: Expected(outputs[name], _ANY_GAP) for name in names}
 
 
 def _ill_conditioned(

@@ -3,17 +3,29 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rlserve_exporters.annotation import with_policy_keys
+from rlserve_exporters.annotation import check_lengths, with_policy_keys
 from rlserve_exporters.blueprint import Blueprint, Head
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.format.manifest import PARAMS, PROBS, Action, Entry, State, TensorType, tensor_keys
-from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec, StateSpec
+from rlserve_runtime.format.manifest import (
+    PARAMS,
+    PROBS,
+    Action,
+    Entry,
+    Network,
+    Observation,
+    State,
+    TensorType,
+    tensor_keys,
+)
+from rlserve_runtime.format.processing import ActionProcessing, HistorySpec, ObservationProcessing, StateSpec
+from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
 from rlserve_runtime.format.versions import VERSION_VARIABLES
+from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.messages import suggest
 from rlserve_runtime.support.schema import SchemaError
 
@@ -38,7 +50,7 @@ class Feed:
 
     spec: ObservationSpec
     source: str
-    entry: Entry
+    entry: Observation
     earlier: State | None
 
 
@@ -75,14 +87,18 @@ class Inputs:
     memory: list[Memory]
 
     @property
-    def observations(self) -> tuple[Entry, ...]:
+    def history(self) -> HistorySpec:
+        return self.spec.history or HistorySpec()
+
+    @property
+    def observations(self) -> tuple[Observation, ...]:
         return tuple(feed.entry for feed in self.feeds if not feed.spec.feedback)
 
     @property
     def state(self) -> tuple[State, ...]:
         histories = [feed.earlier for feed in self.feeds if feed.earlier]
         fed_back = [feed.entry for feed in self.feeds if feed.spec.feedback]
-        repeats = histories and self.spec.history.start == "repeat"
+        repeats = histories and self.history.start == "repeat"
         return (
             *(each.entry for each in self.memory),
             *histories,
@@ -130,16 +146,26 @@ def plan_outputs(inputs: Inputs, shapes: Shapes) -> Outputs:
 
 
 def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
-    typical = {f.entry.name: (np.array(f.spec.mean or 0.0), np.array(f.spec.stddev or 1.0)) for f in inputs.feeds}
+    spec = inputs.spec
+    network = Network(
+        inputs=tuple(feed.entry.name for feed in inputs.feeds),
+        feedback=tuple(feed.entry for feed in inputs.feeds if feed.spec.feedback),
+        state=tuple(replace(each.spec, shape=each.shape) for each in inputs.memory),
+        history=inputs.history if any(feed.earlier for feed in inputs.feeds) else spec.history,
+        constants=spec.constants,
+        noise=spec.noise,
+        extra_sources=spec.extra_sources,
+    )
     blueprint = Blueprint(
         observations=inputs.observations,
         heads=tuple(tap.head for tap in outputs.taps),
         state=inputs.state,
         extras={name: TensorType("float32", shape) for name, (_, shape) in outputs.extras.items()},
-        typical=typical,
+        network=network,
+        typical={feed.entry.name: _typical(feed.spec) for feed in inputs.feeds},
     )
     try:
-        return with_policy_keys(blueprint, inputs.spec)
+        return with_policy_keys(blueprint, spec)
     except SchemaError as error:
         raise InputError(f"In the spec, {error}") from None
 
@@ -163,6 +189,8 @@ def unfed(key: str) -> InputError:
 
 def _plan_memory(spec: Spec, declared: Shapes) -> list[Memory]:
     memory = []
+    if len({each.name for each in spec.state}) < len(spec.state):
+        raise InputError("Two states share a name. Give each its own: a Keras layer's own state is named 'memory'.")
     for each, key in zip(spec.state, tensor_keys(each.name for each in spec.state), strict=True):
         known = {source: declared[require_key("input", source, declared)] for source in each.source if declared}
         shape = known.get(each.source[0]) if each.shape is None else each.shape
@@ -216,14 +244,16 @@ def _plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
             shape = declared.get(source)
         if shape is None:
             raise InputError(f"The spec must give the shape of observation {name!r}, such as shape = [4].")
-        entry = _entry(Entry, "observation", each, name, key, shape, nested)
-        _check_lengths("observation", entry, mean=each.mean, stddev=each.stddev)
+        own = {key: getattr(each, key) for key in vars(ObservationProcessing())} | {"source": source}
+        entry = _entry(Observation, "observation", each, name, key, shape, nested, **own)
+        if each.outside and not (each.low or each.high):
+            raise InputError(f"Observation {name!r} has outside = 'clip', so the spec must give its low or high.")
         earlier = None
         if each.history and each.history > 1:
             frames = (each.history - 1, *shape)
             earlier = State(name=f"{name}_history", tensor=f"{key}_history", shape=frames)
         feeds.append(Feed(each, source, entry, earlier))
-    for source in sources if spec.history.layout == "by_frame" else ():
+    for source in sources if spec.history and spec.history.layout == "by_frame" else ():
         if len({feed.spec.history or 1 for feed in feeds if feed.source == source}) > 1:
             raise InputError(f"History is laid out by frame, so every entry of {source!r} needs the same history.")
     return feeds
@@ -256,16 +286,9 @@ def _plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
         if shape is None:
             raise InputError(f"Action {name!r} shares the output {source!r}, so the spec must give its shape.")
         kind = "discrete" if each.sizes else "continuous"
-        own = {"kind": kind, "masked": bool(each.masked), "distribution": each.distribution}
+        own = {key: getattr(each, key) for key in vars(ActionProcessing())} | {"source": source}
+        own |= {"kind": kind, "masked": bool(each.masked), "distribution": each.distribution}
         action = _entry(Action, "action", each, name, key, shape, len(names) > 1, **own)
-        _check_lengths(
-            "action",
-            action,
-            scale=each.scale,
-            offset=each.offset,
-            stddev=each.stddev,
-            log_stddev=each.log_stddev,
-        )
         fed_back = [feed for feed in feeds if feed.spec.feedback == name]
         for feed in fed_back:
             if feed.entry.size != action.size:
@@ -366,15 +389,16 @@ def _entry(
     path = spec.path if spec.path is not None else (name,) * nested
     dtype = spec.dtype or ("int64" if spec.sizes else "float32")
     try:
-        return cls(name=name, tensor=spec.tensor or key, path=path, dtype=dtype, shape=shape, **lists, **own)
+        entry = cls(name=name, tensor=spec.tensor or key, path=path, dtype=dtype, shape=shape, **lists, **own)
     except SchemaError as error:
         raise InputError(f"In the spec's {role} {name!r}, {error}") from None
+    check_lengths(role, entry, own)
+    return entry
 
 
-def _check_lengths(role: str, entry: Entry, **lists: Any) -> None:
-    for key, values in lists.items():
-        if isinstance(values, tuple) and len(values) not in (1, entry.size):
-            raise InputError(
-                f"In the spec's {role} {entry.name!r}, {key} has {len(values)} values. "
-                f"Give one, or one for each of its {entry.size} elements."
-            )
+def _typical(spec: ObservationSpec) -> tuple[Array, Array]:
+    """The mean and stddev of the raw values that reach the network as standard normal ones."""
+    scale = np.array([each or 1.0 for each in spec.scale or (1.0,)])
+    return np.array(spec.offset or 0.0) + np.array(spec.mean or 0.0) / scale, np.array(spec.stddev or 1.0) / np.abs(
+        scale
+    )

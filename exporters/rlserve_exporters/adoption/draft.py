@@ -33,15 +33,16 @@ _OTHER_ROLES = (
 class SpecNeeded(InputError):
     """The graph alone does not say what it means. `draft` is a spec to complete."""
 
-    def __init__(self, name: str, draft: str) -> None:
-        self.reason = f"{name} is from no tool that rlserve recognises, so it needs a spec."
+    def __init__(self, name: str, family: Family, draft: str) -> None:
+        cause = "does not say what its output means" if family.title else "is from no tool that rlserve recognises"
+        self.reason = f"{name} {cause}, so it needs a spec."
         self.draft = draft
         super().__init__(f"{self.reason} Answer each TODO in this one, and pass it as spec:\n\n{draft}")
 
 
 def draft_spec(probe: Probe, family: Family) -> str:
     lines = ["# A spec for `rlserve adopt --spec`. Answer each TODO by uncommenting or editing the lines under it."]
-    if family.title:
+    if not family.needs_spec:
         lines = [f"# Recognised as {family.title}. This spec is optional: keep only what you change."]
     lines += [*_hints(probe, family), "", "# control_period = 0.02   # Seconds between decisions."]
     spec = family.spec
@@ -56,6 +57,8 @@ def draft_spec(probe: Probe, family: Family) -> str:
         lines += ["", *_OTHER_ROLES]
     for observation in observations:
         lines += ["", *_observation(probe, observation, family)]
+    if spec.history:
+        lines += ["", "[history]", *_keys(schema.plain(spec.history))]
     for state in spec.state:
         lines += ["", "[[state]]", *_keys(schema.plain(state))]
     for action in actions:
@@ -66,7 +69,7 @@ def draft_spec(probe: Probe, family: Family) -> str:
 def _hints(probe: Probe, family: Family) -> Iterator[str]:
     names = " ".join(tensor.name for tensor in probe.model.graph.initializer)
     hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, names)), None)
-    if hint and not family.title:
+    if hint and family.needs_spec:
         yield f"# Its weights are named like those of {hint}."
     for key, value in family.spec.metadata.items():
         yield f"# The file's {_toml(key)} is {_toml(value)}"[:400]
@@ -85,10 +88,12 @@ def _unexplained_inputs(probe: Probe, spec: Spec) -> list[ObservationSpec]:
 
 def _observation(probe: Probe, entry: ObservationSpec, family: Family) -> Iterator[str]:
     source = entry.source or ""
-    if entry.name and not family.title:
+    if entry.name and family.needs_spec:
         yield from _other_roles(probe, source, family.spec)
     yield from _table("observations", entry)
-    if entry.shape is None:
+    if entry.shape is None and sum(each.source == source for each in family.spec.observations) > 1:
+        yield "# TODO: give this term's shape, for one frame."
+    elif entry.shape is None:
         yield f"shape = {_toml(probe.row_shape(source))}"
     if tracing.normaliser(probe, source):
         yield "# The graph normalises this input itself."

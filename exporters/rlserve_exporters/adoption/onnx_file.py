@@ -1,5 +1,6 @@
 """Reads someone else's ONNX file into one model that onnxruntime can load, or names what stands in the way."""
 
+import graphlib
 import os
 import re
 from pathlib import Path
@@ -13,7 +14,7 @@ from onnx import external_data_helper
 from rlserve_exporters.adoption.original import Original
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.onnx_checks import check_graph
-from rlserve_runtime.format.onnx_proto import IR_VERSION, readers, stored_tensors
+from rlserve_runtime.format.onnx_proto import IR_VERSION, readers, stored_tensors, subgraphs
 from rlserve_runtime.format.policy_file import MANIFEST_KEY, refuse_placeholder
 from rlserve_runtime.support import limits
 
@@ -31,6 +32,7 @@ def read_onnx(data: bytes, name: str, path: Path | None = None) -> Original:
     # onnx writes newer versions than onnxruntime reads, for the sake of types that no policy uses.
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     graph = model.graph
+    _sort_nodes(graph, name)
     weights = {tensor.name for tensor in graph.initializer}
     _keep(graph.input, [value for value in graph.input if value.name not in weights])  # As old exporters list them.
     made = weights | {value.name for value in graph.input} | {each for node in graph.node for each in node.output}
@@ -42,6 +44,23 @@ def read_onnx(data: bytes, name: str, path: Path | None = None) -> Original:
     _refuse_unknown_ops(model, name)
     files = (path, *weight_files) if path else ()
     return Original(name=name, model=model, files=files, changes=tuple(changes))
+
+
+def _sort_nodes(graph: onnx.GraphProto, name: str) -> None:
+    """ONNX lists a node after those that it reads. Some converters do not, and onnxruntime lets them."""
+    for body in (body for node in graph.node for body in subgraphs(node)):
+        _sort_nodes(body, name)
+    positions = {tensor: index for index, node in enumerate(graph.node) for tensor in node.output if tensor}
+    needs = {
+        index: {positions[tensor] for reader in readers(node) for tensor in reader.input if tensor in positions}
+        for index, node in enumerate(graph.node)
+    }
+    if any(max(earlier, default=-1) >= index for index, earlier in needs.items()):
+        try:
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError:
+            raise InvalidModelError(f"{name} is damaged: its nodes read one another in a circle.") from None
+        _keep(graph.node, list(onnx.GraphProto(node=[graph.node[index] for index in order]).node))
 
 
 def _parse(data: bytes, name: str) -> onnx.ModelProto:

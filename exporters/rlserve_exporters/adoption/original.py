@@ -9,7 +9,7 @@ import onnx
 
 from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.acting.policy import Policy
-from rlserve_runtime.format.spec import Spec
+from rlserve_runtime.format.spec import ObservationSpec, Spec
 from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
 from rlserve_runtime.support.arrays import Array
 
@@ -24,6 +24,10 @@ class Family:
         source: For the manifest.
         notes: What a user should know of how the graph was read.
         typical: The mean and stddev of its inputs by name, to choose test inputs by.
+        learnt_normalizers: The observations whose `mean` and `stddev` training made.
+        lacks_actions: Its files do not say what their output means, so they need a spec too.
+        finish: Takes the spec with the user's laid over it. It adds what the tool's own host would do with those
+            entries, or raises `InputError` if they leave out something that the file states. It returns notes too.
     """
 
     title: str | None
@@ -32,6 +36,13 @@ class Family:
     trainer_version: str = UNKNOWN_TRAINER_VERSION
     notes: tuple[str, ...] = ()
     typical: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    learnt_normalizers: tuple[ObservationSpec, ...] = ()
+    lacks_actions: bool = False
+    finish: Callable[[Spec], tuple[Spec, list[str]]] = lambda spec: (spec, [])
+
+    @property
+    def needs_spec(self) -> bool:
+        return self.title is None or self.lacks_actions
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -40,19 +40,23 @@ def _over(under: Any, over: T, blank: T) -> T:
 
 
 def _placed(entry: E, known: Sequence[E]) -> E:
-    """With no `source`, an entry is about the known one of its name, or the only one."""
-    named = [each for each in known if each.name == entry.name] or known
-    return dataclasses.replace(entry, source=named[0].source) if entry.source is None and len(named) == 1 else entry
+    """With no `source`, an entry is about the known one of its name, or the only source."""
+    sources = {each.source for each in [each for each in known if each.name == entry.name] or known}
+    return dataclasses.replace(entry, source=sources.pop()) if entry.source is None and len(sources) == 1 else entry
 
 
 def _observations(base: list[ObservationSpec], theirs: list[ObservationSpec]) -> tuple[ObservationSpec, ...]:
-    merged = []
-    for known in base:
-        own = [each for each in theirs if each.source == known.source]
-        if len(own) == 1 and not own[0].history:
-            own = [_over(known, own[0], ObservationSpec())]
-        merged += own or [known]
-    return (*merged, *(each for each in theirs if each.source not in {known.source for known in base}))
+    """Their entries add to the known ones of an input, unless they divide that input in another way."""
+    merged, sources = [], dict.fromkeys(each.source for each in base)
+    for source in sources:
+        known, own = ([each for each in entries if each.source == source] for entries in (base, theirs))
+        by_name = {each.name: each for each in own}
+        if len(known) > 1 and by_name.keys() <= {each.name for each in known}:
+            own = [_over(each, by_name.get(each.name, ObservationSpec()), ObservationSpec()) for each in known]
+        elif len(known) == len(own) == 1 and not own[0].history:
+            own = [_over(known[0], own[0], ObservationSpec())]
+        merged += own or known
+    return (*merged, *(each for each in theirs if each.source not in sources))
 
 
 def _actions(base: Sequence[ActionSpec], theirs: list[ActionSpec]) -> tuple[ActionSpec, ...]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
+from onnx import numpy_helper
 
 from rlserve_exporters import atomic, plumbing, trajectory
 from rlserve_exporters.adoption import opsets, tracing
@@ -27,6 +28,7 @@ from rlserve_exporters.proof import prove
 from rlserve_runtime.acting.policy import load
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format import reference
+from rlserve_runtime.format.onnx_proto import stored_tensors
 from rlserve_runtime.format.spec import Spec
 
 _HALVES = "The original computes in float16, which rounds by more than the proof allows. Export it again in float32."
@@ -57,13 +59,14 @@ def adopt(original: Original, spec: Spec | None, out: Path) -> Adoption:
         raise InputError(f"{out} is the original, which adopt never changes. Choose another name for the policy.")
     with _blaming(original):
         probe, family, merged, batch_change = _understand(original, spec or Spec())
-        if family.title is None and spec is None:
+        if family.needs_spec and spec is None:
             tracing.refuse_faulty_export(probe, probe.outputs[:1], original.name)
-            raise SpecNeeded(original.name, draft_spec(probe, family))
+            raise SpecNeeded(original.name, family, draft_spec(probe, family))
+        merged, notes = family.finish(merged)
         plan = make_plan(probe, merged, family, original.name)
         model, looped = _build(plan)
         data = _write(model, original, plan, out)
-    changes = [*original.changes, *family.notes, *(each.change for each in plan.recovered.values())]
+    changes = [*original.changes, *family.notes, *notes, *(each.change for each in plan.recovered.values())]
     changes += filter(None, [batch_change, *_changes(plan, looped)])
     return Adoption(out, family.title, tuple(changes), forecast(data))
 
@@ -111,7 +114,8 @@ def _build(plan: Plan) -> tuple[onnx.ModelProto, list[str]]:
 
 
 def _write(model: onnx.ModelProto, original: Original, plan: Plan, out: Path) -> bytes:
-    blueprint, standard = plan.blueprint, Standard(original, plan)
+    stored = (tensor for tensor in stored_tensors(original.model) if tensor.data_type != onnx.TensorProto.INT64)
+    blueprint, standard = plan.blueprint.with_weights(map(numpy_helper.to_array, stored)), Standard(original, plan)
     described = blueprint.manifest().to_json().encode() + model.SerializeToString(deterministic=True)
     manifest = blueprint.manifest(hashlib.sha256(described).hexdigest()[:16])
     steps = trajectory.record_reference(standard, blueprint)
@@ -138,6 +142,9 @@ def _changes(plan: Plan, looped: list[str]) -> list[str]:
         changes.append(f"The policy now keeps the earlier values of: {', '.join(kept)}.")
     if normalised := [feed.entry.name for feed in plan.inputs.feeds if feed.spec.mean or feed.spec.stddev]:
         changes.append(f"Put the normaliser of {', '.join(normalised)} into the graph, so pass raw observations.")
+    steps = ("outside", "offset", "scale")
+    if scaled := [feed.entry.name for feed in plan.inputs.feeds if any(getattr(feed.spec, key) for key in steps)]:
+        changes.append(f"Put the scale, offset or clip of {', '.join(scaled)} into the graph, so pass raw values.")
     masks = {each.mask for each in spec.actions}
     if gone := [name for name in probe.examples if name not in plan.declared and name not in masks]:
         changes.append(f"Dropped inputs that are fixed or have no effect: {', '.join(gone)}.")

@@ -13,10 +13,11 @@ from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
 from rlserve_exporters.adoption.recovered import Recovered
 from rlserve_exporters.adoption.recovery import recover_actions
-from rlserve_exporters.blueprint import Blueprint
+from rlserve_exporters.blueprint import Blueprint, Head
 from rlserve_runtime.errors import InputError, InvalidModelError
-from rlserve_runtime.format.manifest import MASK
-from rlserve_runtime.format.spec import Spec
+from rlserve_runtime.format.manifest import MASK, Observation
+from rlserve_runtime.format.processing import ActionProcessing
+from rlserve_runtime.format.spec import ActionSpec, Spec
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def apply_settings(probe: Probe, spec: Spec) -> None:
 def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
     wiring.require_actions(spec)
     _check_inputs(probe, spec)
-    spec, recovered = recover_actions(probe, _with_sources(probe, spec))
+    stated = _with_sources(probe, spec)
+    spec, recovered = recover_actions(probe, stated)
     tensors = list(dict.fromkeys(_tensors_read(spec)))
     tracing.refuse_faulty_export(probe, tensors, name)
     if draws := purifying.hidden_draws(probe, tensors):
@@ -74,6 +76,9 @@ def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
         for key in probe.inputs
         if key in needed and key not in masks
     }
+    for key in probe.inputs:
+        if key not in needed and tracing.has_effect(probe, key, tensors):
+            raise wiring.unfed(key)
     free = [key for key in declared if key not in state]
     if len(free) > 1 and not spec.observations:
         raise InputError(
@@ -94,11 +99,24 @@ def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
     blueprint = wiring.blueprint_of(inputs, outputs)
     blueprint = dataclasses.replace(
         blueprint,
+        observations=tuple(_marked_if_learnt(entry, family) for entry in blueprint.observations),
+        heads=tuple(map(_as_stated, blueprint.heads, stated.actions)),
         typical={**blueprint.typical, **_typical(probe, inputs, family)},
         source=family.source,
         trainer_version=family.trainer_version,
     )
     return Plan(probe, declared, inputs, outputs, tensors, recovered, blueprint)
+
+
+def _marked_if_learnt(entry: Observation, family: Family) -> Observation:
+    is_learnt = any((entry.mean, entry.stddev) == (each.mean, each.stddev) for each in family.learnt_normalizers)
+    return dataclasses.replace(entry, learnt=is_learnt or None)
+
+
+def _as_stated(head: Head, stated: ActionSpec) -> Head:
+    """The manifest records the spec's processing, without what tracing found in the graph itself."""
+    keys = {key: getattr(stated, key) for key in vars(ActionProcessing())}
+    return dataclasses.replace(head, action=dataclasses.replace(head.action, **keys))
 
 
 def _check_inputs(probe: Probe, spec: Spec) -> None:
@@ -155,6 +173,7 @@ def _typical(probe: Probe, inputs: wiring.Inputs, family: Family) -> dict[str, A
     found = {
         feed.entry.name: family.typical.get(feed.source) or tracing.normaliser(probe, feed.source)
         for feed in inputs.feeds
-        if feed.entry.size == probe.row_size(feed.source) and not (feed.spec.mean or feed.spec.stddev)
+        if feed.entry.size == probe.row_size(feed.source)
+        and not (feed.spec.mean or feed.spec.stddev or feed.spec.scale)
     }
     return {name: typical for name, typical in found.items() if typical}

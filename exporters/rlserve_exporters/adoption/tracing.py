@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from rlserve_exporters.adoption.probe import Probe
+from rlserve_exporters.adoption.probe import Probe, RunError, runner
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.format.spec import StateSpec
+from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.support.arrays import Array
 
 _RECURRENT_OPS = ("LSTM", "GRU", "RNN")
@@ -59,8 +59,21 @@ def _has_frozen_state(probe: Probe, node: onnx.NodeProto) -> bool:
 
 def idle_inputs(probe: Probe) -> list[str]:
     """Those that no result depends on. One that is only copied to an output is idle too."""
-    read = probe.origins(*working_outputs(probe))
-    return [name for name in probe.inputs if name not in read]
+    outputs = working_outputs(probe)
+    return [
+        name for name in probe.inputs if name not in probe.origins(*outputs) and not has_effect(probe, name, outputs)
+    ]
+
+
+def has_effect(probe: Probe, name: str, tensors: list[str]) -> bool:
+    """Runs the graph with other values in that input, so that no fault in tracing can blind a policy."""
+    example = probe.examples[name]
+    varied = np.asarray(~example if example.dtype == np.bool_ else example + 1, example.dtype)
+    try:
+        results = runner(probe.model, tensors)(probe.examples | {name: varied}) if tensors else {}
+    except RunError:
+        return True
+    return not all(np.array_equal(value, probe.values[key], equal_nan=True) for key, value in results.items())
 
 
 def working_outputs(probe: Probe) -> list[str]:

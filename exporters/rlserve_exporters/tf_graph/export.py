@@ -21,6 +21,7 @@ def export_network(step: tracing.NetworkStep, blueprint: Blueprint, out: Path, f
     """Writes `out` only if the file acts as the TensorFlow policy does."""
     network = tracing.trace(step, tracing.batched_specs(blueprint.network_inputs))
     tracing.require_pure(network)
+    blueprint = blueprint.with_weights(tracing.weights_of(network))
     policy = tracing.trace_policy(step, blueprint)
 
     def source(inputs: Mapping[str, Array]) -> dict[str, Array]:

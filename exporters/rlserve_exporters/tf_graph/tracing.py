@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from rlserve_exporters.blueprint import Blueprint
@@ -11,12 +12,16 @@ from rlserve_exporters.tf_graph.distributions import Tensor
 from rlserve_exporters.tf_graph.sampler import sample
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.manifest import TensorType
+from rlserve_runtime.support.arrays import Array
 
 NetworkStep = Callable[[Mapping[str, Tensor]], dict[str, Tensor]]
 """One batched step of a network, with the names that `Blueprint` describes."""
 
 Traced: TypeAlias = Any
 """A `tf.function` with an input signature. It takes one dict of tensors, and returns another."""
+
+MODEL_SCOPE = "model"
+"""Around a user's own ops, to tell them from the processing."""
 
 _RANDOM_OPS = ("Random", "StatelessRandom", "Multinomial", "StatelessMultinomial", "TruncatedNormal", "Rng")
 _WRITING_OPS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
@@ -71,6 +76,18 @@ def policy_id(network: Traced, blueprint: Blueprint) -> str:
     for part in (structure, *weights):
         digest.update(part)
     return digest.hexdigest()[:16]
+
+
+def weights_of(network: Traced) -> list[Array]:
+    """Its variables, and the constants of a user's own model, which may keep its weights in numpy."""
+    function = network.get_concrete_function()
+    graph = function.graph.as_graph_def()
+    nodes = [node for node in graph.node if node.name.startswith(f"{MODEL_SCOPE}/")]
+    nodes += [node for each in graph.library.function for node in each.node_def]
+    constants = [tf.make_ndarray(node.attr["value"].tensor) for node in nodes if node.op == "Const"]
+    captured = [tensor for tensor in function.captured_inputs if tensor.dtype != tf.resource]
+    arrays = [np.asarray(each) for each in (*function.variables, *captured)]
+    return [each for each in (*arrays, *(x for x in constants if x.size > 1)) if each.dtype.kind == "f"]
 
 
 def variables_of(network: Traced) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """Presents a user's own Keras model or tf.Module as a network, as its spec describes it."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,8 @@ import tensorflow as tf
 from rlserve_exporters import plumbing, wiring
 from rlserve_exporters.blueprint import Blueprint
 from rlserve_exporters.tf_graph.distributions import Tensor
-from rlserve_exporters.tf_graph.tracing import NetworkStep, batched_specs
+from rlserve_exporters.tf_graph.keras_state import LayerStates
+from rlserve_exporters.tf_graph.tracing import MODEL_SCOPE, NetworkStep, batched_specs
 from rlserve_runtime.errors import Error, InputError, InvalidModelError
 from rlserve_runtime.format.manifest import OBSERVATION, STATE, TensorType
 from rlserve_runtime.format.spec import Spec
@@ -23,6 +25,7 @@ _OPS = plumbing.ArrayOps(
         "Mul": tf.multiply,
         "Div": tf.truediv,
         "Max": tf.maximum,
+        "Min": tf.minimum,
         "Clip": tf.clip_by_value,
         "Log": tf.math.log,
         "Exp": tf.exp,
@@ -45,17 +48,29 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
         )
     declared = _declared_inputs(model, spec)
     shapes = {key: tuple(each.shape[1:]) for key, each in declared.items() if None not in each.shape[1:]}
-    into = wiring.plan_inputs(spec, shapes)
-    types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in into.observations}
-    types |= {STATE + entry.tensor: TensorType("float32", entry.shape) for entry in into.state}
+    layer_states = LayerStates(model)
 
     def run(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The model's outputs, and the next state that does not come from it."""
         theirs, kept = plumbing.model_inputs(_OPS, into, inputs, shapes)
+        states = {key: theirs.pop(key) for key in layer_states.next if key in theirs}
         theirs |= _constants(spec, shapes, next(iter(theirs.values())))
-        return _call(model, _conform(theirs, declared), spec), kept
+        conformed = _conform(theirs, declared)
+        with tf.name_scope(MODEL_SCOPE), layer_states.starting_from(states):
+            return _call(model, conformed, spec) | layer_states.next, kept
 
-    traced = tf.function(run, autograph=False).get_concrete_function(batched_specs(types))
+    def trace() -> Any:
+        types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in into.observations}
+        types |= {STATE + entry.tensor: TensorType("float32", entry.shape) for entry in into.state}
+        return tf.function(lambda inputs: run(inputs), autograph=False).get_concrete_function(batched_specs(types))
+
+    into = wiring.plan_inputs(spec, shapes)
+    traced = trace()
+    if layer_states.specs:
+        spec = dataclasses.replace(spec, state=(*spec.state, *layer_states.specs))
+        shapes |= {key: each.shape or () for each in layer_states.specs for key in each.source if shapes}
+        into = wiring.plan_inputs(spec, shapes)
+        traced = trace()
     outputs = _output_shapes(traced.structured_outputs[0])
     wanted = {*spec.extras, *spec.extra_sources.values(), *(each.source or each.name for each in spec.actions)}
     wanted |= {key for each in spec.state for key in each.next}
@@ -126,6 +141,8 @@ def _conform(tensors: Mapping[str, Tensor], declared: Mapping[str, Any]) -> dict
         if None not in shape and shape != given:
             wiring.require_fit(key, shape, given)
             tensor = tf.reshape(tensor, [-1, *shape])
+        elif shape[:1] == (None,) and len(shape) == len(given) + 1:  # One step of a sequence.
+            tensor = tf.reshape(tensor, [-1, 1, *given])
         conformed[key] = tensor
     return conformed
 

@@ -14,7 +14,8 @@ from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.probe import Probe, runner
 from rlserve_runtime.engines.onnxruntime.dry_run import dry_run
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.format.spec import ActionSpec, Spec, StateSpec
+from rlserve_runtime.format.processing import StateSpec
+from rlserve_runtime.format.spec import ActionSpec, Spec
 from rlserve_runtime.support import limits
 
 GZIP = b"\x1f\x8b"

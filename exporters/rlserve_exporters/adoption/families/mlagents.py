@@ -7,11 +7,16 @@ from rlserve_exporters.adoption.families.common import observations_of
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.errors import IncompatibleModelError, InvalidModelError
-from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec, StateSpec
+from rlserve_runtime.format.processing import StateSpec
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 from rlserve_runtime.format.versions import TRAINER_VARIABLES
 
 _FORMATS = (2, 3)
 _NOT_OBSERVATIONS = ("action_masks", "recurrent_in", "epsilon", "sequence_length", "batch_size", "prev_action")
+_SAC_NOTE = (
+    "With deterministic=True the action is tanh(mean), which sampled actions centre on. The file's own deterministic "
+    "output is the bare mean, which can leave the range that SAC was trained in."
+)
 
 
 def recognise(probe: Probe) -> Family | None:
@@ -49,9 +54,12 @@ def recognise(probe: Probe) -> Family | None:
         constants={inputs[name]: 1.0 for name in ("sequence_length", "batch_size") if name in inputs},
         noise=(inputs["epsilon"],) if "epsilon" in inputs else (),
     )
+    mean = outputs.get("deterministic_continuous_actions")
+    is_squashed = mean and probe.made_by(probe.behind_views(outputs.get("continuous_actions", "")), "Tanh")
     return Family(
         title=f"Unity ML-Agents, format {version}",
         spec=spec,
+        notes=(_SAC_NOTE,) if is_squashed else (),
         source={"trainer": "ml-agents", "format": version},
         trainer_version=".".join(str(number(name)) for name in TRAINER_VARIABLES),
         typical={name: (0.5, 0.25) for name in probe.inputs if len(probe.row_shape(name)) == 3},
