@@ -10,12 +10,11 @@ from typing import Any
 
 from rlserve.checking.drift import DriftSettings, drift_settings, measure
 from rlserve.training.run_folder import checkpoint_at
-from rlserve_runtime.acting.policy import Policy, file_of
+from rlserve_runtime.acting.policy import Policy, file_of, verified_of
+from rlserve_runtime.acting.successor import against_policy
 from rlserve_runtime.compatibility.compare import (
     against_contract,
-    against_policy,
     is_contract,
-    passed_over,
     read_contract,
 )
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
@@ -75,17 +74,18 @@ def check(
     policy = None if source is None else _opened(source, progress)
     if policy:
         manifest = file_of(policy).manifest
+        if manifest.source.get("step") == 0:
+            progress.findings.append(found(Rule.POLICY_UNTRAINED, "source.step"))
         if device != "cpu":
             _try_on(device, file_of(policy), progress)
         if isinstance(old, Spec):
             progress.findings += against_contract(old, manifest)
         elif old:
-            progress.findings += against_policy(old.manifest, manifest)
+            progress.findings += against_policy(old, verified_of(policy))
         if old:
             unnamed = "the contract" if isinstance(old, Spec) else "the older policy"
             named = against if isinstance(against, str | os.PathLike) else unnamed
-            but = " and ".join(passed_over(old)) if isinstance(old, Spec) else ""
-            progress.checked.append(f"against {named}" + (but and f" except for its {but}"))
+            progress.checked.append(f"against {named}")
         if env is not None or settings:
             _play(policy, env, old, settings, progress)
     findings = judged(progress.findings, waived if policy else {})
@@ -110,6 +110,8 @@ def _exported(file: Source | Policy, spec: SpecSource | None, progress: _Progres
     from rlserve.checking.checkpoints import try_checkpoint
 
     findings, exported = try_checkpoint(prefix, spec)
+    if prefix.name == "ckpt-0" and isinstance(file, str | os.PathLike) and Path(file).is_dir():
+        findings.append(found(Rule.EXPORT_FAILED, "checkpoint", detail="The run is untrained. Go on with --resume."))
     progress.findings += findings
     progress.checked += ["resume", "export"]
     return exported

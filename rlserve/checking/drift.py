@@ -41,7 +41,7 @@ class DriftSettings:
     episodes: Count = 20
     seed: Natural = 0
     max_steps: Count = 10_000
-    max_return_drop: NonNegative = 0.2
+    max_return_drop: NonNegative = 0.05
     min_agreement: Fraction | None = None
     max_kl: NonNegative | None = None
     max_distance: NonNegative | None = None

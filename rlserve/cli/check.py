@@ -28,7 +28,7 @@ from rlserve_runtime.errors import Error, InputError
 @click.option("--episodes", metavar="N", type=int, help="Episodes for each policy (20).")
 @click.option("--seed", metavar="S", type=int, help="The first episode's seed (0).")
 @click.option("--max-steps", metavar="N", type=int, help="Where to cut an episode off (10000).")
-@click.option("--max-return-drop", metavar="X", type=float, help="As a share of the older return (0.2).")
+@click.option("--max-return-drop", metavar="X", type=float, help="As a share of the older return (0.05).")
 @click.option("--min-agreement", metavar="X", type=float, help="The share of equal discrete actions.")
 @click.option("--max-kl", metavar="X", type=float, help="The mean KL of discrete actions, in nats.")
 @click.option("--max-distance", metavar="X", type=float, help="A continuous element's mean gap, over its range.")

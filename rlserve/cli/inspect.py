@@ -12,6 +12,7 @@ from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATIO
 from rlserve_runtime.format.policy_file import PolicyFile, read_policy_file
 from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
 from rlserve_runtime.support import schema
+from rlserve_runtime.support.messages import brief
 
 _SHOWN = 16  # Elements of one entry that get a line each.
 _PARAMETERS = {
@@ -37,7 +38,17 @@ def command(path: Path, as_json: bool, contract: bool) -> None:
     if contract:
         from rlserve_runtime.compatibility.compare import contract_of
 
-        keys = ("formats", "control_period", "observations", "actions", "extras", "defaults")
+        keys: tuple[str, ...] = (
+            "formats",
+            "control_period",
+            "observations",
+            "terms",
+            "history",
+            "actions",
+            "extras",
+            "defaults",
+        )
+        keys += ("wrappers",)
         stated = schema.plain(contract_of(file.manifest))
         print_json({key: stated[key] for key in keys if key in stated})
         return
@@ -64,6 +75,9 @@ def _summary(file: PolicyFile) -> Iterator[tuple[str, str]]:
         yield "  source", ", ".join(f"{key} {value}" for key, value in source.items())
     if manifest.control_period:
         yield "  period", f"{manifest.control_period:g} s ({1 / manifest.control_period:.4g} Hz)"
+    for key in ("terms", "wrappers"):
+        if getattr(manifest, key):
+            yield f"  {key}", ", ".join(getattr(manifest, key))
     if manifest.metadata:
         yield "  metadata", json.dumps(manifest.metadata, ensure_ascii=False)
 
@@ -102,6 +116,7 @@ def _inputs(manifest: Manifest) -> Iterator[Sequence[object]]:
     for entry in manifest.observations:
         name = OBSERVATION + entry.tensor
         yield "in", name, types.pop(name), f"observation {entry.name!r}{_choices(entry)}"
+        yield from _processing(entry)
         yield from _elements(entry)
     yield from (("in", name, kind, meanings[name]) for name, kind in types.items())
 
@@ -113,6 +128,7 @@ def _outputs(manifest: Manifest) -> Iterator[Sequence[object]]:
         name = ACTION + action.tensor
         kind = _choices(action) or f": {action.distribution}, in the environment's units"
         yield "out", name, types[name], f"action {action.name!r}{kind}"
+        yield from _processing(action)
         yield from _elements(action)
         meanings[PARAMS + action.tensor] = _PARAMETERS.get(action.distribution, "mean, then stddev, before scaling")
         meanings[PROBS + action.tensor] = "probabilities under the mask and knobs"
@@ -129,6 +145,12 @@ def _choices(entry: Entry) -> str:
     if len(entry.sizes) == 1:
         return f": one of {entry.sizes[0]}, from {entry.start[0]}"
     return f": branches of {list(entry.sizes)}" + (f", from {list(entry.start)}" if any(entry.start) else "")
+
+
+def _processing(entry: Entry) -> Iterator[Sequence[object]]:
+    for key in ("outside", "offset", "scale", "mean", "stddev", "clip", "history", "stiffness", "damping"):
+        if (value := getattr(entry, key, None)) is not None:
+            yield "", "", "", f"  {key} {brief(schema.plain(value))}"
 
 
 def _elements(entry: Entry) -> Iterator[Sequence[object]]:

@@ -44,6 +44,13 @@ _TOKEN = "RLSERVE_TOKEN"
 )
 @click.option("--token-file", metavar="FILE", type=PATH, help=f"Require this bearer token. Or set {_TOKEN}.")
 @click.option("--max-body", metavar="BYTES", type=_COUNT, default=Settings.max_body, help="Of one request.")
+@click.option(
+    "--read-timeout",
+    metavar="SECONDS",
+    type=click.FloatRange(0.1, 86400),
+    default=Settings.read_timeout,
+    help="For a request to arrive whole.",
+)
 @click.option("--max-batch", metavar="N", type=_COUNT, default=Settings.max_batch, help="Decisions in one batch.")
 @click.option("--max-queue", metavar="N", type=_COUNT, default=Settings.max_queue, help="Decisions that may wait.")
 @click.option("--threads", metavar="N", type=_COUNT, default=Settings.threads, help="For one batch.")

@@ -67,15 +67,15 @@ def command(
         else:
             refuse_given(["ray"], "spreads environments, and --logs steps none")
             chosen |= {"env": env} if env else {}
-            counts = train_from_logs(
+            lines = train_from_logs(
                 logs, rewards, chosen, like=like, run_id=run_id, dir=dir, resume=resume, force=force
             )
-            print(*map(printable, counts.lines(rewards)), sep="\n", file=sys.stderr)
+            print(*map(printable, lines), sep="\n", file=sys.stderr)
     except Stopped as stop:
         step = max(checkpoints(folder), default=0)
         print(printable(f"Stopped. {folder} is at step {step:,}. Go on with --resume."), file=sys.stderr)
         sys.exit(stop.status)
-    if checkpoints(folder) == before:
+    if checkpoints(folder) == before and rewards is None:
         print("The run has taken all its steps. To go further, raise --steps.", file=sys.stderr)
     print(printable(f"{folder} is at step {max(checkpoints(folder)):,}."))
 

@@ -88,11 +88,16 @@ def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: boo
     if render:  # What cannot be drawn gets an error, here or at its first frame.
         warnings.filterwarnings("ignore", ".*not in the possible render_modes")
     try:
-        return env_id, make_env(env_id, arguments | ({"render_mode": "rgb_array"} if render else {}))
+        env = make_env(env_id, arguments | ({"render_mode": "rgb_array"} if render else {}))
     except InputError as error:
         if render and isinstance(error.__cause__, TypeError) and "argument 'render_mode'" in str(error):
             raise InputError(f"The environment {brief(env_id)} cannot draw itself. Leave out --video.") from error
         raise
+    if manifest.wrappers is None:
+        return env_id, env
+    from rlserve.environments.wrappers import without_normalizers
+
+    return env_id, without_normalizers(env)  # As in training.
 
 
 def stored_env_id(env_id: object, holder: str) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from rlserve.environments import Env
 from rlserve.environments.masks import masked_actions
 from rlserve.environments.spaces import control_period, describe_observations
+from rlserve.environments.wrappers import describe_wrappers
 from rlserve_runtime.compatibility.compare import against_contract
 from rlserve_runtime.compatibility.report import Finding
 from rlserve_runtime.format.manifest import Action, Entry, Manifest
@@ -22,6 +23,7 @@ def against_env(env: Env, manifest: Manifest) -> Iterator[Finding]:
         observations=tuple(ObservationSpec(**keys) for keys in _relied_on(observations, manifest.observations)),
         actions=tuple(ActionSpec(**keys) for keys in _relied_on(actions, manifest.actions)),
         control_period=control_period(env) if manifest.control_period else None,
+        wrappers=None if manifest.wrappers is None else describe_wrappers(env),
     )
     return against_contract(contract, manifest)
 
@@ -30,7 +32,7 @@ def _relied_on(theirs: Sequence[Entry], ours: Sequence[Entry]) -> Iterator[dict[
     """An environment finds entries by path. Names, order and dtypes that convert are nothing to it."""
     positions = {entry.path: position for position, entry in enumerate(ours)}
     for entry in sorted(theirs, key=lambda entry: positions.get(entry.path, len(ours))):
-        keys = vars(entry) | {"tensor": None}
+        keys = {key: value for key, value in vars(entry).items() if value is not None} | {"tensor": None}
         if entry.path in positions:
             own = ours[positions[entry.path]]
             keys["name"] = own.name

@@ -8,7 +8,7 @@ from gymnasium import Space, spaces
 
 from rlserve.environments import Env, layers
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.format.manifest import Action, Entry, tensor_keys
+from rlserve_runtime.format.manifest import Action, Observation, tensor_keys
 from rlserve_runtime.format.nesting import Path
 from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.schema import SchemaError
@@ -18,12 +18,12 @@ _MOST_OBSERVATION_BOUNDS = 1024  # Beyond this, a bound for each element would b
 _REPEATS = {"RepeatAction": "num_repeats", "MaxAndSkipObservation": "_skip"}
 
 
-def describe_observations(space: Space[Any]) -> tuple[Entry, ...]:
+def describe_observations(space: Space[Any]) -> tuple[Observation, ...]:
     entries = []
     for keys in _entries(space, "obs", "observation"):
         if "sizes" not in keys and np.prod(keys["shape"]) > _MOST_OBSERVATION_BOUNDS:
             del keys["low"], keys["high"]
-        entries.append(Entry(**keys))
+        entries.append(Observation(**keys))
     return tuple(entries)
 
 

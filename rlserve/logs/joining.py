@@ -124,7 +124,7 @@ def _first_seen(database: sqlite3.Connection, chunk: Sequence[Line], counts: Cou
     seen = dict(database.execute(f"select id, content from decisions where id in {_LISTED}", [json.dumps(ids)]))
     new = {}
     for id, line in zip(ids, chunk, strict=True):
-        content = _digest_of_inputs(line.record)
+        content = digest_of_inputs(line.record)
         if id in seen:
             counts.notes["duplicate_decisions" if seen[id] == content else "conflicting_decisions"].add(brief(id))
         else:
@@ -134,7 +134,7 @@ def _first_seen(database: sqlite3.Connection, chunk: Sequence[Line], counts: Cou
     return new
 
 
-def _digest_of_inputs(record: Mapping[str, Any]) -> int:
+def digest_of_inputs(record: Mapping[str, Any]) -> int:
     """A mask that forbids nothing counts as none: a request without one gets that in a batch with a masked one."""
     mask = record.get("mask") or {}
     if isinstance(mask, dict):
@@ -152,10 +152,16 @@ def _rewarded(
     found = take(list(lines), "true")
     own = {id: str(line.record["id"]) for id, line in lines.items() if id not in found and line.record["t"] == 0}
     by_own_id = take(list(own.values()), "not used")
+    query = f"select id from rewards where id in {_LISTED}"
+    rewarded_ids = {id for (id,) in database.execute(query, [json.dumps(list(own.values()))])}
     kept, rewards = [], []
     for id, line in lines.items():
         reward = found[id] if id in found else by_own_id.pop(own.get(id, ""), None)
-        if reward is None:
+        if (
+            reward is None and own.get(id) in rewarded_ids
+        ):  # Another seed's decision took it, and may not have earned it.
+            counts.notes["conflicting_decisions"].add(brief(id))
+        elif reward is None:
             counts.notes["without_reward"].add(brief(id))
             reward = missing
         if reward is not None:

@@ -19,7 +19,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rlserve.serving import inference, openapi
 from rlserve.serving.batching import Batcher
@@ -39,6 +39,7 @@ _JSON: _Headers = [(b"content-type", b"application/json")]
 _JSON_LENGTH = "inference-header-content-length"
 _FIELDS = frozenset(openapi.FIELDS)
 _UNNAMED_HOST = re.compile(rb"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
+_MOST_UPLOADS = 8  # Of the largest size, held at once while their ends have not come.
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/docs")  # For probes. The page asks for the token itself.
 
 
@@ -59,7 +60,7 @@ def make_app(source: Source, settings: Settings) -> ASGIApp:
         Route("/act", act, methods=["POST"]),
         *(_get(path, lambda _: inference.SERVER) for path in ("/v2", "/v2/")),  # The protocol's documents have both.
         _get("/v2/health/live", lambda _: {"live": True}),
-        _get("/v2/health/ready", lambda _: {"ready": True}),
+        _get("/v2/health/ready", lambda _: service.ready()),
         _get("/manifest", lambda _: {key: x for key, x in service.model.document.items() if key != "reference"}),
         _get("/metrics", lambda _: Response(service.metrics.text(), media_type=CONTENT_TYPE_LATEST)),
         _get("/openapi.json", lambda _: openapi.document(service.model, settings)),
@@ -69,7 +70,7 @@ def make_app(source: Source, settings: Settings) -> ASGIApp:
         routes += [
             Route(f"{path}/infer", infer, methods=["POST"]),
             _get(path, lambda scope: inference.metadata(service.named(scope), settings.name)),
-            _get(f"{path}/ready", lambda scope: {"name": settings.name, "ready": bool(service.named(scope))}),
+            _get(f"{path}/ready", lambda scope: service.named(scope) and service.ready(name=settings.name)),
         ]
     router = Starlette(
         routes=routes, exception_handlers={Refusal: _refuse, HTTPException: _refuse}, lifespan=service.watching
@@ -86,7 +87,18 @@ class _Service:
     def __init__(self, source: Source, settings: Settings) -> None:
         self.model, self.metrics, self.settings, self._source = source.model, Metrics(), settings, source
         self.metrics.policy_id = self.model.manifest.id
-        self._batcher = Batcher(settings, open_log(settings.log) if settings.log else None, self.metrics)
+        self._log = open_log(settings.log) if settings.log else None
+        self._batcher = Batcher(settings, self._log, self.metrics)
+        self.room_for_uploads = _MOST_UPLOADS * settings.max_body
+
+    def ready(self, **fields: str) -> Response:
+        """Without its log, the server gives no decision."""
+        try:
+            if self._log:
+                self._log.probe()
+        except LogError:
+            return JSONResponse(fields | {"ready": False}, 503)
+        return JSONResponse(fields | {"ready": True})
 
     async def act(self, scope: Scope, body: bytes) -> tuple[bytes, _Headers]:
         fields, model = _object(body), self.model
@@ -167,24 +179,19 @@ class _Deciding:
 
     def __init__(self, route: str, handle: _Handler, service: _Service) -> None:
         self._route, self._handle, self._metrics, self._most = route, handle, service.metrics, service.settings.max_body
-        self._is_open = not service.settings.token
+        self._service, self._is_open = service, not service.settings.token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.perf_counter(), 500
         try:
             if self._is_open:
                 _refuse_other_sites(dict(scope["headers"]))
-            parts, size, more = [], 0, True
-            while more:
-                message = await receive()
-                if message["type"] != "http.request":
-                    raise Refusal(None, "The client left.", 499)
-                parts.append(message.get("body", b""))
-                size, more = size + len(parts[-1]), message.get("more_body", False)
-                if size > self._most:
-                    raise _too_long(self._most)
+            message = await receive()
+            body = message.get("body")
+            if body is None or message.get("more_body") or len(body) > self._most:
+                body = await self._read_rest(message, receive)
             try:
-                body, headers = await self._handle(scope, b"".join(parts))
+                body, headers = await self._handle(scope, body)
             except LogError as error:
                 logger.error("%s", error)
                 raise Refusal(None, "The decision could not be logged, so it is not given. Try again.", 503) from None
@@ -204,6 +211,23 @@ class _Deciding:
         finally:
             self._metrics.requests[self._route, status] += 1
             self._metrics.seconds.observe(time.perf_counter() - began)
+
+    async def _read_rest(self, message: Message, receive: Receive) -> bytes:
+        service, body, held = self._service, bytearray(), 0
+        try:
+            while message["type"] == "http.request":
+                body += message.get("body", b"")
+                if len(body) > self._most:
+                    raise _too_long(self._most)
+                if not message.get("more_body"):
+                    return bytes(body)
+                service.room_for_uploads, held = service.room_for_uploads + held - len(body), len(body)
+                if service.room_for_uploads < 0:
+                    raise Refusal(None, "Too many large requests are being read. Try again shortly.", 429)
+                message = await receive()
+            raise Refusal(None, "The client left.", 499)
+        finally:
+            service.room_for_uploads += held
 
 
 class _Guarded:

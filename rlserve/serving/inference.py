@@ -80,15 +80,17 @@ def read_request(model: Model, request: Mapping[str, Any], binary: bytes, most: 
     if "snapshot" in columns:  # A batch may mix new agents with others.
         columns["snapshot"] = [text or None for text in columns["snapshot"]]
     extras = [name for name in outputs if name in manifest.extras]
+    has_state = bool(states) and states[0] in tensors
     asks = [
         model.ask(
             {name: column[row] for name, column in columns.items()}
             | {"obs": pack(model.layout, [tensors[name][row] for name in observations]), "extras": extras}
-            | {"mask": {name: mask[row] for name, mask in masks.items()} or None}
+            | {"mask": {name: mask[row] for name, mask in masks.items()} or None},
+            has_state,
         )
         for row in range(count)
     ]
-    if states and states[0] in tensors:
+    if has_state:
         asks = _with_state(asks, {name: tensors[name] for name in states}, any(columns.get("snapshot", ())))
         if "id" in tensors and "t" not in tensors:
             raise Refusal("t", "It is missing, so each step of an id would get the same noise. Send the step's number.")

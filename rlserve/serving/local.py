@@ -9,6 +9,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from rlserve.serving.app import make_app
+from rlserve.serving.connections import impatient_protocol
 from rlserve.serving.settings import Settings
 from rlserve.serving.watching import Watcher, logger
 from rlserve_runtime.errors import Error
@@ -23,12 +24,13 @@ def serve(path: Path, settings: Settings, host: str, port: int) -> None:
     app = make_app(watcher, settings)
     with listening(host, port) as listener:
         announce(watcher, settings, host, listener.getsockname()[1])
-        run(app, listener)
+        run(app, listener, settings.read_timeout)
 
 
-def run(app: ASGIApp, listener: socket.socket) -> None:
+def run(app: ASGIApp, listener: socket.socket, read_timeout: float = Settings.read_timeout) -> None:
     config = uvicorn.Config(
         app,
+        http=impatient_protocol(read_timeout),
         log_level="warning",
         access_log=False,
         proxy_headers=False,

@@ -22,6 +22,7 @@ from rlserve_runtime.acting.batch import (
     stacked_observations,
 )
 from rlserve_runtime.acting.log import DecisionLog
+from rlserve_runtime.acting.recent import RecentDecisions, ReusedIdError
 from rlserve_runtime.engines.inputs import masks_by_action
 from rlserve_runtime.engines.options import override
 from rlserve_runtime.engines.verified import VerifiedPolicy
@@ -76,10 +77,15 @@ class Model:
         self._form = self._form_for(settings.seed, _NO_WISHES)
         self._blank = bytes(self._form.size)
         self._new_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
+        self._recent = RecentDecisions()
         self._plain, self._full = BatchRunner(verified), BatchRunner(verified, self.manifest.extras)
 
-    def ask(self, fields: Mapping[str, Any]) -> Ask:
-        """From the fields of `POST /act`. Null is as good as absent, and so is an empty id."""
+    def ask(self, fields: Mapping[str, Any], has_state: bool = False) -> Ask:
+        """From the fields of `POST /act`. Null is as good as absent, and so is an empty id.
+
+        Args:
+            has_state: The request brings the state apart from these fields.
+        """
         if fields.get("id") == "":  # It is what many clients send for a string that was never set.
             fields = {**fields, "id": None}
         obs = fields.get("obs")
@@ -104,6 +110,12 @@ class Model:
                     form = self._form_for(_in("seed", checked_counter, "It", seed), _NO_WISHES)
                 if fields.get("t") is not None:
                     t = _in("t", checked_counter, "It", fields["t"])
+                if t and self._blank and not (reset or has_state):
+                    raise Refusal(
+                        "snapshot",
+                        f"It is missing, so at t={t} this recurrent policy would have no memory. "
+                        "Send the last reply's, or set reset to true if an episode starts here.",
+                    )
             if t == LIMIT - 1:
                 raise Refusal("t", "It leaves no number for the next decision. Start a new agent.")
             if (temperature := fields.get("temperature")) is not None:
@@ -132,8 +144,13 @@ class Model:
             masks=self._stacked(masks) if any(masks) else {},
         )
         outcome = _in("obs", (self._full if any(extras) else self._plain).decide, rows)
-        if log:
-            log.write(self.manifest, rows, resets, outcome)
+        try:
+            if log:
+                log.write(self.manifest, rows, resets, outcome)  # It looks for reused ids itself.
+            else:
+                self._recent.add(self._recent.checked(self.manifest, rows))
+        except ReusedIdError as error:
+            raise Refusal("id", str(error), 409) from None
         if self._blank:
             packed = np.concatenate([each.reshape(len(ids), -1) for each in outcome.next_state], axis=1, dtype="<f4")
             states = tuple(map(np.ndarray.tobytes, packed))

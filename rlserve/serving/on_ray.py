@@ -87,7 +87,8 @@ def serve(watcher: Watcher, settings: Settings, host: str, port: int, replicas: 
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:
-        ray_serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        http = {"host": host, "port": port, "request_timeout_s": settings.read_timeout}
+        ray_serve.start(http_options=http, logging_config=quiet)
         try:
             ray_serve.run(Replica.bind(), name=_APPLICATION, logging_config=quiet)  # type: ignore[attr-defined]
         except RuntimeError as error:

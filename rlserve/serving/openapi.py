@@ -36,7 +36,7 @@ _REFUSALS = {
     "400": "The request is wrong. `field` says where.",
     "401": "The bearer token is missing or wrong.",
     "403": "A page of another site called a server that has no token.",
-    "409": "Another policy made the snapshot, in mid-episode.",
+    "409": "Another policy made the snapshot in mid-episode, or a recent id and t came again with other inputs.",
     "413": "The body or the batch is too large.",
     "415": "The content encoding is unknown.",
     "429": "The queue is full.",

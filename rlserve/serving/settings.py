@@ -17,6 +17,7 @@ class Settings:
         state: What becomes of a snapshot that another policy made in mid-episode.
         max_body: In bytes.
         max_batch, max_queue: In decisions: of one request or batch, and waiting in all.
+        read_timeout: Seconds from the first byte of a request to its reply.
         poll: Seconds between looks for a new policy, or 0 for none.
     """
 
@@ -30,5 +31,6 @@ class Settings:
     max_body: int = 8 * 2**20
     max_batch: int = 256
     max_queue: int = 4096
+    read_timeout: float = 10.0
     poll: float = 1.0
     threads: int = 1

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from rlserve.serving.model import Model
 from rlserve.serving.settings import Settings
-from rlserve_runtime.compatibility.compare import against_policy, require_fit
+from rlserve_runtime.acting.successor import against_policy
+from rlserve_runtime.compatibility.compare import require_fit
 from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format.policy_file import PolicyFile, read_policy_file
@@ -41,8 +42,9 @@ class Watcher:
             file = read_policy_file(self._path)
             if file.manifest.sha256 == old.sha256:
                 return
-            report = require_fit(file.name, "the running policy", against_policy(old, file.manifest), {})
-            model = open_model(file, self._settings)
+            verified = open_verified(file, threads=self._settings.threads)
+            report = require_fit(file.name, "the running policy", against_policy(self.file, verified), {})
+            model = Model(verified, self._settings)
         except (Error, MemoryError) as error:
             self.refused += 1
             logger.warning("Still serving policy %s. %s", old.id, str(error) or "The new one does not fit in memory.")

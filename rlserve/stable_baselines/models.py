@@ -18,7 +18,8 @@ from rlserve_exporters.adoption.torch_module import evaluating, exported
 from rlserve_runtime.acting.policy import Policy, file_of
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.manifest import PARAMS, Entry
-from rlserve_runtime.format.spec import ObservationSpec, Spec, StateSpec
+from rlserve_runtime.format.processing import StateSpec
+from rlserve_runtime.format.spec import ObservationSpec, Spec
 from rlserve_runtime.format.versions import release_of
 
 _STEPS, _ROWS = 24, 3
@@ -64,6 +65,7 @@ def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
         source={"trainer": "stable-baselines3", "algorithm": algorithm.lower(), "step": int(model.num_timesteps)},
         trainer_version=release_of(stable_baselines3.__version__),
         notes=tuple(notes),
+        learnt_normalizers=tuple(each for each in observations if each.mean),
     )
     return dataclasses.replace(
         exported(model.policy, step, examples, f"The {algorithm} model"),
@@ -105,7 +107,8 @@ def _statistics(entry: Entry, normalizer: Any) -> Any:
 
 
 def _observation(entry: Entry, normalizer: Any) -> ObservationSpec:
-    spec = ObservationSpec(**vars(entry), source=f"input/{entry.tensor}")
+    keys = {key: value for key, value in vars(entry).items() if value is not None}
+    spec = ObservationSpec(**keys, source=f"input/{entry.tensor}")
     if (statistics := _statistics(entry, normalizer)) is None:
         return spec
     mean, stddev = statistics.mean.ravel().tolist(), np.sqrt(statistics.var + normalizer.epsilon).ravel().tolist()

@@ -15,7 +15,7 @@ import tensorflow as tf
 from rlserve.training import layers, normalizer
 from rlserve.training.collector import Collector, Rollout, as_rows
 from rlserve.training.compiled import compiled
-from rlserve.training.config import BanditConfig
+from rlserve.training.config import DEFAULT_EPSILON, BanditConfig
 from rlserve.training.encoder import encode, is_image
 from rlserve.training.heads import lone_discrete_head
 from rlserve.training.network import Network
@@ -47,7 +47,9 @@ def network(config: BanditConfig, spaces: Spaces) -> Network:
         observations=spaces.observations,
         heads=(head,),
         temperature={"thompson": 1.0, "boltzmann": config.temperature}.get(config.agent, 0.0),
-        epsilon=(0.05 if config.agent == "epsilon_greedy" else 0.0) if config.epsilon is None else config.epsilon,
+        epsilon=(DEFAULT_EPSILON if config.agent == "epsilon_greedy" else 0.0)
+        if config.epsilon is None
+        else config.epsilon,
         reads_masks=config.agent == "thompson",
     )
 
@@ -154,7 +156,7 @@ class NeuralBandit:
         self._optimizer = Adam(variables, config.max_grad_norm)
         self.saved: dict[str, Any] = {"optimizer": self._optimizer}
         self._replay = Replay(config.replay_size, config.envs)
-        self._read = reader(variables)
+        self._read, self._limit = reader(variables), normalizer.RewardLimit()
         self._observe = compiled(self._observe_warmup, jit=False)
         self._update = compiled(self._update_on_batches, config.jit)
 
@@ -167,7 +169,7 @@ class NeuralBandit:
 
     def learn(self, rollout: Rollout, rng: np.random.Generator, before: int, progress: float) -> dict[str, float]:
         """`before` steps came earlier, which were that share of the schedule."""
-        config = self._config
+        config, rollout = self._config, dataclasses.replace(rollout, rewards=self._limit(rollout.rewards))
         if before < config.warmup_steps:  # Only now, so that the network's units hold still afterwards.
             self._observe(rollout.inputs, rollout.rewards)
         self._replay.add(rollout)

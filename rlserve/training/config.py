@@ -22,6 +22,7 @@ Cell = Literal["lstm", "gru"]
 Envs = Annotated[int, Range(1, limits.ENVIRONMENTS)]
 
 MOST_LESSON_EPISODES = 1000
+DEFAULT_EPSILON = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,17 @@
 """An environment in the graph's own terms: flat dicts of tensors, with the masks among the observations."""
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from rlserve.environments import Env, blaming_env, layers
+from rlserve.environments import Env, blaming_env
 from rlserve.environments.bandits import REGRET
 from rlserve.environments.masks import masked_actions, read_masks
 from rlserve.environments.spaces import control_period, describe_observations
+from rlserve.environments.wrappers import describe_wrappers
 from rlserve.training.config import BanditConfig, Config
 from rlserve.training.spaces import Spaces
 from rlserve_exporters.blueprint import Head
@@ -30,13 +30,7 @@ def probe(env: Env, config: Config) -> Spaces:
         if not env.has_wrapper_attr(name):
             known = [key for key in vars(env.unwrapped) if not key.startswith("_")]
             raise InputError(f"A lesson sets {name!r}, which the environment lacks. {suggest(name, known)}")
-    if any(isinstance(layer, gym.wrappers.NormalizeObservation) for layer in layers(env)):
-        warnings.warn(
-            "NormalizeObservation keeps its statistics outside the policy, so the export will misread raw "
-            "observations. Remove that wrapper: the trainer normalises inside the policy.",
-            stacklevel=1,
-        )
-    spaces = Spaces(observations, masked_actions(env), control_period(env))
+    spaces = Spaces(observations, masked_actions(env), control_period(env), describe_wrappers(env))
     flat = FlatEnv(env, spaces)
     with blaming_env("On a trial step"):
         inputs, _ = flat.reset(seed=0)

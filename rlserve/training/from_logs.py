@@ -11,7 +11,8 @@ import numpy as np
 
 from rlserve.training.bandits import LinearBandit, NeuralBandit
 from rlserve.training.collector import Rollout
-from rlserve.training.config import BanditConfig
+from rlserve.training.config import DEFAULT_EPSILON, BanditConfig
+from rlserve.training.interrupts import Stopped, deferred_interrupt
 from rlserve.training.logged_steps import ARM, REWARD, LoggedSteps
 from rlserve.training.progress import Display
 from rlserve.training.run_state import RunState
@@ -21,13 +22,24 @@ from rlserve_exporters.onnx_graph.sampler import DRAW
 _LINEAR_BATCH = 4096
 
 
+def kept_epsilon(config: BanditConfig, steps: LoggedSteps) -> float | None:
+    """The log's usual one, since a policy that stops exploring makes the next log useless."""
+    ((epsilon, temperature), _), *_ = steps.exploration.most_common()
+    if 0 < epsilon < 1:
+        return epsilon
+    # Uniform play would throw the learning away, and LinUCB has no temperature.
+    return DEFAULT_EPSILON if (epsilon or temperature) and config.agent == "linucb" else None
+
+
 def run(job: Job, steps: LoggedSteps) -> None:
     """A linear agent takes each decision once. A network goes round until it has had `config.steps` too.
 
-    Only the end is saved, so a run that is stopped and resumed counts no decision twice.
+    A checkpoint records which decisions it has had, so a run that is stopped and resumed counts none twice.
     """
-    config, action, used = job.config, job.spaces.actions[0], steps.counts.used
+    config, action, used = job.config, job.spaces.actions[0], len(steps.hashes)
     assert isinstance(config, BanditConfig)
+    if not used:
+        return
     if unseen := (np.flatnonzero(steps.pulls == 0) + np.array(action.start)).tolist():
         warnings.warn(f"The log has no reward for the arms {unseen}. Log with a higher epsilon.", stacklevel=1)
     state = RunState(config, job.spaces, job.resume_from)
@@ -39,7 +51,16 @@ def run(job: Job, steps: LoggedSteps) -> None:
     rng, done = np.random.default_rng([config.seed, start]), 0
     writer = RunWriter(job, state)
     statistics = writer.statistics
-    with contextlib.closing(Display(job.folder.name, start, start + total)) as display:
+
+    def save() -> None:
+        if config.is_linear or done == total:  # A network that is stopped still has rounds to go.
+            state.add_decisions(steps.hashes[:done])
+        writer.save(start + done)
+
+    with (
+        deferred_interrupt() as stop_if_asked,
+        contextlib.closing(Display(job.folder.name, start, start + total)) as display,
+    ):
         for batch in steps.batches(size, total):
             columns = 1 if config.is_linear else config.envs
             shaped = {name: x.reshape(-1, columns, *x.shape[1:]) for name, x in batch.items()}
@@ -55,4 +76,9 @@ def run(job: Job, steps: LoggedSteps) -> None:
             if done // every > before // every or done == total:
                 display.log(start + done, statistics.write(start + done))
             display.advance(start + done, ())
-        writer.save(start + total)
+            try:
+                stop_if_asked()
+            except Stopped:
+                save()
+                raise
+        save()

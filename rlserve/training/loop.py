@@ -13,6 +13,7 @@ from rlserve.training.config import AnyConfig
 from rlserve.training.evaluator import Evaluator
 from rlserve.training.flat_env import FlatEnv
 from rlserve.training.interrupts import Stopped, deferred_interrupt
+from rlserve.training.optimizer import LOSS
 from rlserve.training.progress import Display
 from rlserve.training.run_state import RunState
 from rlserve.training.run_writer import Job, RunWriter
@@ -54,8 +55,7 @@ def run(job: Job, make_env: EnvFactory, on_ray: bool) -> None:
         try:
             try:
                 while collector.step < config.steps:
-                    _iterate(config, state, collector, evaluator, writer, display, rng)
-                    has_learnt = True
+                    has_learnt |= _iterate(config, state, collector, evaluator, writer, display, rng)
             except Error:
                 stop_if_asked()  # The same signal may have ended the workers.
                 raise
@@ -80,7 +80,8 @@ def _iterate(
     writer: RunWriter,
     display: Display,
     rng: np.random.Generator,
-) -> None:
+) -> bool:
+    """Returns whether the weights were updated. Until they are, as in DQN's warm-up, nothing is worth saving."""
     statistics, before = writer.statistics, collector.step
     metrics = state.learner.iterate(collector, rng)
     step = collector.step
@@ -90,6 +91,8 @@ def _iterate(
             "Lower learning_rate, or check the size of the rewards."
         )
     statistics.add(metrics)
+    has_learnt = LOSS in metrics
+    is_worth_saving = has_learnt or step >= config.steps
 
     def due(every: int | None) -> bool:
         return bool(every and (step // every > before // every or step >= config.steps))
@@ -102,15 +105,16 @@ def _iterate(
             lesson = int(state.lesson.assign_add(1))
             collector.start_lesson(config.lessons[lesson].parameters)
         statistics.set("Environment/Lesson", lesson)
-    if evaluator and due(config.eval_freq):
+    if evaluator and is_worth_saving and due(config.eval_freq):
         with naming_step(step):
             score = evaluator.mean_return(state.read_weights())
         statistics.add({"Evaluation/Return": score})
         if score >= state.best_return:
             state.best_return = score
             writer.save_as_best(step)
-    if due(config.save_freq):
+    if is_worth_saving and due(config.save_freq):
         writer.save(step)
     if due(config.save_freq) or due(config.summary_freq):
         display.log(step, statistics.write(step))
     display.advance(step, collector.recent_returns)
+    return has_learnt

@@ -3,18 +3,19 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 from rlserve.training import algorithms
 from rlserve.training.config import NETWORK_KEYS, AnyConfig
 from rlserve.training.network import create_variables
 from rlserve.training.spaces import Spaces
-from rlserve.training.stored_run import encode_run, read_run, run_checkpoint
+from rlserve.training.stored_run import encode_run, learnt_decisions, read_run, run_checkpoint
 from rlserve.training.weights import reader
 from rlserve_exporters.tf_graph.saved_model import file_errors
 from rlserve_runtime.errors import Error, IncompatibleModelError
 from rlserve_runtime.support import schema
-from rlserve_runtime.support.arrays import all_finite
+from rlserve_runtime.support.arrays import Array, all_finite
 
 
 class RunState:
@@ -34,6 +35,14 @@ class RunState:
             _require_same_network(read_run(resume_from).config, config)
             self.lesson.assign(min(int(self.lesson), max(0, len(config.lessons) - 1)))
         description.assign(encode_run(config, spaces))
+        self._decisions = learnt_decisions(resume_from)
+        self.add_decisions(self._decisions[:0])
+
+    def add_decisions(self, hashes: Array) -> None:
+        """Records logged decisions as learnt. A run that has learnt from none has no variable for them."""
+        self._decisions = np.union1d(self._decisions, hashes)
+        if self._decisions.size:
+            self._checkpoint.decisions = tf.Variable(self._decisions.astype("<u8").tobytes(), trainable=False)
 
     def write(self, step: int, prefix: Path) -> None:
         if not all(map(all_finite, self.read_weights().values())):

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from rlserve_runtime.format.manifest import Action, Entry
+from rlserve_runtime.format.manifest import Action, Observation
 
 
 @dataclass(frozen=True)
 class Spaces:
-    observations: tuple[Entry, ...]
+    """`wrappers` is None where they are not known, as for a log."""
+
+    observations: tuple[Observation, ...]
     actions: tuple[Action, ...]
     control_period: float | None = None
+    wrappers: tuple[str, ...] | None = None

@@ -14,6 +14,7 @@ from rlserve.training.config import (
     AnyConfig,
     BanditConfig,
     ConfigSource,
+    DQNConfig,
     build_config,
     config_class,
     merged,
@@ -28,7 +29,6 @@ from rlserve_runtime.support.extras import prepare_tensorflow
 from rlserve_runtime.support.messages import brief
 
 if TYPE_CHECKING:
-    from rlserve.logs.joining import Counts
     from rlserve.logs.rewards import Rewards
     from rlserve.training.run_writer import Job
 
@@ -71,13 +71,16 @@ def train(
     if callable(env) and given.get("env_args"):
         raise InputError("env_args are for a Gymnasium id. With an env function, pass them inside it.")
     factory = env if callable(env) else _factory(settled, given, place.folder if resume else None)
-    spaces = _probe(factory, settled)
+    spaces, is_normalized = _probe(factory, settled)
+    if is_normalized:
+        settled = _normalizing(settled, trained_on, place)
+    _require_learning(settled)
     _require_trainable(settled, spaces, trained_on, place)
     from rlserve.cluster import connected
     from rlserve.training import loop
 
     with contextlib.nullcontext() if ray is None else connected(ray), _job(settled, spaces, place) as job:
-        loop.run(job, factory, on_ray=ray is not None)
+        loop.run(job, functools.partial(_raw_env, factory), on_ray=ray is not None)
     return place.folder
 
 
@@ -91,8 +94,8 @@ def train_from_logs(
     dir: Path,
     resume: bool,
     force: bool,
-) -> "Counts":
-    """`rlserve train bandit --logs`. Returns what the join found."""
+) -> list[str]:
+    """`rlserve train bandit --logs`. Returns lines that say what was found and done."""
     from rlserve.training.logged_steps import LoggedSteps, logged_spaces
 
     place = Place.of(BanditConfig.algorithm, run_id, dir, resume, force)
@@ -100,13 +103,22 @@ def train_from_logs(
     settled, trained_on = _settled(BanditConfig, given, place)
     _require_trainable(settled, spaces, trained_on, place)
     from rlserve.training import from_logs
+    from rlserve.training.stored_run import learnt_decisions
 
+    assert isinstance(settled, BanditConfig)
+    learnt = learnt_decisions(run_folder.find_checkpoint(place.folder) if resume else None)
     with atomic.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as scratch:
-        steps = LoggedSteps(logs, rewards, spaces, scratch)
+        steps = LoggedSteps(logs, rewards, spaces, scratch, learnt)
         scratch.flush()
+        lines = steps.counts.lines(rewards)
+        if steps.known:
+            lines.append(f"{steps.known:,} of them are in the run already, and are not counted again.")
+        if settled.epsilon is None and (epsilon := from_logs.kept_epsilon(settled, steps)):
+            settled = dataclasses.replace(settled, epsilon=epsilon)
+            lines.append(f"The policy goes on exploring, with epsilon {epsilon:g}. --set epsilon=X changes that.")
         with _job(settled, spaces, place) as job:
             from_logs.run(job, steps)
-    return steps.counts
+    return lines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,15 +155,35 @@ def _settled(kind: type[AnyConfig], given: Mapping[str, Any], place: Place) -> t
 
 def _require_trainable(config: AnyConfig, spaces: Spaces, trained_on: Spaces | None, place: Place) -> None:
     """A refusal must come before the folder is made."""
-    if trained_on and dataclasses.replace(trained_on, control_period=spaces.control_period) != spaces:
+    if trained_on and not _go_together(trained_on, spaces):
         raise IncompatibleModelError(
-            f"The environment's spaces or masks are not those that {place.folder} was trained on. "
+            f"The environment's spaces, masks or wrappers are not those that {place.folder} was trained on. "
             "Resume with the same environment, or start another --run-id."
         )
     _pin_threads(config.threads)
     from rlserve.training import algorithms
 
     algorithms.build_network(config, spaces)
+
+
+def _go_together(old: Spaces, new: Spaces) -> bool:
+    have_same_wrappers = None in (old.wrappers, new.wrappers) or old.wrappers == new.wrappers
+    return have_same_wrappers and (old.observations, old.actions) == (new.observations, new.actions)
+
+
+def _normalizing(config: AnyConfig, trained_on: Spaces | None, place: Place) -> AnyConfig:
+    """For an environment whose NormalizeObservation the policy is to take over."""
+    if trained_on and trained_on.wrappers is None:
+        raise IncompatibleModelError(
+            f"{place.folder} was trained on what NormalizeObservation gave, whose statistics are lost. "
+            "Start another --run-id: the policy now takes that wrapper over."
+        )
+    return dataclasses.replace(config, normalize=True)
+
+
+def _require_learning(config: AnyConfig) -> None:
+    if isinstance(config, DQNConfig) and config.steps < min(config.warmup_steps, config.replay_size // 2):
+        raise InputError(f"The run would end within its {config.warmup_steps:,} warmup_steps, untrained. Raise steps.")
 
 
 @contextlib.contextmanager
@@ -196,12 +228,21 @@ def _factory(config: AnyConfig, given: Mapping[str, Any], resumed: Path | None) 
     return functools.partial(make_env, config.env, config.env_args)
 
 
-def _probe(factory: Callable[[], Any], config: AnyConfig) -> Spaces:
+def _probe(factory: Callable[[], Any], config: AnyConfig) -> tuple[Spaces, bool]:
+    """The spaces, and whether the environment normalises its observations."""
     from rlserve.environments import from_factory
+    from rlserve.environments.wrappers import normalizes_observations, without_normalizers
     from rlserve.training.flat_env import probe
 
     with contextlib.closing(from_factory(factory)) as env:
-        return probe(env, config)
+        is_normalized = normalizes_observations(env)
+        return probe(without_normalizers(env), config), is_normalized
+
+
+def _raw_env(factory: Callable[[], Any]) -> Any:
+    from rlserve.environments.wrappers import without_normalizers
+
+    return without_normalizers(factory())
 
 
 def _pin_threads(threads: int) -> None:

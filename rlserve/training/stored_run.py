@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rlserve.training import algorithms
 from rlserve.training.checkpoint import Checkpoint, opened, stored_value
 from rlserve.training.config import AnyConfig, config_class
@@ -19,6 +21,7 @@ from rlserve_exporters.tf_graph.tracing import NetworkStep
 from rlserve_runtime.errors import IncompatibleModelError, InputError
 from rlserve_runtime.format.versions import RELEASE
 from rlserve_runtime.support import schema
+from rlserve_runtime.support.arrays import Array
 
 TRAINER = "rlserve"
 
@@ -57,6 +60,14 @@ def read_run(prefix: Path) -> StoredRun:
         ) from error
 
 
+def learnt_decisions(prefix: Path | None) -> Array:
+    """A uint64 hash of each logged decision that the checkpoint has learnt from."""
+    if prefix is None:
+        return np.empty(0, np.uint64)
+    with opened(prefix) as (_, reader):
+        return np.frombuffer(stored_value(reader, "decisions") or b"", "<u8")
+
+
 def restore_network(prefix: Path) -> tuple[NetworkStep, Blueprint]:
     run = read_run(prefix)
     network = algorithms.build_network(run.config, run.spaces)
@@ -76,6 +87,7 @@ def restore_network(prefix: Path) -> tuple[NetworkStep, Blueprint]:
         source={key: value for key, value in source.items() if value is not None},
         trainer_version=version,
         control_period=run.spaces.control_period,
+        wrappers=run.spaces.wrappers,
         typical=typical_observations(variables, run.spaces.observations),
     )
     return functools.partial(network.step, lookup(variables)), blueprint

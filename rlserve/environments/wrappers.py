@@ -1,0 +1,76 @@
+"""Gymnasium's wrappers: those whose work the trainer takes over, and those that a policy's caller must have too."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+
+from rlserve.environments import Env, layers
+from rlserve_runtime.errors import InputError
+
+_CHANGING = (gym.ObservationWrapper, gym.ActionWrapper, wrappers.FrameStackObservation, wrappers.AtariPreprocessing)
+# What these change shows in the spaces, or only makes training harder.
+_HARMLESS = (wrappers.ClipAction, wrappers.DtypeObservation, wrappers.StickyAction, wrappers.DelayObservation)
+_REARRANGING = (wrappers.FlattenObservation, wrappers.ReshapeObservation, wrappers.FilterObservation)
+
+
+def describe_wrappers(env: Env) -> tuple[str, ...]:
+    """Those that change what an observation or an action means, from the innermost out, with their settings."""
+    changing = (each for each in layers(env) if isinstance(each, _CHANGING))
+    return tuple(_described(each) for each in changing if not isinstance(each, _HARMLESS + _REARRANGING))[::-1]
+
+
+def normalizes_observations(env: Env) -> bool:
+    return any(isinstance(each, wrappers.NormalizeObservation) for each in layers(env))
+
+
+def without_normalizers(env: Env) -> Env:
+    """Takes out NormalizeObservation and NormalizeReward, and any clip of their results.
+
+    Their statistics would stay behind in the training process. The trainer normalises and clips inside the policy.
+    """
+    if not isinstance(env, gym.Wrapper):
+        return env
+    if isinstance(env, wrappers.NormalizeObservation | wrappers.NormalizeReward):
+        return without_normalizers(env.env)
+    if isinstance(env, gym.RewardWrapper):
+        follows = any(isinstance(each, wrappers.NormalizeReward) for each in layers(env))
+    else:
+        follows = isinstance(env, gym.ObservationWrapper) and normalizes_observations(env)
+        follows &= not isinstance(env, (*_HARMLESS, *_REARRANGING, wrappers.TimeAwareObservation))
+    if not follows:
+        env.env = without_normalizers(env.env)
+        return env
+    if not _only_clips(env):
+        raise InputError(
+            f"{type(env).__name__} works on normalised values, whose statistics no policy file could hold. "
+            "Remove the Normalize wrapper inside it: the trainer normalises inside the policy."
+        )
+    return without_normalizers(env.env)
+
+
+def _only_clips(wrapper: Any) -> bool:
+    if not isinstance(wrapper, wrappers.TransformObservation | wrappers.TransformReward):
+        return False
+    shape = () if isinstance(wrapper, gym.RewardWrapper) else wrapper.env.observation_space.shape
+    samples = (np.full(shape or (), value, np.float32)[()] for value in (-1, -0.25, 0, 0.5, 1))
+    return all(np.array_equal(np.asarray(wrapper.func(sample)), sample) for sample in samples)
+
+
+def _described(wrapper: Any) -> str:
+    name = type(wrapper).__name__
+    if isinstance(wrapper, wrappers.RescaleAction):
+        return f"{name}({_range(wrapper.action_space)} to {_range(wrapper.env.action_space)})"
+    if isinstance(wrapper, wrappers.RescaleObservation):
+        return f"{name}({_range(wrapper.env.observation_space)} to {_range(wrapper.observation_space)})"
+    settings = vars(wrapper).get("_saved_kwargs", {})
+    plain = [
+        f"{key}={value}" for key, value in sorted(settings.items()) if isinstance(value, int | float | str | tuple)
+    ]
+    return f"{name}({', '.join(plain)})" if plain else name
+
+
+def _range(space: Any) -> str:
+    ranges = [f"[{low:g}, {high:g}]" for low, high in zip(space.low.flat, space.high.flat, strict=True)]
+    return ranges[0] if len(set(ranges)) == 1 else " ".join(ranges)
