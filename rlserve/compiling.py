@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rlserve_exporters import atomic
+from rlserve_exporters.destination import require_same_kind
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.cuda import render
@@ -72,6 +73,8 @@ def compile(
     from rlserve_runtime.engines.gpu.fused import nvrtc
 
     written = {Path(out, f"{stem}.cu"): source.encode(), Path(out, f"{stem}.cubin"): nvrtc.build(source, arch)[0]}
+    for path, opening in zip(written, (b"/* Written by rlserve.", b"\x7fELF"), strict=True):
+        require_same_kind(path, opening)
     for path, data in written.items():
         atomic.write_bytes(path, data)
     return list(written)

@@ -25,6 +25,13 @@ def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
     return path
 
 
+def require_same_kind(path: Path, opening: bytes) -> None:
+    """Refuses to replace a file unless it is empty, or begins as the new one does."""
+    with atomic.writing(path):
+        if path.exists() and not (path.is_file() and _may_begin_with(path, opening)):
+            raise InputError(f"{path} exists, and rlserve did not write it. Move it, or choose another folder.")
+
+
 def _require_replaceable(path: Path, format: str) -> None:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{path} is a device or a pipe, which the policy would replace. Name a file.")
@@ -34,7 +41,7 @@ def _require_replaceable(path: Path, format: str) -> None:
                 f"{path} is a folder, but an ONNX policy is one file. "
                 f"Name the file, as in {path / 'policy.onnx'}. Only a SavedModel is a folder."
             )
-        if path.is_file() and path.suffix.lower() != ".onnx" and not _may_be_onnx(path):
+        if path.is_file() and path.suffix.lower() != ".onnx" and not _may_begin_with(path, b"\x08"):
             raise InputError(f"{path} exists, and is not an earlier export. Choose another name, ending in .onnx.")
     elif path.is_file() or path.suffix.lower() == ".onnx":
         raise InputError(f"{path} names a file, but a SavedModel is a folder. Choose another name.")
@@ -45,10 +52,9 @@ def _require_replaceable(path: Path, format: str) -> None:
             raise InputError(f"{path} holds other files than an earlier export. Choose a new or empty folder.")
 
 
-def _may_be_onnx(path: Path) -> bool:
-    """Empty, or beginning as an ONNX file does."""
+def _may_begin_with(path: Path, opening: bytes) -> bool:
     try:
         with path.open("rb") as file:
-            return file.read(1) in (b"", b"\x08")
+            return file.read(len(opening)) in (b"", opening)
     except OSError:
         return False

@@ -14,6 +14,9 @@ from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
 from rlserve_runtime.support import schema
 from rlserve_runtime.support.messages import brief
 
+_CONTRACT_KEYS = (
+    "formats", "control_period", "observations", "terms", "history", "actions", "wrappers", "extras", "defaults",
+)  # fmt: skip
 _SHOWN = 16  # Elements of one entry that get a line each.
 _PARAMETERS = {
     None: "logits or Q-values",
@@ -38,19 +41,8 @@ def command(path: Path, as_json: bool, contract: bool) -> None:
     if contract:
         from rlserve_runtime.compatibility.compare import contract_of
 
-        keys: tuple[str, ...] = (
-            "formats",
-            "control_period",
-            "observations",
-            "terms",
-            "history",
-            "actions",
-            "extras",
-            "defaults",
-        )
-        keys += ("wrappers",)
         stated = schema.plain(contract_of(file.manifest))
-        print_json({key: stated[key] for key in keys if key in stated})
+        print_json({key: stated[key] for key in _CONTRACT_KEYS if key in stated})
         return
     if as_json:
         print_json(file.document)

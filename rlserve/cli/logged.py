@@ -23,8 +23,7 @@ _OPTIONS = (
     click.option(
         "--duplicates",
         type=click.Choice(["last", "first", "sum"], case_sensitive=False),
-        default="last",
-        help="Which reward a repeated id gets. The default is the last.",
+        help="Which reward an id gets that has several.",
     ),
     click.option(
         "--missing-reward", metavar="X", help="For a decision that has none: a number, or unknown to leave it out."

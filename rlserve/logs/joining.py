@@ -32,7 +32,7 @@ on conflict do update set reward = {}, rows = rows + 1, differ = differ or first
 _LISTED = "(select value from json_each(?))"
 _INPUTS = ("policy_id", "temperature", "epsilon", "state", "obs")
 _MOST_REUSED = 0.01
-_FEW, _MOST_UNREWARDED = 3, 0.01
+_FEW, _SMALL_SHARE = 3, 0.01
 
 MEANINGS = {
     "without_reward": "decisions have no reward",
@@ -71,7 +71,7 @@ class Counts:
         )
 
     def lines(self, source: Rewards) -> list[str]:
-        choice = "their sum is used" if source.duplicates == "sum" else f"the {source.duplicates} is used"
+        choice = "their sum is used" if source.duplicates == "sum" else f"the {source.duplicates or 'last'} is used"
         fate = "left out" if source.missing is None or source.missing == "unknown" else f"taken as {source.missing:g}"
         advice = {"without_reward": f": {fate} (--missing-reward)", "conflicting_rewards": f": {choice} (--duplicates)"}
         return [f"{self.used:,} of {self.decisions:,} decisions are used."] + [
@@ -87,7 +87,7 @@ def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tu
     try:
         with contextlib.closing(sqlite3.connect("")) as database:
             database.executescript(_TABLES)
-            database.executemany(_ADD_REWARD.format(_CHOICES[source.duplicates]), _filled(source, counts))
+            database.executemany(_ADD_REWARD.format(_CHOICES[source.duplicates or "last"]), _filled(source, counts))
             for chunk in read_log(logs, counts.notes["torn_lines"]):
                 lines, rewards = _rewarded(database, _first_seen(database, chunk, counts), missing, counts)
                 if lines:
@@ -97,6 +97,12 @@ def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tu
         raise Error(f"The join's scratch file failed: {error}. Set TMPDIR to a folder with more room.") from error
     if not counts.decisions:
         raise InputError(f"There is no decision in {', '.join(map(str, logs))}.")
+    _require_clear_rewards(source, counts)
+
+
+def _require_clear_rewards(source: Rewards, counts: Counts) -> None:
+    """Beyond a few decisions, what a missing or a second reward means would decide the result."""
+    few = max(_FEW, _SMALL_SHARE * counts.decisions)
     unrewarded = counts.notes["without_reward"].count
     if unrewarded == counts.decisions:
         ours, theirs = (", ".join(counts.notes[key].examples) for key in ("without_reward", "unmatched_rewards"))
@@ -104,10 +110,15 @@ def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tu
             f"No reward matches a decision. The log has ids such as {ours}, and the rewards have {theirs or 'none'}. "
             "Store each reply's decision_id with its reward."
         )
-    if source.missing is None and unrewarded > max(_FEW, _MOST_UNREWARDED * counts.decisions):
+    if source.missing is None and unrewarded > few:
         raise InputError(
             f"{unrewarded:,} of {counts.decisions:,} decisions have no reward. If only successes are recorded, as with "
             "clicks, pass --missing-reward 0. If theirs were lost or have not come yet, pass --missing-reward unknown."
+        )
+    if source.duplicates is None and (conflicting := counts.notes["conflicting_rewards"]).count > few:
+        raise InputError(
+            f"{conflicting.count:,} ids have several rewards that differ, such as {', '.join(conflicting.examples)}. "
+            "If they add up, pass --duplicates sum. If one corrects the others, pass --duplicates last or first."
         )
 
 
@@ -157,9 +168,7 @@ def _rewarded(
     kept, rewards = [], []
     for id, line in lines.items():
         reward = found[id] if id in found else by_own_id.pop(own.get(id, ""), None)
-        if (
-            reward is None and own.get(id) in rewarded_ids
-        ):  # Another seed's decision took it, and may not have earned it.
+        if reward is None and own.get(id) in rewarded_ids:  # Another seed's decision took it, perhaps unearned.
             counts.notes["conflicting_decisions"].add(brief(id))
         elif reward is None:
             counts.notes["without_reward"].add(brief(id))

@@ -39,7 +39,7 @@ class Rewards:
     Attributes:
         id_column: The default is `decision_id`, or else `id`.
         decimal: The decimal mark. Without it, a number such as 1,234 that could be read two ways is an error.
-        duplicates: What an id with several different rewards gets.
+        duplicates: What an id with several different rewards gets. With None, only a few may have, and get the last.
         missing: The reward of a decision that has none, or "unknown" to leave it out. With None, only a few may be.
     """
 
@@ -47,7 +47,7 @@ class Rewards:
     id_column: str | None = None
     reward_column: str = "reward"
     decimal: Literal[".", ","] | None = None
-    duplicates: Literal["last", "first", "sum"] = "last"
+    duplicates: Literal["last", "first", "sum"] | None = None
     missing: float | Literal["unknown"] | None = None
 
 

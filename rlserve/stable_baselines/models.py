@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import stable_baselines3
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
@@ -52,7 +53,10 @@ def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
         return network.step(obs, tuple(tensors[key] for each in state for key in each.source))
 
     notes = []
-    if model.get_env() is None and normalizer is None:
+    if isinstance(model, OnPolicyAlgorithm):
+        if normalizer is None:
+            _refuse_lost_normalizer(model, spec or Spec())
+    elif model.get_env() is None and normalizer is None:  # An off-policy model keeps no sign of one.
         notes.append(
             "The model has no environment, so if it was trained with VecNormalize, pass that as vec_normalize."
         )
@@ -74,6 +78,15 @@ def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
         if _changes_behaviour(spec)
         else functools.partial(_compare_with_predict, model, normalizer, family),
     )
+
+
+def _refuse_lost_normalizer(model: Any, spec: Spec) -> None:
+    """An on-policy model keeps its last raw observation only if it was trained under VecNormalize."""
+    if model._last_original_obs is not None and not any(each.mean or each.stddev for each in spec.observations):
+        raise InputError(
+            "The model was trained with VecNormalize, without which it would misread every observation. "
+            "Pass vec_normalize=VecNormalize.load(path, env)."
+        )
 
 
 def _wrappers(env: Any) -> Iterator[Any]:

@@ -47,7 +47,7 @@ def network(config: BanditConfig, spaces: Spaces) -> Network:
         observations=spaces.observations,
         heads=(head,),
         temperature={"thompson": 1.0, "boltzmann": config.temperature}.get(config.agent, 0.0),
-        epsilon=(DEFAULT_EPSILON if config.agent == "epsilon_greedy" else 0.0)
+        epsilon={"epsilon_greedy": DEFAULT_EPSILON}.get(config.agent, 0.0)
         if config.epsilon is None
         else config.epsilon,
         reads_masks=config.agent == "thompson",

@@ -98,6 +98,13 @@ def test_compile_writes_what_a_group_runs_and_needs_no_driver(builds, tmp_path):
     assert cubin.read_bytes() in [entry.read_bytes()[32:] for entry in tmp_path.glob("rlserve/cubins/*")]
 
 
+def test_compile_writes_over_its_own_files_alone(cli, tmp_path):
+    command = ["compile", stored("gaussian"), "--target=cuda", "-o", tmp_path]
+    assert [cli(*command).status for _ in range(2)] == [0, 0]
+    (tmp_path / "gaussian.cu").write_text("// Mine.")
+    assert (cli(*command).status, (tmp_path / "gaussian.cu").read_text()) == (2, "// Mine.")
+
+
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [

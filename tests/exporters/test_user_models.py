@@ -227,3 +227,41 @@ def test_a_score_that_rules_a_choice_out_does_not_loosen_the_proof(tmp_path):
     path = rlserve.export(lambda x: x - np.float32([0, 0, 1e8]), tmp_path / "policy.onnx", spec)
     steps = rlserve.load(path).manifest["reference"]["steps"]
     assert max(each["atol"] for step in steps for each in step["outputs"].values()) < 1e-3
+
+
+def sequence_model(kind):
+    layers = keras.layers
+    if kind == "stateful":
+        return [keras.Input(batch_shape=(1, None, 4)), layers.LSTM(5, stateful=True, return_sequences=True)]
+    if kind == "stacked":
+        return [
+            keras.Input((None, 4)),
+            layers.GRU(6, return_sequences=True),
+            layers.SimpleRNN(3, return_sequences=True),
+        ]
+    return [keras.Input((None, 4)), layers.LSTM(5, return_sequences=True)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "format"),
+    [("lstm", [1, 4], "onnx"), ("lstm", [4], "savedmodel"), ("stateful", [1, 4], "onnx"), ("stacked", [4], "onnx")],
+)
+def test_a_layers_own_state_becomes_the_policys(tmp_path, kind, shape, format):
+    model = randomised(keras.Sequential([*sequence_model(kind), keras.layers.Dense(2)]))
+    spec = {"observations": [{"shape": shape}], "actions": [{"distribution": "deterministic", "shape": 2}]}
+    group, episode = load(tmp_path, model, spec, format=format).group(2), RNG.normal(size=(6, 4)).astype(np.float32)
+    expected = model(episode[None])[0]
+    for _ in range(2):
+        actions = [group.act(np.reshape([obs, -obs], (2, *shape))).action[0] for obs in episode]
+        np.testing.assert_allclose(actions, expected, atol=1e-5)
+        group.reset()
+
+
+@pytest.mark.parametrize(("declared", "given"), [(None, 3), (1, 1)])
+def test_a_layer_that_reads_a_window_has_no_state(tmp_path, declared, given):
+    model = randomised(keras.Sequential([keras.Input((declared, 4)), keras.layers.GRU(2)]))
+    spec = {"observations": [{"shape": [given, 4]}], "actions": [{"distribution": "deterministic"}]}
+    window = RNG.normal(size=(given, 4)).astype(np.float32)
+    np.testing.assert_allclose(
+        load(tmp_path, model, spec).decide(window, id=0).action, model(window[None])[0], atol=1e-5
+    )

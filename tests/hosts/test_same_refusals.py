@@ -8,8 +8,10 @@ import pytest
 import rlserve
 from rlserve_runtime.compatibility.rules import Rule
 from tests.support import vectors as judge
+from tests.support.cli import ROOT
 from tests.support.editing import edited, nudge_largest_weight
 from tests.support.policies import stored
+from tests.support.walkers import SPEC, depth_camera, walker
 
 both_hosts = pytest.mark.parametrize("host", ["node", "c++"], indirect=True)
 GOOD = stored("recurrent")
@@ -110,6 +112,17 @@ def test_bad_options_and_unsound_results_are_refused(host, vectors_of):
     assert "NaN or infinity" in step["message"]
 
 
+@both_hosts
+@pytest.mark.parametrize(("keys", "expected"), [({"clip": 5}, [[5, -5, 2]]), ({}, None)])
+def test_infinity_is_taken_only_where_it_is_clipped(host, tmp_path, keys, expected):
+    pixels = ([1e39, -1e39, 2.0], [None, 0.0, 0.0])  # Infinite as float32, and NaN.
+    steps = [{"obs": {"obs": [each]}, "mask": {}, "reset": [False]} for each in pixels]
+    ((first, second),) = host(
+        (depth_camera(tmp_path / "p.onnx", **keys), {"seed": 0, "ids": [0], "t": 0, "steps": steps})
+    )
+    assert (first.get("action", {}).get("action"), second["error"]) == (expected, "InputError")
+
+
 def changed_contracts(contract):
     top = {
         "control_period": [0.02, 0.0200001, 0.01],
@@ -132,6 +145,12 @@ def changed_contracts(contract):
         "extras": [["absent"], []],
         "defaults": [{"temperature": 0.3}, {"epsilon": 0.1}, {"heat": 1}],
         "contol_period": [0.02],
+        "terms": [["hip", "knee"], ["knee", "hip"], []],
+        "wrappers": [["RescaleAction"], []],
+        "history": [{}, {"order": "newest_first"}, {"layout": "by_entry"}, {"oder": "newest_first"}],
+        "constants": [{"x": 1}],
+        "state": [[{"name": "memory", "source": "h", "next": "next_h"}]],
+        "metadata": [{"robot": "B"}],
     }
     yield from (contract | {key: value} for key, values in top.items() for value in values)
     yield {}
@@ -144,6 +163,9 @@ def changed_contracts(contract):
         "high": [0.05, 99],
         "units": ["m", "rad"], "labels": [["knee", "hip", "ankle"], ["a", "b", "c"]], "lables": [["a"]],
         "masked": [True, False, "false"], "kind": ["discrete", "continuous"], "distribution": ["beta"],
+        "scale": [1, 0.25, [0.05, 0.05], 9], "offset": [0, [0.3, -0.6]], "clip": [5, 100], "mean": [0, 1],
+        "stddev": [1, [0.3, 0.6]], "history": [1, 2], "outside": ["clip"], "source": ["x", "y"], "feedback": ["joints"],
+        "stiffness": [[40, 90], 1], "damping": [[1, 1]], "greedy": [False, True],
     }  # fmt: skip
     for role in ("observations", "actions"):
         entries = contract[role]
@@ -153,8 +175,8 @@ def changed_contracts(contract):
                 yield contract | {role: [*entries[:index], changed, *entries[index + 1 :]]}
 
 
-@pytest.mark.parametrize("name", ["recurrent", "beta"])
-def test_a_contract_breaks_the_same_rules_in_javascript(node, cli, name):
+@pytest.mark.parametrize("name", ["recurrent", "beta", "walker", "release 0.1"])
+def test_a_contract_breaks_the_same_rules_in_javascript(node, cli, tmp_path, name):
     def verdict(kind, message=""):
         return kind, sorted(set(re.findall(r"\b([A-Z_]{8,}) at ", message)))
 
@@ -165,9 +187,11 @@ def test_a_contract_breaks_the_same_rules_in_javascript(node, cli, name):
             return verdict("InputError")
         return ("IncompatibleModelError" if failures else None), sorted({each.rule for each in failures})
 
-    policy = rlserve.load(stored(name))
-    contracts = list(changed_contracts(json.loads(cli("inspect", stored(name), "--contract").out)))
-    results = node(*({"policy": stored(name), "vectors": {"contract": c, "ids": [], "steps": []}} for c in contracts))
+    others = {"walker": walker(tmp_path / "p.onnx"), "release 0.1": ROOT / "tests/frozen/0.1.0/adopted/policy.onnx"}
+    path = others.get(name) or stored(name)
+    policy = rlserve.load(path)
+    contracts = [SPEC, *changed_contracts(json.loads(cli("inspect", path, "--contract").out))]
+    results = node(*({"policy": path, "vectors": {"contract": c, "ids": [], "steps": []}} for c in contracts))
     verdicts = [verdict(each.get("error"), each.get("message", "")) for each in results]
     assert [(c, ours) for c, ours in zip(contracts, verdicts, strict=True) if ours != in_python(c)] == []
     assert len({rule for _, rules in verdicts for rule in rules}) >= 15

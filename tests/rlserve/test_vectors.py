@@ -39,3 +39,11 @@ def test_a_policy_without_knobs_has_one_case_and_the_same_seed_gives_the_same_by
     assert (tmp_path / "a/default.json").read_bytes() == (tmp_path / "b/default.json").read_bytes()
     assert cli("vectors", stored("deterministic"), "-o", tmp_path / "c", "--seed", -1).status == 2
     assert not (tmp_path / "c").exists()
+
+
+def test_only_earlier_vectors_are_written_over(cli, tmp_path):
+    command = ["vectors", stored("gaussian"), "-o", tmp_path, "--steps", 1]
+    assert [cli(*command).status for _ in range(2)] == [0, 0]
+    (tmp_path / "exploring.json").write_text('{"mine": 1}')
+    assert "rlserve did not write it" in cli(*command).err
+    assert (tmp_path / "exploring.json").read_text() == '{"mine": 1}'

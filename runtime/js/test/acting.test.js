@@ -168,3 +168,14 @@ test("the first release's policy, contract and snapshots open", async () => {
   assert.ok(old.restore(frozen("agent.snapshot")).t > 0);
   assert.ok(old.restore(frozen("group.snapshot")).ids.length > 1);
 });
+
+test("an id that is added again goes on from its t, through a snapshot too", async () => {
+  const group = policy.group(["a", "b"], { seed: 7 });
+  await group.act(stacked(0.1, 0.2), { mask: [mask, mask] });
+  group.remove(["a"]);
+  for (const each of [policy.restore(group.snapshot()), group]) {
+    each.add(["a", "c"]);
+    const { t } = await each.act(stacked(0.1, 0.2, 0.3), { mask: [mask, mask, mask] });
+    assert.deepEqual([...t], [1, 1, 0]);
+  }
+});

@@ -1,12 +1,14 @@
 """Forms of the recognised families that the real files do not show, and graphs that only resemble them."""
 
+import tomllib
+
 import numpy as np
 import onnx
 import pytest
 from scipy import special
 
 import rlserve
-from tests.support.originals import graph, weight
+from tests.support.originals import graph, plain_session, shared, weight
 
 OBS = np.array([0.3, -0.2, 0.5], "f")
 
@@ -41,10 +43,9 @@ def test_an_unknown_unity_format_is_refused(adopt):
         adopt(unity("float[N,2] epsilon", "action = Add(h, epsilon)", version=4))
 
 
-def robot(producer="pytorch", **metadata):
+def robot(producer):
     model = graph("g (float[1,3] obs) => (float[1,2] actions) { actions = Gemm(obs, w) }", w=(3, 2))
     model.producer_name = producer
-    onnx.helper.set_model_props(model, metadata)
     return model
 
 
@@ -54,9 +55,50 @@ def test_tensor_names_alone_recognise_nothing(producer, adopt):
         adopt(robot(producer))
 
 
-def test_mjlab_joints_that_do_not_match_the_actions_are_not_applied(adopt):
-    policy, adoption = adopt(robot(joint_names="a,b,c", default_joint_pos="1,2,3", action_scale="0.5"))
-    assert "names 3 joints for 2 actions" in adoption.changes[0]
-    np.testing.assert_allclose(policy.agent().act(OBS).action, OBS @ weight(robot(), "w"), atol=1e-6)
-    with pytest.raises(rlserve.InvalidModelError, match="action_scale is 'half', not a list of numbers"):
-        adopt(robot(joint_names="a,b", default_joint_pos="1,2", action_scale="half"))
+def godot(weights):
+    text = "g (float[N,3] obs, float[N] state_ins) => (float[N,4] output, float[N] state_outs)"
+    model = graph(f"{text} {{ output = MatMul(obs, w) state_outs = Identity(state_ins) }}", w=(3, 4))
+    model.graph.initializer[0].name = model.graph.node[0].input[1] = weights
+    return model
+
+
+def test_a_godot_policy_takes_the_arg_max_and_clamps_as_its_plug_in_does(adopt):
+    model, obs = godot("action_net.weight"), np.random.default_rng(0).normal(0, 2, (200, 3)).astype("f")
+    actions = [{"name": "jump", "sizes": 2}, {"name": "move", "shape": 2, "distribution": "deterministic"}]
+    spec, output = (
+        {"actions": [each | {"source": "output"} for each in actions]},
+        obs @ weight(model, "action_net.weight"),
+    )
+    action = adopt(model, spec)[0].group(200).act(obs).action
+    np.testing.assert_array_equal(action["jump"], output[:, :2].argmax(axis=1))
+    np.testing.assert_allclose(action["move"], output[:, 2:].clip(-1, 1), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("weights", "spec"), [("w", {"defaults": {"temperature": 1}}), ("_logits._model.0.weight", {})]
+)
+def test_it_samples_when_asked_and_so_does_rllibs_own(adopt, weights, spec):
+    assert adopt(godot(weights), spec | {"actions": [{"sizes": 4}]})[0].manifest["defaults"]["temperature"] == 1
+
+
+def test_unitys_sac_is_deterministic_at_the_squashed_mean(adopt):
+    outputs = "float[N,2] continuous_actions, float[N,2] deterministic_continuous_actions, int32 version_number"
+    nodes = "version_number = Identity(v) deterministic_continuous_actions = MatMul(obs_0, w) "
+    nodes += "e = RandomNormalLike(deterministic_continuous_actions) n = Mul(e, s) "
+    nodes += "d = Add(deterministic_continuous_actions, n) continuous_actions = Tanh(d)"
+    model = graph(f"g (float[N,3] obs_0) => ({outputs}) {{ {nodes} }}", v=np.int32(3), w=(3, 2), s=np.ones(2, "f"))
+    policy, adoption = adopt(model)
+    action = policy.agent(deterministic=True).act(10 * OBS).action
+    np.testing.assert_allclose(action, np.tanh(10 * OBS @ weight(model, "w")), atol=1e-6)
+    assert "the action is tanh(mean)" in " ".join(adoption.changes)
+
+
+def test_nodes_out_of_order_blind_no_input(adopt, cli):
+    path = shared("../cases/unsorted_float16.onnx")
+    draft = tomllib.loads(cli("adopt", path, "--print-spec").out)
+    policy, _ = adopt(path, draft | {"actions": [{"distribution": "deterministic"}]})
+    model, rng = onnx.load(path), np.random.default_rng(0)
+    obs = {each["name"]: rng.normal(size=(1, *each["shape"])).astype("f") for each in policy.manifest["observations"]}
+    assert list(obs) == [each.name for each in model.graph.input]
+    (expected,) = plain_session(model)(obs).values()
+    np.testing.assert_allclose(policy.group(1).act(obs).action, expected, atol=2e-3)

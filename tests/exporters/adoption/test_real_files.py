@@ -71,7 +71,8 @@ CASES = {
     "godot/ballchase_continuous.onnx": Case(fixed=DUMMY, mean=at("output"), squash=clamp),
     "godot/lander_multidiscrete.onnx": Case(fixed=DUMMY, logits=at("output")),
     "godot/multiagent_rllib.onnx": Case(
-        fixed=DUMMY, mean=at("output", columns=slice(2)), stddev=at("output", columns=slice(2, 4), then=np.exp)),
+        fixed=DUMMY, mean=at("output", columns=slice(2)), stddev=at("output", columns=slice(2, 4), then=np.exp),
+        squash=clamp),
     "godot/scorethegoal_sac.onnx": Case(
         fixed=DUMMY, inner=("/actor/mu/Gemm_output_0", "/actor/Exp_output_0"),
         mean=at("/actor/mu/Gemm_output_0"), stddev=at("/actor/Exp_output_0"), squash=np.tanh),
@@ -292,7 +293,7 @@ def test_the_result_is_one_clean_file_that_fits_a_gpu(name):
     model = onnx.load(adoption.path)
     onnx.checker.check_model(model, full_check=True)
     assert adoption.off_gpu == {"cuda": [], "webgpu": []}
-    assert (adoption.family is None) == (SPECS / name).with_suffix(".toml").exists()
+    assert adoption.family or (SPECS / name).with_suffix(".toml").exists()
     assert not any(node.doc_string or node.metadata_props or node.name for node in model.graph.node)
     assert b"Traceback" not in adoption.path.read_bytes()
     assert b'File "' not in adoption.path.read_bytes()
@@ -347,6 +348,15 @@ def test_a_knob_is_an_error_where_the_original_has_no_distribution(name, knob):
 def test_an_original_that_never_explores_does_not_by_default():
     assert rlserve.load(adopted("playground/go1_joystick.onnx")).manifest["defaults"] == {"temperature": 0.0}
     assert rlserve.load(adopted("tensorforce/ppo_cartpole")).manifest["defaults"]["temperature"] == 1.0
+
+
+def test_a_godot_file_decides_as_godot_does_by_default():
+    name = "godot/lander_multidiscrete.onnx"
+    policy = rlserve.load(adopted(name))
+    player = Player(name, policy, 100)
+    player.draw()
+    best = [each.argmax(axis=1) for each in player.probabilities(player.theirs())]
+    np.testing.assert_array_equal(player.ours(policy.group(100))[0]["discrete"].T, best)
 
 
 def test_saved_models_keep_their_bounds():

@@ -133,7 +133,8 @@ def test_a_saved_model_takes_its_saved_normaliser_and_labels(adopt, tmp_path):
     env = VecNormalize(make_vec_env("Pendulum-v1"))
     PPO("MlpPolicy", env, seed=0, **SHORT).learn(16).save(tmp_path / "model")
     model, obs = PPO.load(tmp_path / "model"), np.array([0.6, 0.8, 2.0], "f")
-    assert "pass that as vec_normalize" in " ".join(adopt(model)[1].changes)
+    with pytest.raises(rlserve.InputError, match="trained with VecNormalize"):
+        adopt(model)
     policy, _ = adopt(model, {"actions": [{"labels": ["torque"]}]}, vec_normalize=env)
     expected, _ = model.predict(env.normalize_obs(obs), deterministic=True)
     np.testing.assert_allclose(policy.agent(deterministic=True).act(obs).action, expected, atol=1e-6)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from scipy import special
 
 import rlserve
-from tests.support.envs import Spaces, Spoiled
+from tests.support.envs import Aim, Spaces, Spoiled
 from tests.support.inputs import batch
 
 
@@ -19,9 +19,19 @@ def rules(report):
 def poles(tmp_path_factory):
     """CartPole policies with no labels: two seeds of one config, and one trained on reversed observations."""
 
+    class Reversed(gym.Wrapper):
+        """As if the environment's own code had changed, which no manifest records."""
+
+        def reset(self, **options):
+            obs, info = super().reset(**options)
+            return obs[::-1], info
+
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return obs[::-1], *rest
+
     def reversed_pole():
-        env = gym.make("CartPole-v1")
-        return gym.wrappers.TransformObservation(env, lambda obs: obs[::-1], env.observation_space)
+        return Reversed(gym.make("CartPole-v1"))
 
     folder, paths = tmp_path_factory.mktemp("poles"), []
     for name, seed in (("old", 0), ("other_seed", 1), ("reversed", 0)):
@@ -162,3 +172,18 @@ def test_returns_that_are_nan_or_partial_do_not_pass_quietly(cartpole):
     assert {"SHAPE_CHANGED", "DRIFT_NOT_MEASURED"} < set(
         rules(rlserve.check(cartpole, cartpole, env="Pendulum-v1", drift=True))
     )
+
+
+@pytest.mark.parametrize(("miss", "expected"), [(1.9, ["RETURN_DROPPED"]), (0.6, ["RETURN_DROPPED"]), (0.4, [])])
+def test_a_significant_drop_of_over_five_percent_fails(tmp_path, miss, expected):
+    def make():
+        env = Aim()
+        env.bias = 10.0
+        return env
+
+    def aim(name, miss):
+        action = {"distribution": "deterministic", "low": 5, "high": 15}
+        spec = {"observations": [{"shape": 1, "low": 990, "high": 1010}], "actions": [action]}
+        return rlserve.export(lambda x: x - 990 + miss, tmp_path / name, spec)
+
+    assert rules(rlserve.check(aim("new", miss), aim("old", 0), env=make, drift=True)) == expected

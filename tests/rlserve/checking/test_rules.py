@@ -98,7 +98,7 @@ def test_a_changed_export_against_the_old_one(cli, exported, tmp_path, change, e
     [
         ({}, {"size": 6}, "STATE_CHANGED", 0),
         ({}, {"joints": 3}, "SHAPE_CHANGED EXTRA_SHAPE_CHANGED", 1),
-        ({"state": []}, {}, "STATE_ADDED", 0),
+        ({"state": []}, {}, "STATE_ADDED", 1),
         ({"version": "1.2.0"}, {"version": "1.10.0"}, "TRAINER_VERSION_NEWER", 0),
         ({"version": "1.2.0"}, {"version": "1.1.9"}, "TRAINER_VERSION_OLDER", 0),
         ({"version": "9.0.0"}, {"trainer": "other"}, "TRAINER_CHANGED", 0),

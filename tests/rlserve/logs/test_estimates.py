@@ -21,6 +21,14 @@ def novice(tmp_path_factory):
     return rlserve.export(run, folder / "novice.onnx")
 
 
+def log_apart(policy, log, requests):
+    """As separate processes would, none of which sees that an id is reused."""
+    parts = [log.with_suffix(f".{number}") for number in range(len(requests))]
+    for part, request in zip(parts, requests, strict=True):
+        policy.decide(**request, log=part)
+    log.write_bytes(b"".join(part.read_bytes() for part in parts))
+
+
 def report(cli, *arguments):
     result = cli("eval", *arguments, "--json")
     found = json.loads(result.out)
@@ -84,8 +92,8 @@ def test_a_second_run_that_reuses_the_ids_leaves_the_rewards_in_doubt(novice, cl
 
 def test_unmatched_and_duplicate_ids_are_counted_and_shown(exported, loaded, cli, tmp_path):
     log, rewards = tmp_path / "log", tmp_path / "rewards"
-    for id, obs in (("a", 0), ("b", 0), ("b", 0), ("c", 0), ("c", 1), ("d", 0)):
-        loaded("ten_classes").decide([obs] * 10, id=id, seed=0, log=log)
+    requests = (("a", 0), ("b", 0), ("b", 0), ("c", 0), ("c", 1), ("d", 0))
+    log_apart(loaded("ten_classes"), log, [{"obs": [obs] * 10, "id": id} for id, obs in requests])
     rewards.write_text("decision_id,reward\ns0-t0-a,1\ns0-t0-a,4\nb,2\nb,2\nc,3\nlost,9\nd,\n")
     flags = [exported("ten_classes"), "--logs", log, "--rewards", rewards]
     found = report(cli, *flags)
@@ -108,8 +116,8 @@ def test_unmatched_and_duplicate_ids_are_counted_and_shown(exported, loaded, cli
 
 def test_an_id_that_is_reused_with_other_knobs_is_no_retry(exported, loaded, cli, tmp_path):
     log, rewards = tmp_path / "log", tmp_path / "rewards"
-    for knobs in ({}, {}, {"epsilon": 0.5}, {"temperature": 0}):
-        loaded("ten_classes").decide([0] * 10, id="a", seed=0, log=log, **knobs)
+    knobs = ({}, {}, {"epsilon": 0.5}, {"temperature": 0})
+    log_apart(loaded("ten_classes"), log, [{"obs": [0] * 10, "id": "a", **each} for each in knobs])
     rewards.write_text("id,reward\na,1\n")
     found = report(cli, exported("ten_classes"), "--logs", log, "--rewards", rewards)
     assert (found["duplicate_decisions"]["count"], found["conflicting_decisions"]["count"]) == (1, 2)
@@ -174,3 +182,45 @@ def test_a_file_of_clicks_alone_must_be_said_to_be_one(novice, cli, tmp_path):
     assert cli("train", "bandit", "--dir", tmp_path, *flags, "--missing-reward=0").status == 0
     learnt = rlserve.load(rlserve.export(tmp_path / "models/bandit", tmp_path / "learnt.onnx"))
     assert learnt.decide(np.zeros(15), id=0, deterministic=True).action == 4
+
+
+def test_resuming_counts_no_decision_twice(novice, cli, tmp_path):
+    first, second = (write_log(rlserve.load(novice), tmp_path, seed, 200, epsilon=0.5) for seed in (0, 1))
+    cli("train", "bandit", *first, *second, "--dir", tmp_path, "--run-id", "once")
+    cli("train", "bandit", *first, "--dir", tmp_path)
+    assert "200 of them are in the run already" in cli("train", "bandit", *first, "--dir", tmp_path, "--resume").err
+    assert cli("train", "bandit", *first, *second, "--dir", tmp_path, "--resume").out.endswith("at step 400.\n")
+    once, resumed = (stored(tmp_path / "models" / name) for name in ("once", "bandit"))
+    (theta,) = (name for name in once if name.endswith("theta"))
+    np.testing.assert_allclose(resumed[theta], once[theta], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("logged", "flags", "expected"), [(0.3, [], 0.3), (1, [], 0.05), (0.3, ["--set", "epsilon=0"], 0)]
+)
+def test_a_retrained_policy_goes_on_exploring(novice, cli, tmp_path, logged, flags, expected):
+    cli(
+        "train", "bandit", *write_log(rlserve.load(novice), tmp_path, 0, 200, epsilon=logged), "--dir", tmp_path, *flags
+    )
+    policy = rlserve.load(rlserve.export(tmp_path / "models/bandit", tmp_path / "next.onnx"))
+    assert policy.manifest["defaults"]["epsilon"] == expected
+
+
+def test_a_retry_with_the_default_seed_leaves_the_estimate_true(exported, loaded, cli, tmp_path):
+    log, rewards = tmp_path / "log", tmp_path / "rewards"
+    given = [[loaded("ten_classes").decide([0] * 10, id=id, log=log) for _ in "12"][-1] for id in range(2000)]
+    rewards.write_text("id,reward\n" + "".join(f"{each.id},{int(each.action == 0)}\n" for each in given))
+    assert (
+        report(cli, exported("ten_classes"), "--logs", log, "--rewards", rewards, "--deterministic")["snips"]["value"]
+        == 1
+    )
+
+
+def test_many_ids_with_several_rewards_must_be_said_to_add_up_or_not(novice, cli, tmp_path):
+    log, rewards = tmp_path / "log", tmp_path / "rewards"
+    rlserve.load(novice).group(200, 0, epsilon=1, log=log).act(np.zeros((200, 15)))
+    rewards.write_text("id,reward\n" + "".join(f"{id},{paid}\n" for id in range(200) for paid in (1, 3)))
+    flags = [novice, "--logs", log, "--rewards", rewards]
+    result = cli("eval", *flags)
+    assert (result.status, "200 ids have several rewards that differ" in result.err) == (2, True)
+    assert report(cli, *flags, "--duplicates=sum")["logged"]["value"] == 4

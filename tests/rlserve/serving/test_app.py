@@ -203,6 +203,24 @@ def test_a_decision_that_cannot_be_logged_is_not_given(exported, tmp_path):
     client = TestClient(app_for(exported("ten_classes"), log=tmp_path / "logs/log"))
     shutil.rmtree(tmp_path / "logs")
     assert client.post("/act", json={"obs": TEN}).status_code == 503
+    probes = ("/v2/health/ready", "/v2/models/p/ready", "/v2/health/live")
+    assert [client.get(path).status_code for path in probes] == [503, 503, 200]
+    (tmp_path / "logs").mkdir()
+    assert [client.get(path).status_code for path in probes] == [200] * 3
+
+
+@pytest.mark.parametrize("has_log", [False, True])
+def test_a_client_that_drops_its_snapshot_is_told(exported, tmp_path, has_log):
+    app, rng = app_for(exported("recurrent"), log=tmp_path / "log" if has_log else None), np.random.default_rng(0)
+    first, second = (fields(rng) | {"id": "player"} for _ in range(2))
+    bodies = [first, first, second, second | {"t": 57}, second | {"t": 57, "reset": True}]
+    replies = [together(app, [body])[0] for body in bodies]
+    assert [(each.status_code, each.json().get("field")) for each in replies] == [
+        *[(200, None)] * 2,
+        (409, "id"),
+        (400, "snapshot"),
+        (200, None),
+    ]
 
 
 @pytest.mark.parametrize("state", ["refuse", "reset", "keep"])
@@ -318,10 +336,11 @@ def test_a_retry_in_a_batch_with_a_masked_request_is_still_a_retry(exported, cli
     log, rewards, request = tmp_path / "log", tmp_path / "rewards", {"obs": TEN, "id": "a"}
     app, mask = app_for(exported("ten_classes"), log=log), [0, *[1] * 9]
     together(app, [request])
-    together(app, [request, request | {"id": "b", "mask": mask}, request | {"mask": mask}])
+    replies = together(app, [request, request | {"id": "b", "mask": mask}, request | {"mask": mask}])
+    assert [each.status_code for each in replies] == [200, 200, 409]
     rewards.write_text("id,reward\na,1\nb,0\n")
     found = json.loads(cli("eval", exported("ten_classes"), "--logs", log, "--rewards", rewards, "--json").out)
-    assert (found["duplicate_decisions"]["count"], found["conflicting_decisions"]["count"]) == (1, 1)
+    assert (found["duplicate_decisions"]["count"], found["conflicting_decisions"]["count"]) == (1, 0)
 
 
 def test_an_empty_id_is_no_id(exported):

@@ -57,11 +57,6 @@ def test_the_control_period_counts_repeated_actions():
     assert (control_period(env), control_period(gym.make("FrozenLake-v1"))) == (0.5, None)
 
 
-def test_a_normaliser_that_would_be_left_behind_is_named():
-    with pytest.warns(UserWarning, match="NormalizeObservation keeps its statistics outside"):
-        probe(gym.wrappers.NormalizeObservation(gym.make("CartPole-v1")), PPOConfig())
-
-
 def test_whatever_a_constructor_raises_is_an_input_error():
     with pytest.raises(rlserve.InputError, match=r"Cannot make .*KeyError: '5x5'. See .*frozen_lake.py"):
         make_env("FrozenLake-v1", {"map_name": "5x5"})

@@ -295,3 +295,19 @@ def test_an_untrained_checkpoint_is_exported_only_when_it_is_named(tmp_path):
     with pytest.raises(rlserve.InputError, match="is untrained"):
         rlserve.export(run, out)
     assert rlserve.load(rlserve.export(run / "ckpt-0", out)).manifest["source"]["step"] == 0
+
+
+def test_dqn_saves_nothing_untrained(tmp_path):
+    settings = TINY | {"warmup_steps": 100, "save_freq": 32, "keep_checkpoints": 9}
+    with pytest.raises(rlserve.InputError, match="end within its 100 warmup_steps"):
+        rlserve.train("dqn", "CartPole-v1", dir=tmp_path, **settings)
+    run = rlserve.train("dqn", "CartPole-v1", dir=tmp_path, **settings | {"steps": 160})
+    assert {each.stem for each in run.glob("ckpt-*.index")} == {"ckpt-0", "ckpt-128", "ckpt-160"}
+
+
+def test_check_does_not_pass_an_untrained_run(tmp_path):
+    with pytest.raises(rlserve.Error, match="step"):
+        rlserve.train("ppo", lambda: Spoiled(5, lambda obs, *rest: (obs * np.nan, *rest)), dir=tmp_path, **TINY)
+    assert not rlserve.check(tmp_path / "models/ppo")
+    untrained = rlserve.export(tmp_path / "models/ppo/ckpt-0", tmp_path / "p.onnx")
+    assert [each.rule for each in rlserve.check(untrained, strict=True).failures] == ["POLICY_UNTRAINED"]

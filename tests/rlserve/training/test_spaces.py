@@ -1,5 +1,6 @@
 """Whatever trains exports to both formats and acts alike in the runtime. What cannot is refused by name."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -14,7 +15,7 @@ from rlserve.training.encoder import encode
 from tests.support.envs import Spaces
 from tests.support.graphs import assert_fit_for_a_gpu, assert_stored_for_gpu_tests
 from tests.support.kinds import ARMS, CASES, SEQUENCES, VECTOR, WINDOWS, train
-from tests.support.training import TINY, stored
+from tests.support.training import TINY, stored, train_and_load
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -102,3 +103,15 @@ def test_masks_are_found_in_each_form(given, through_info):
         env.action_masks = lambda: given
     masks = read_masks(env, {"action_mask": given} if through_info else {}, describe_actions(env.action_space))
     assert {name: mask.tolist() for name, mask in masks.items()} == {"fire": [1, 0], "move": [0, 1, 1, 1, 0]}
+
+
+@pytest.mark.parametrize("agent", ["linucb", "thompson"])
+@pytest.mark.parametrize("steps", [32, 256])
+def test_a_bandit_whose_arms_are_tied_exports(tmp_path, agent, steps):
+    def make():
+        space = gym.spaces.Dict({"age": gym.spaces.Box(0, 1, (2,)), "country": gym.spaces.Discrete(3)})
+        return gym.wrappers.TransformReward(Spaces(space, gym.spaces.Discrete(4), 1), lambda _: 0.0)
+
+    policy = train_and_load(tmp_path, "bandit", make, agent=agent, steps=steps)
+    decision = policy.decide({"age": [0.5, 0.5], "country": 1}, id=0, deterministic=True, extras=["params__action"])
+    assert decision.extras["params__action"][decision.action] == decision.extras["params__action"].max()
