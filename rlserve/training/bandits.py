@@ -43,13 +43,12 @@ def network(config: BanditConfig, spaces: Spaces) -> Network:
             f"agent={config.agent!r} is linear, and cannot learn to encode images or sequences. "
             "Use agent='epsilon_greedy' or 'boltzmann'."
         )
+    usual_epsilon = DEFAULT_EPSILON if config.agent == "epsilon_greedy" else 0.0
     blueprint = Blueprint(
         observations=spaces.observations,
         heads=(head,),
         temperature={"thompson": 1.0, "boltzmann": config.temperature}.get(config.agent, 0.0),
-        epsilon={"epsilon_greedy": DEFAULT_EPSILON}.get(config.agent, 0.0)
-        if config.epsilon is None
-        else config.epsilon,
+        epsilon=usual_epsilon if config.epsilon is None else config.epsilon,
         reads_masks=config.agent == "thompson",
     )
 

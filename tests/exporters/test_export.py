@@ -39,7 +39,14 @@ def test_an_input_is_absent_where_nothing_uses_it(exported, name, inputs):
 def test_the_manifest_describes_every_entry(loaded):
     manifest = loaded("recurrent").manifest
     assert manifest["observations"][1:] == [
-        {"name": "Camera", "tensor": "camera", "path": ["Camera"], "dtype": "uint8", "shape": [2, 2]},
+        {
+            "name": "Camera",
+            "tensor": "camera",
+            "path": ["Camera"],
+            "dtype": "uint8",
+            "shape": [2, 2],
+            "source": "Camera",
+        },
         {
             "name": "gear",
             "tensor": "gear",
@@ -48,11 +55,13 @@ def test_the_manifest_describes_every_entry(loaded):
             "shape": [],
             "sizes": [3],
             "start": [-1],
+            "source": "gear",
         },
     ]
     assert manifest["actions"][1] == {
         "name": "aim", "tensor": "aim", "path": ["aim"], "dtype": "float32", "shape": [2], "kind": "continuous",
-        "low": [-1, -1], "high": [1, 1], "masked": False, "distribution": "gaussian",
+        "low": [-1, -1], "high": [1, 1], "masked": False, "distribution": "gaussian", "source": "aim",
+        "stddev": [0.3, 0.6],
     }  # fmt: skip
     assert manifest["state"] == [{"name": "memory", "tensor": "memory", "shape": [8]}]
     assert manifest["extras"] == ["params__move", "probs__move", "params__aim", "value"]

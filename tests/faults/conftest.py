@@ -1,8 +1,10 @@
 import shutil
 import sys
+import warnings
 
 import pytest
 
+import rlserve
 from tests.support.cli import ROOT
 from tests.support.originals import graph
 
@@ -12,6 +14,8 @@ collect_ignore_glob = ["*"] if sys.platform == "win32" else []  # The faults are
 @pytest.fixture
 def copy_given():
     """Puts a run, its two exports and another tool's file with its spec in a folder."""
+
+    warnings.simplefilter("ignore", rlserve.VersionWarning)
 
     def copy(folder):
         frozen = ROOT / "tests/frozen/0.1.0"

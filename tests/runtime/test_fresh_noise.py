@@ -73,7 +73,7 @@ def test_an_id_that_the_group_has_forgotten_does_not_repeat_its_noise_either(loa
         seen += [group.act([OBS]).action.tobytes() for _ in range(id + 1)]
         group.remove([id])
     assert len(set(seen)) == len(seen)
-    group.add([4], t=0)
+    group.add([0], t=0)
     assert group.act([OBS]).action.tobytes() in seen
 
 

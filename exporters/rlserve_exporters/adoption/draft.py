@@ -95,7 +95,9 @@ def _observation(probe: Probe, entry: ObservationSpec, family: Family) -> Iterat
         yield "# TODO: give this term's shape, for one frame."
     elif entry.shape is None:
         yield f"shape = {_toml(probe.row_shape(source))}"
-    if tracing.normaliser(probe, source):
+    if entry.sizes is None and (sizes := tracing.table_sizes(probe, source)):
+        yield f"sizes = {_toml(sizes)}   # Traced from the table that it indexes."
+    elif tracing.normaliser(probe, source):
         yield "# The graph normalises this input itself."
     elif not entry.name:
         yield "# If training normalised it outside the network, add its mean, stddev and clip."

@@ -17,7 +17,7 @@ from rlserve_exporters.blueprint import Blueprint, Head
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.manifest import MASK, Observation
 from rlserve_runtime.format.processing import ActionProcessing
-from rlserve_runtime.format.spec import ActionSpec, Spec
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
             f"The model reads the inputs {', '.join(map(repr, free))}, but the spec has no observations. "
             "Name each as the source of an observation or state, or under constants."
         )
-    inputs = wiring.plan_inputs(_with_dtypes(probe, spec, declared), declared)
+    inputs = wiring.plan_inputs(_with_kinds(probe, spec, declared), declared)
     fed = [wiring.require_key("input", feed.source, declared) for feed in inputs.feeds]
     for key in declared.keys() - state - set(fed):
         raise wiring.unfed(key)
@@ -157,15 +157,21 @@ def _with_sources(probe: Probe, spec: Spec) -> Spec:
     return spec
 
 
-def _with_dtypes(probe: Probe, spec: Spec, declared: wiring.Shapes) -> Spec:
-    """An input of bytes is an image, and stays one."""
-    observations = tuple(
-        dataclasses.replace(feed.spec, dtype="uint8")
-        if feed.spec.dtype is None and feed.source in declared and probe.values[feed.source].dtype == np.uint8
-        else feed.spec
-        for feed in wiring.plan_inputs(spec, declared).feeds
-    )
+def _with_kinds(probe: Probe, spec: Spec, declared: wiring.Shapes) -> Spec:
+    feeds = wiring.plan_inputs(spec, declared).feeds
+    observations = tuple(_with_kind(probe, feed) if feed.source in declared else feed.spec for feed in feeds)
     return dataclasses.replace(spec, observations=observations)
+
+
+def _with_kind(probe: Probe, feed: wiring.Feed) -> ObservationSpec:
+    """An input of bytes is an image, and one that indexes a table is discrete, unless the spec says otherwise."""
+    own = feed.spec
+    if own.dtype is None and probe.values[feed.source].dtype == np.uint8:
+        return dataclasses.replace(own, dtype="uint8")
+    is_bare = not (own.dtype or own.sizes or own.low or own.high or own.feedback)
+    if is_bare and feed.entry.size == probe.row_size(feed.source):
+        return dataclasses.replace(own, sizes=tracing.table_sizes(probe, feed.source))
+    return own
 
 
 def _typical(probe: Probe, inputs: wiring.Inputs, family: Family) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from rlserve_exporters.adoption.probe import Probe, RunError, runner
+from rlserve_exporters.adoption.probe import Probe, RunError, attribute, runner
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.support.arrays import Array
@@ -74,6 +74,16 @@ def has_effect(probe: Probe, name: str, tensors: list[str]) -> bool:
     except RunError:
         return True
     return not all(np.array_equal(value, probe.values[key], equal_nan=True) for key, value in results.items())
+
+
+def table_sizes(probe: Probe, name: str) -> tuple[int, ...] | None:
+    """For an integer input that picks rows of a constant table, as an embedding's does: each element's choices."""
+    sizes = [
+        probe.values[node.input[0]].shape[attribute(node, "axis", 0)]
+        for node in probe.model.graph.node
+        if node.op_type == "Gather" and not probe.origins(node.input[0]) and probe.behind_views(node.input[1]) == name
+    ]
+    return (min(sizes),) * probe.row_size(name) if sizes else None
 
 
 def working_outputs(probe: Probe) -> list[str]:

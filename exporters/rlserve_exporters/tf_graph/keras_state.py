@@ -39,11 +39,13 @@ class LayerStates:
                 stack.enter_context(_patched(layer, call=functools.partial(self._call, layer, given)))
             yield
 
-    def _call(self, layer: Any, given: Mapping[str, Tensor], sequences: Tensor, **options: Any) -> Any:
+    def _call(
+        self, layer: Any, given: Mapping[str, Tensor], sequences: Tensor, initial_state: Any = None, **options: Any
+    ) -> Any:
         call = functools.partial(type(layer).call, layer, sequences)
         is_one_step = sequences.shape[1] == 1 and _declared_length(layer) != 1
-        if options.get("initial_state") is not None or not (layer.stateful or is_one_step):
-            return call(**options)
+        if initial_state is not None or not (layer.stateful or is_one_step):
+            return call(initial_state, **options)
         zeros = layer.get_initial_state(batch_size=keras.ops.shape(sequences)[0])
         flat = keras.tree.flatten(zeros)
         name = f"memory_{len(self.specs) + 1}" if self.specs else "memory"
@@ -57,7 +59,7 @@ class LayerStates:
             ]
         start = keras.tree.pack_sequence_as(zeros, list(map(given.get, keys, flat)))
         with _patched(layer, stateful=False, unroll=True, return_state=True):
-            output, *states = call(**options | {"initial_state": start})
+            output, *states = call(start, **options)
         self.next |= dict(zip(keys, keras.tree.flatten(states), strict=True))
         return (output, *states) if layer.return_state else output
 

@@ -50,7 +50,10 @@ const KINDS = {
 export function requireFit(name: string, contract: Contract, manifest: Manifest): void {
   checkKinds("The contract", contract, KINDS.contract);
   const { waivers, ...asked } = contract;
-  if (!asked.wrappers && !Object.values(asked).some((each) => (isRecord(each) ? Object.keys(each) : listOf(each))?.length)) {
+  if (
+    !asked.wrappers &&
+    !Object.values(asked).some((each) => (isRecord(each) ? Object.keys(each) : listOf(each))?.length)
+  ) {
     throw new InputError("The contract asks for nothing. Write one with `rlserve inspect --contract`.");
   }
   const waived = waivedRules(waivers ?? {});
@@ -106,7 +109,11 @@ function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
 function withMjlabFacts(manifest: Manifest): Manifest {
   if (manifest.network || manifest.source.trainer !== "mjlab") return manifest;
   const { joint_stiffness: stiffness, joint_damping: damping, observation_names: terms } = manifest.metadata;
-  return { ...manifest, terms, actions: manifest.actions.with(0, { ...manifest.actions[0], stiffness, damping } as Action) } as Manifest;
+  return {
+    ...manifest,
+    terms,
+    actions: manifest.actions.with(0, { ...manifest.actions[0], stiffness, damping } as Action),
+  } as Manifest;
 }
 
 function statedEntries(role: "observations" | "actions", contract: Contract): Stated[] {
@@ -204,4 +211,3 @@ function checkKinds(what: string, table: object, keysByKind: Record<string, stri
     }
   }
 }
-

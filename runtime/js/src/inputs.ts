@@ -1,7 +1,16 @@
 /** Checks what a caller passes, and copies it into flat arrays for the graph. */
 
 import { brief, InputError, isRecord } from "./errors.js";
-import { type Action, choicesOf, type Entry, inputType, KNOB_LIMITS, type Manifest, sizeOf, takesInfinity } from "./manifest.js";
+import {
+  type Action,
+  choicesOf,
+  type Entry,
+  inputType,
+  KNOB_LIMITS,
+  type Manifest,
+  sizeOf,
+  takesInfinity,
+} from "./manifest.js";
 import type { AgentId } from "./noise.js";
 
 const LARGEST = 3.4028234663852886e38; // Of float32.

@@ -63,7 +63,8 @@ export class Policy {
     const saved = decode(snapshot);
     const roster = new Roster(this.#graph, saved.kind, saved.seed, saved.wishes);
     roster.join(carried(saved, this.#graph.manifest, options.state));
-    for (const [index, id] of saved.departed?.ids.entries() ?? []) roster.departed.set(id, saved.departed?.t[index] ?? 0);
+    for (const [index, id] of saved.departed?.ids.entries() ?? [])
+      roster.departed.set(id, saved.departed?.t[index] ?? 0);
     roster.firstT = saved.departed?.first_t ?? 0;
     return (saved.kind === "agent" ? new Agent(roster) : new Group(roster)) as T;
   }

@@ -55,7 +55,8 @@ function* statedKeys(
       if (!entry) continue;
       names.set(each, entry.name);
       const recorded: Table = { ...NEUTRAL, stddev: role === "actions" ? undefined : [1], ...entry };
-      for (const key of keys) if (each[key] != null) yield [`${role}[${brief(entry.name)}].${key}`, each[key], recorded[key]];
+      for (const key of keys)
+        if (each[key] != null) yield [`${role}[${brief(entry.name)}].${key}`, each[key], recorded[key]];
     }
   }
   if (fedBack.length && names.size === observations.length + actions.length) {

@@ -34,7 +34,14 @@ const MAGIC = 0x53534c52; // "RLSS"
 const [VERSION, PREFIX, RECORD, DIGEST] = [1, 12, 32, 32];
 
 export function encode({ kind, policyId, seed, wishes, shapes, members, departed }: Snapshot): Uint8Array {
-  const fields = JSON.stringify({ kind, policy_id: policyId, seed, wishes, ids: members.map(({ id }) => id), departed });
+  const fields = JSON.stringify({
+    kind,
+    policy_id: policyId,
+    seed,
+    wishes,
+    ids: members.map(({ id }) => id),
+    departed,
+  });
   // By hand, since an object would put a key like "1" first.
   const state = shapes.map(([key, shape]) => `${JSON.stringify(key)}:[${shape}]`);
   const header = new TextEncoder().encode(`${fields.slice(0, -1)},"state":{${state}}}`);

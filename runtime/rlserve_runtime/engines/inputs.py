@@ -24,7 +24,7 @@ _LARGEST = np.finfo(np.float32).max
 _DIVERGED = 1e4  # Far beyond what a healthy cell or a fed-back action holds.
 
 
-def write_observation(entry: Observation, value: Any, out: Array, ids: Ids) -> None:
+def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
     if type(value) is np.ndarray and value.dtype is out.dtype is _FLOAT32 and value.shape == out.shape:
         out[...] = value
         if all_finite(value):
@@ -34,8 +34,8 @@ def write_observation(entry: Observation, value: Any, out: Array, ids: Ids) -> N
     if out.dtype == _FLOAT32:
         with np.errstate(over="ignore"):
             out[...] = array
-        if entry.takes_infinity:  # The graph clips the largest float32 alike, and a log can hold that.
-            np.clip(out, -_LARGEST, _LARGEST, out=out)
+        if isinstance(entry, Observation) and entry.takes_infinity:
+            np.clip(out, -_LARGEST, _LARGEST, out=out)  # The graph clips that alike, and a log can hold it.
         if not all_finite(out):
             raise _bad_elements(what, array, ~np.isfinite(out), ids, "a finite float32", entry)
         return

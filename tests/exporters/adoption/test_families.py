@@ -97,8 +97,10 @@ def test_nodes_out_of_order_blind_no_input(adopt, cli):
     path = shared("../cases/unsorted_float16.onnx")
     draft = tomllib.loads(cli("adopt", path, "--print-spec").out)
     policy, _ = adopt(path, draft | {"actions": [{"distribution": "deterministic"}]})
-    model, rng = onnx.load(path), np.random.default_rng(0)
-    obs = {each["name"]: rng.normal(size=(1, *each["shape"])).astype("f") for each in policy.manifest["observations"]}
-    assert list(obs) == [each.name for each in model.graph.input]
-    (expected,) = plain_session(model)(obs).values()
+    obs = {"obs": np.random.default_rng(0).normal(size=(1, 6)).astype("f"), "task": np.array([2])}
+    assert [(each["name"], each.get("sizes")) for each in policy.manifest["observations"]] == [
+        ("obs", None),
+        ("task", [3]),
+    ]
+    (expected,) = plain_session(onnx.load(path))(obs).values()
     np.testing.assert_allclose(policy.group(1).act(obs).action, expected, atol=2e-3)

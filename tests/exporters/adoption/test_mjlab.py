@@ -76,8 +76,7 @@ def test_damaged_metadata_is_named(adopt, metadata, message):
 
 def test_the_velocity_scale_of_the_shared_case_is_applied(adopt):
     plain, scaled = (adopt(shared(f"../cases/{name}.onnx"))[0] for name in ("mjlab", "mjlab_scaled"))
-    obs = {each["name"]: np.ones(each["shape"]) for each in scaled.manifest["observations"]}
-    assert not np.allclose(scaled.agent().act(obs).action, plain.agent().act(np.hstack(list(obs.values()))).action)
+    np.testing.assert_allclose(scaled.agent().act([20, -40]).action, plain.agent().act([1, -2]).action, atol=1e-6)
     assert not rlserve.check(scaled, plain)
 
 
@@ -87,6 +86,6 @@ def test_other_gains_and_another_order_of_terms_are_breaking(adopt):
     (names,) = (each for each in model.metadata_props if each.key == "observation_names")
     names.value = ",".join(reversed(names.value.split(",")))
     assert [(x.rule, x.old, x.new) for x in rlserve.check(soft, old).failures] == [("GAINS_CHANGED", [40, 90], [1, 1])]
-    assert [(x.rule, x.new) for x in rlserve.check(adopt(model)[0], old).failures] == [
-        ("TERMS_CHANGED", names.value.split(","))
-    ]
+    assert [x.new for x in rlserve.check(adopt(model)[0], old).failures] == [["actions", "joint_vel"]]
+    flat, swapped = (adopt(robot(4, observation_names=names))[0] for names in ("a,b", "b,a"))
+    assert [(x.rule, x.new) for x in rlserve.check(swapped, flat).failures] == [("TERMS_CHANGED", ["b", "a"])]

@@ -217,7 +217,7 @@ def test_deterministic_actions_match_the_original(name, rows, record_property):
     policy = rlserve.load(adopted(name), engine="onnxruntime")
     player, case, worst = Player(name, policy, rows), CASES[name], 0.0
     group = policy.group(rows, deterministic=True, extras=policy.manifest["extras"])
-    sampling = policy.group(rows, extras=policy.manifest["extras"])
+    sampling = policy.group(rows, temperature=case.logits and 1.0, extras=policy.manifest["extras"])
     for _ in range(STEPS):
         player.draw()
         (ours, decision), outputs, pairs = player.ours(group), player.theirs(), []

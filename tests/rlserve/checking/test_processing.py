@@ -151,3 +151,8 @@ def test_an_exported_model_is_compared_as_an_adopted_one_is(tmp_path):
     new = export("new.onnx", 1)
     for before in (export("old.onnx", 0.05), export("old", 0.05, "savedmodel")):
         assert failures(rlserve.check(new, before)) == [("PROCESSING_CHANGED", "observations['obs'].scale")]
+
+
+def test_a_spec_that_only_names_tensors_is_still_a_contract_for_a_file_of_release_0_1():
+    report = rlserve.check(FROZEN / "policy.onnx", {"actions": [{"source": "logits"}]}, strict=True)
+    assert (report.ok, [each.rule for each in report.findings]) == (True, ["NAME_NOT_RECORDED"])

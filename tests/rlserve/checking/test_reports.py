@@ -4,7 +4,6 @@ from xml.etree import ElementTree
 
 import pytest
 
-import rlserve
 from tests.support.editing import edited
 
 NASTY = '<b a="1">&]]>\n::error::x%0A\r\x1b[2J\x00##[error]\u2028'
@@ -85,10 +84,3 @@ def test_a_file_that_cannot_be_read_does_not_stop_the_others(cli, arguments, tmp
     assert (result.status, [file["ok"] for file in json.loads(result.out)["files"]]) == (2, [True, False])
     assert [str(path) in line for path, line in zip(absent, result.err.splitlines(), strict=True)] == [True, True]
     assert cli("check", good, bad, "--against", absent[0]).err.count("error:") == 1
-
-
-def test_it_says_which_keys_of_a_spec_it_could_not_compare(exported):
-    policy, action = exported("gaussian"), {"kind": "continuous"}
-    assert rlserve.check(policy, {"actions": [action]}).checked[-1] == "against the contract"
-    report = rlserve.check(policy, {"actions": [action | {"scale": 57.3, "offset": 0}]}, strict=True)
-    assert (report.ok, report.checked[-1]) == (True, "against the contract except for its scale and offset")

@@ -34,7 +34,7 @@ SPEC_CHANGES = [
     (lambda s: s["observations"].append({"name": "tilt", "shape": 1}), "OBSERVATION_ADDED", 1),
     (lambda s: s["observations"].pop() and s["observations"][0].update(path="angles"), "OBSERVATION_REMOVED", 1),
     (key("observations", 1, name="mode"), "OBSERVATION_RENAMED", 1),
-    (lambda s: s["observations"].reverse(), "OBSERVATIONS_REORDERED", 1),
+    (lambda s: s["observations"].reverse(), "OBSERVATIONS_REORDERED PROCESSING_CHANGED", 1),
     (
         lambda s: s["actions"].append({"name": "horn", "source": "value", "distribution": "deterministic"}),
         "ACTION_ADDED",
@@ -68,14 +68,14 @@ SPEC_CHANGES = [
     (key("observations", 0, labels=None), "KEY_MISSING", 1),
     (key("actions", 0, labels=["left", "right"]), "KEY_ADDED", 0),
     (key("actions", 1, masked=True), "MASK_REQUIRED", 1),
-    (key("actions", 0, distribution="tanh_gaussian"), "DISTRIBUTION_CHANGED", 0),
+    (key("actions", 0, distribution="tanh_gaussian"), "DISTRIBUTION_CHANGED PROCESSING_CHANGED", 1),
     (top(control_period=0.01), "CONTROL_PERIOD_CHANGED", 1),
     (top(control_period=None), "KEY_MISSING", 1),
     (top(extras=[]), "EXTRA_REMOVED", 1),
     (top(extras=["value", "h"]), "EXTRA_ADDED", 0),
     (top(defaults={"temperature": 0.5}), "DEFAULT_CHANGED", 0),
     (top(state=[]), "STATE_CHANGED", 0),
-    (key("actions", 0, clip=1, scale=0.5), "ACTION_BOUNDS_NARROWED", 0),
+    (key("actions", 0, clip=1, scale=0.5), "ACTION_BOUNDS_NARROWED PROCESSING_CHANGED", 1),
     (top(metadata={"robot": "B"}), "", 0),
     (key("actions", 0, stddev=0.1), "", 0),
 ]
@@ -175,6 +175,7 @@ def test_two_swapped_labels_are_named_with_their_positions(exported):
 def test_strict_fails_on_warnings_a_waiver_passes_and_load_warns(cli, exported):
     arguments = ["check", exported("beta"), "--against", exported("tanh_gaussian")]
     waivers = ["--waive", "DISTRIBUTION_CHANGED=not read", "--waive", "OBSERVATION_BOUNDS_NARROWED=fine"]
+    waivers += ["--waive", "PROCESSING_DIFFERS=each spans the bounds"]
     assert [cli(*arguments, *more).status for more in ([], ["--strict"], ["--strict", *waivers])] == [0, 1, 0]
     with pytest.warns(UserWarning, match="DISTRIBUTION_CHANGED"):
         rlserve.load(exported("beta"), expect={"actions": [{"distribution": "gaussian"}]})

@@ -85,7 +85,8 @@ def test_a_second_run_that_reuses_the_ids_leaves_the_rewards_in_doubt(novice, cl
     flags = write_log(rlserve.load(novice), tmp_path, 0, 2000, epsilon=0.5)
     write_log(rlserve.load(novice), tmp_path, 0, 2000, epsilon=0.5)  # Retries alone.
     assert cli("eval", novice, *flags).status == 0
-    write_log(rlserve.load(novice), tmp_path, 0, 2000, epsilon=1)
+    (tmp_path / "elsewhere").mkdir()
+    flags += write_log(rlserve.load(novice), tmp_path / "elsewhere", 0, 2000, epsilon=1)[:2]
     result = cli("eval", novice, *flags)
     assert (result.status, "cannot support an answer. 2,000 lines reuse" in result.out) == (1, True), result.out
 

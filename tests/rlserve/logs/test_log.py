@@ -62,10 +62,10 @@ def test_so_is_a_snapshot_that_is_taken_in_without_its_state(loaded, tmp_path, s
     policy, rng, log = loaded("recurrent"), np.random.default_rng(0), tmp_path / "log"
     agent, group = policy.agent(1, id="guest"), policy.group(1, 1)
     agent.act(*single(rng)), group.act(*batch(rng, 1))
-    policy.restore(agent.snapshot(), state=state, log=log).act(*single(rng))
+    (guest := policy.restore(agent.snapshot(), state=state, log=log)).act(*single(rng))
     group = policy.restore(group.snapshot(), state=state, log=log)
     group.act(*batch(rng, 1))
-    group.add(agent.snapshot(), state=state)
+    group.add(guest.snapshot(), state=state)
     group.act(*batch(rng, 2))
     assert [line["reset"] for line in records(log)] == [each and state == "reset" for each in (True, True, False, True)]
 

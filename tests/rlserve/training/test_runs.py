@@ -1,4 +1,5 @@
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -75,7 +77,7 @@ def test_an_existing_run_is_replaced_only_by_force_and_only_if_the_new_one_can_s
         ({"force": True, "learning_rat": 1}, "Did you mean 'learning_rate'"),
         ({"force": True, "env": "CartPol-v1"}, "Cannot make the environment"),
         ({"resume": True, "steps": 999, "hidden": [9]}, r"variable weights/actor_0_kernel is float32 \(4, 9\)"),
-        ({"resume": True, "steps": 999, "env": "Acrobot-v1"}, "spaces or masks are not those"),
+        ({"resume": True, "steps": 999, "env": "Acrobot-v1"}, "spaces, masks or wrappers are not those"),
         ({"resume": True, "steps": 999, "activation": "relu"}, "trained with activation = 'tanh'"),
         ({"force": True, "env": lambda: Spoiled(1, lambda obs, *rest: (obs[:3], *rest))}, r"trial step.* shape \(3,\)"),
         (
@@ -198,13 +200,21 @@ def test_a_live_run_refuses_a_second_trainer_and_survives_a_signal(tmp_path, sto
     [
         (lambda obs, *rest: (obs * np.nan, *rest), "At step 80 the environment.*'obs' is nan"),
         (lambda obs, reward, *rest: (obs, np.inf, *rest), "At step 80 the environment.*reward is inf"),
-        (lambda obs, reward, *rest: (obs, 1e30, *rest), "At step 96, Losses/Loss became"),
     ],
 )
 def test_nan_stops_the_run_names_the_step_and_keeps_the_last_good_checkpoint(tmp_path, spoil, message):
     with pytest.raises(rlserve.Error, match=f"{message}.*last good checkpoint is .*ckpt-64"):
         tiny(tmp_path, lambda: Spoiled(40, spoil), steps=999, save_freq=32, scale_rewards=False)
     assert rlserve.load(rlserve.export(tmp_path / "models/ppo", tmp_path / "p.onnx")).manifest["source"]["step"] == 64
+
+
+def test_so_does_a_loss_that_overflows(tmp_path):
+    def make():
+        steps = itertools.count()
+        return gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda r: r if next(steps) < 40 else 1e30)
+
+    with pytest.raises(rlserve.Error, match=r"At step 96, Losses/Loss became.*last good checkpoint is .*ckpt-64"):
+        tiny(tmp_path, make, steps=999, save_freq=32, scale_rewards=False)
 
 
 def test_one_seed_gives_the_same_weights_in_another_process_with_or_without_workers(tmp_path):

@@ -81,7 +81,8 @@ class Agent {
             for (std::size_t i = 0; i < count; ++i) {
                 const auto value = static_cast<double>(values[i]);
                 if (!detail::is_finite(value) || std::abs(value) > std::numeric_limits<float>::max()) {
-                    if (!input.entry.takes_infinity || detail::is_nan(value)) refuse(input, i, value, "a finite float32");
+                    if (!input.entry.takes_infinity || detail::is_nan(value))
+                        refuse(input, i, value, "a finite float32");
                     out[i] = std::numeric_limits<float>::max() * (std::signbit(value) ? -1.0f : 1.0f);
                 } else {
                     out[i] = static_cast<float>(value);
