@@ -14,7 +14,7 @@ import tensorflow as tf
 
 import rlserve
 from rlserve.cli import main
-from rlserve.training.run_folder import checkpoints
+from rlserve.training.checkpoints.run_folder import checkpoints
 from tests.support.faults import contents
 from tests.support.originals import graph
 from tests.support.policies import stored

@@ -21,7 +21,7 @@ import numpy as np
 
 import rlserve
 from rlserve.environments import make_env
-from rlserve.evaluation import play
+from rlserve.evaluation.episodes import play
 
 SEEDS = (0, 1, 2)
 BLIND, MAZE, PENDULUM = "rlserve/CartPoleNoVelocity-v0", "rlserve/Maze-v0", "Pendulum-v1"

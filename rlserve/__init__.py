@@ -27,12 +27,12 @@ from rlserve_runtime.support.extras import prepare_tensorflow as _prepare_tensor
 
 if TYPE_CHECKING:
     from rlserve.adopting import Adoption, adopt
-    from rlserve.checking import check
+    from rlserve.checking.check import check
     from rlserve.compiling import compile
     from rlserve.exporting import export
     from rlserve.stable_baselines.predictor import Predictor
-    from rlserve.training.checkpoint import Checkpoint
-    from rlserve.training.start import train
+    from rlserve.training.checkpoints.checkpoint import Checkpoint
+    from rlserve.training.train import train
     from rlserve_runtime.compatibility.report import Finding, Report
 
 __version__ = _RELEASE
@@ -66,13 +66,13 @@ _ON_DEMAND = {
     "adopt": "rlserve.adopting",
     "Adoption": "rlserve.adopting",
     "Predictor": "rlserve.stable_baselines.predictor",
-    "check": "rlserve.checking",
+    "check": "rlserve.checking.check",
     "compile": "rlserve.compiling",
     "Finding": "rlserve_runtime.compatibility.report",
     "Report": "rlserve_runtime.compatibility.report",
     "export": "rlserve.exporting",
-    "train": "rlserve.training.start",
-    "Checkpoint": "rlserve.training.checkpoint",
+    "train": "rlserve.training.train",
+    "Checkpoint": "rlserve.training.checkpoints.checkpoint",
 }
 
 

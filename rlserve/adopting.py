@@ -8,7 +8,7 @@ from typing import Any
 from rlserve_exporters.adoption import pipeline
 from rlserve_exporters.adoption.original import Original
 from rlserve_exporters.adoption.pipeline import Adoption
-from rlserve_exporters.adoption.reading import read_original
+from rlserve_exporters.adoption.read.by_kind import read_original
 from rlserve_exporters.destination import checked_destination
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.spec import Spec, SpecSource, read_spec
@@ -54,7 +54,7 @@ def _original(source: Any, spec: Spec | None, vec_normalize: Any) -> Original:
         )
     if spec is None:
         raise InputError("A torch.nn.Module needs a spec, which says what its inputs and outputs mean.")
-    from rlserve_exporters.adoption.torch_module import read_module
+    from rlserve_exporters.adoption.read.torch_module import read_module
 
     return read_module(source, spec)
 

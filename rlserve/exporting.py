@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rlserve.training.run_folder import find_checkpoint
-from rlserve_exporters.annotation import annotate
+from rlserve.training.checkpoints.run_folder import find_checkpoint
+from rlserve_exporters.description.annotation import annotate
 from rlserve_exporters.destination import Format, checked_destination
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.spec import Spec, SpecSource, read_spec
@@ -42,13 +42,13 @@ def export(
         if prefix.name == "ckpt-0" and Path(source).is_dir() and checkpoint != 0:
             raise InputError(f"{source} is untrained. Go on with --resume, or name {prefix} to export it as it is.")
         prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
-        from rlserve.training.stored_run import restore_network
+        from rlserve.training.checkpoints.stored_run import restore_network
 
         step, blueprint = restore_network(prefix)
         blueprint = annotate(blueprint, parsed) if parsed else blueprint
     else:
         step, blueprint = _describe_model(source, parsed, checkpoint)
-    from rlserve_exporters.tf_graph.export import export_network
+    from rlserve_exporters.from_tensorflow.export import export_network
 
     export_network(step, blueprint, path, format)
     return path
@@ -63,8 +63,8 @@ def _describe_model(model: Any, spec: Spec | None, checkpoint: Any) -> tuple[Any
     if spec is None:
         raise InputError("Your own model needs a spec, which says what its inputs and outputs mean.")
     prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
-    from rlserve.training.checkpoint import Checkpoint
-    from rlserve_exporters.tf_graph.user_model import describe
+    from rlserve.training.checkpoints.checkpoint import Checkpoint
+    from rlserve_exporters.from_tensorflow.user_model import describe
 
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
         raise InputError("With your own model, checkpoint= takes the rlserve.Checkpoint that holds it.")

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlserve_exporters import atomic
 from rlserve_exporters.destination import require_same_kind
-from rlserve_exporters.trajectory import SourcePolicy, draw_inputs, near_ties
+from rlserve_exporters.verification.trajectory import SourcePolicy, draw_inputs, near_ties
 from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.engines.verified import VerifiedPolicy, run_once
 from rlserve_runtime.errors import InputError

@@ -18,8 +18,8 @@ import rlserve.environments
 from rlserve import cli
 from rlserve.serving import app as serving
 from rlserve.serving.openapi import FIELDS
+from rlserve.serving.reload import Watcher
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import Watcher
 from rlserve_runtime.compatibility.rules import Rule
 from tests.support.cli import ROOT
 

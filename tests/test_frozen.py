@@ -12,8 +12,8 @@ from starlette.testclient import TestClient
 
 import rlserve
 from rlserve.serving.app import make_app
+from rlserve.serving.reload import Watcher
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import Watcher
 from rlserve.training.config import build_config, config_class, read_settings
 from tests.support import vectors as judge
 

@@ -17,9 +17,9 @@ from gymnasium.spaces import Box, Dict
 from scipy import special, stats
 
 import rlserve
+from rlserve.training.checkpoints.run_folder import find_checkpoint
+from rlserve.training.checkpoints.stored_run import restore_network
 from rlserve.training.config import PPOConfig
-from rlserve.training.run_folder import find_checkpoint
-from rlserve.training.stored_run import restore_network
 from tests.support.cli import ROOT, python
 from tests.support.editing import edited
 from tests.support.envs import Spaces

@@ -5,9 +5,9 @@ import warnings
 from pathlib import Path
 
 from rlserve.exporting import export
-from rlserve.training.checkpoint import opened, stored_release
-from rlserve.training.run_state import RunState
-from rlserve.training.stored_run import read_run, run_checkpoint
+from rlserve.training.checkpoints.checkpoint import opened, stored_release
+from rlserve.training.checkpoints.run_state import RunState
+from rlserve.training.checkpoints.stored_run import read_run, run_checkpoint
 from rlserve_runtime.compatibility.report import Finding, found
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError, InvalidModelError, VersionWarning

@@ -108,7 +108,7 @@ def _episodes(policy: Policy, env: Any, settings: DriftSettings, record: "list[M
     if env is None:
         return []
     from rlserve.checking.recordings import Moment
-    from rlserve.evaluation import play
+    from rlserve.evaluation.episodes import play
 
     started = set()
 

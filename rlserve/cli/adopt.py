@@ -28,9 +28,9 @@ def command(theirs: Path, out: Path | None, spec: Path | None, print_spec: bool)
     if print_spec == (out is not None) or (print_spec and spec):
         raise click.UsageError("Give either -o with the file to write, or --print-spec alone.")
     from rlserve.adopting import adopt
-    from rlserve_exporters.adoption.draft import SpecNeeded
     from rlserve_exporters.adoption.pipeline import draft
-    from rlserve_exporters.adoption.reading import read_original
+    from rlserve_exporters.adoption.read.by_kind import read_original
+    from rlserve_exporters.adoption.spec.draft import SpecNeeded
 
     if out is None:
         print(draft(read_original(theirs)), end="")

@@ -54,14 +54,14 @@ def command(
       rlserve check new.onnx --against contract.json
       rlserve check new.onnx --against old.onnx --drift --env CartPole-v1
     """
-    from rlserve.checking import check
-    from rlserve.cli import reports
+    from rlserve.checking.check import check
+    from rlserve.cli import check_formats
 
     printers = {
-        "text": reports.print_text,
-        "json": reports.print_as_json,
-        "junit": reports.print_junit,
-        "github": reports.print_github,
+        "text": check_formats.print_text,
+        "json": check_formats.print_as_json,
+        "junit": check_formats.print_junit,
+        "github": check_formats.print_github,
     }
     settings = {key: value for key, value in drift_flags.items() if value is not None}
     if settings and not drift:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rlserve.cli.arguments import PATH, as_json, find_local_modules, policy_path, ray_address
-from rlserve.cli.logged import log_options, refuse_given, take_rewards
+from rlserve.cli.log_options import log_options, refuse_given, take_rewards
 from rlserve.cli.output import FOUND_A_FAULT, print_json, printable, table
 from rlserve_runtime.acting.policy import file_of, load
 from rlserve_runtime.engines.options import requested_options, resolve
@@ -102,10 +102,10 @@ def _play(
     if ray is not None:
         refuse_given(["video"], "records in this process, and --ray plays elsewhere")
     require_extra("gym", "rlserve eval")
-    from rlserve.cluster import connected
     from rlserve.environments import policy_env
-    from rlserve.evaluation import play, play_on_ray, require_playable
-    from rlserve.video import Recorder
+    from rlserve.evaluation.episodes import play, play_on_ray, require_playable
+    from rlserve.evaluation.video import Recorder
+    from rlserve.ray_cluster import connected
 
     policy = load(path)
     manifest = file_of(policy).manifest

@@ -85,17 +85,17 @@ def command(
     settings = Settings(name=path.absolute().stem, token=_token(token_file), **flags)
     if not settings.token and not (host in ("localhost", "::1") or host.startswith("127.")):
         warnings.warn(f"Anyone who can reach {host} can ask for decisions. Set {_TOKEN}.", stacklevel=1)
-    from rlserve.serving import local, watching
+    from rlserve.serving import local, reload
 
-    watching.logger.handlers, watching.logger.propagate = [_Lines()], False
-    watching.logger.setLevel(logging.INFO)
+    reload.logger.handlers, reload.logger.propagate = [_Lines()], False
+    reload.logger.setLevel(logging.INFO)
     if ray is None:
         local.serve(path, settings, host, port)
         return
-    from rlserve.cluster import connected
+    from rlserve.ray_cluster import connected
     from rlserve_runtime.acting.log import open_log
 
-    watcher = watching.Watcher(path, settings)  # A bad file or log is refused before a cluster starts.
+    watcher = reload.Watcher(path, settings)  # A bad file or log is refused before a cluster starts.
     if settings.log:
         open_log(settings.log)
     with connected(ray):

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from rlserve.cli.arguments import PATH, find_local_modules, ray_address
-from rlserve.cli.logged import log_options, refuse_given, take_rewards
+from rlserve.cli.log_options import log_options, refuse_given, take_rewards
 from rlserve.cli.output import printable
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.support.config_files import parse_toml
@@ -47,10 +47,10 @@ def command(
       rlserve train ppo --env CartPole-v1 --set memory=lstm --set 'hidden=[128,128]'
       rlserve train bandit --logs decisions.jsonl --rewards rewards.csv
     """
+    from rlserve.training.checkpoints.run_folder import checkpoints
     from rlserve.training.config import config_class, merged, read_settings
-    from rlserve.training.interrupts import Stopped
-    from rlserve.training.run_folder import checkpoints
-    from rlserve.training.start import Place, train, train_from_logs
+    from rlserve.training.monitoring.interrupts import Stopped
+    from rlserve.training.train import Place, train, train_from_logs
 
     rewards, logs = take_rewards(flags), flags.pop("logs")
     given = {key: value for key, value in flags.items() if value is not None}

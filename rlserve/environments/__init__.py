@@ -23,12 +23,12 @@ _INTERFACE = (
 
 os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")  # It would print to stdout, where results go.
 
-gym.register("rlserve/CartPoleNoVelocity-v0", f"{__name__}.tasks:CartPoleNoVelocity", max_episode_steps=500)
-gym.register("rlserve/Catch-v0", f"{__name__}.tasks:Catch")
-gym.register("rlserve/Courier-v0", f"{__name__}.tasks:Courier", max_episode_steps=50)
-gym.register("rlserve/Maze-v0", f"{__name__}.tasks:Maze", max_episode_steps=120)
-gym.register("rlserve/LinearBandit-v0", f"{__name__}.bandits:LinearBandit")
-gym.register("rlserve/WheelBandit-v0", f"{__name__}.bandits:WheelBandit")
+gym.register("rlserve/CartPoleNoVelocity-v0", f"{__name__}.builtin.tasks:CartPoleNoVelocity", max_episode_steps=500)
+gym.register("rlserve/Catch-v0", f"{__name__}.builtin.tasks:Catch")
+gym.register("rlserve/Courier-v0", f"{__name__}.builtin.tasks:Courier", max_episode_steps=50)
+gym.register("rlserve/Maze-v0", f"{__name__}.builtin.tasks:Maze", max_episode_steps=120)
+gym.register("rlserve/LinearBandit-v0", f"{__name__}.builtin.bandits:LinearBandit")
+gym.register("rlserve/WheelBandit-v0", f"{__name__}.builtin.bandits:WheelBandit")
 
 
 def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:

@@ -21,13 +21,13 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rlserve.serving import inference, openapi
+from rlserve.serving import open_inference, openapi
 from rlserve.serving.batching import Batcher
+from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
-from rlserve.serving.model import Model
-from rlserve.serving.refusal import Refusal
+from rlserve.serving.reload import logger
+from rlserve.serving.served_policy import Model
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import logger
 from rlserve_runtime.acting.log import LogError, open_log
 from rlserve_runtime.engines.decision import decision_id
 from rlserve_runtime.support.messages import brief, suggest
@@ -58,7 +58,9 @@ def make_app(source: Source, settings: Settings) -> ASGIApp:
     act, infer = _Deciding("act", service.act, service), _Deciding("infer", service.infer, service)
     routes = [
         Route("/act", act, methods=["POST"]),
-        *(_get(path, lambda _: inference.SERVER) for path in ("/v2", "/v2/")),  # The protocol's documents have both.
+        *(
+            _get(path, lambda _: open_inference.SERVER) for path in ("/v2", "/v2/")
+        ),  # The protocol's documents have both.
         _get("/v2/health/live", lambda _: {"live": True}),
         _get("/v2/health/ready", lambda _: service.ready()),
         _get("/manifest", lambda _: {key: x for key, x in service.model.document.items() if key != "reference"}),
@@ -69,7 +71,7 @@ def make_app(source: Source, settings: Settings) -> ASGIApp:
     for path in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes += [
             Route(f"{path}/infer", infer, methods=["POST"]),
-            _get(path, lambda scope: inference.metadata(service.named(scope), settings.name)),
+            _get(path, lambda scope: open_inference.metadata(service.named(scope), settings.name)),
             _get(f"{path}/ready", lambda scope: service.named(scope) and service.ready(name=settings.name)),
         ]
     router = Starlette(
@@ -131,9 +133,9 @@ class _Service:
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise Refusal(_JSON_LENGTH, f"It is {brief(length)}, but the whole body has {len(body):,} bytes.")
         most = min(self.settings.max_batch, self.settings.max_queue)
-        request = inference.read_request(model, _object(body[: int(length)]), body[int(length) :], most)
+        request = open_inference.read_request(model, _object(body[: int(length)]), body[int(length) :], most)
         batch, row = await self._batcher.submit(model, request.asks)
-        text, binary = inference.write_reply(model, self.settings.name, request, batch, row)
+        text, binary = open_inference.write_reply(model, self.settings.name, request, batch, row)
         if not binary:
             return text, _JSON
         return text + binary, [

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
-from rlserve.serving.model import Answers, Ask, Model
-from rlserve.serving.refusal import Refusal
+from rlserve.serving.served_policy import Answers, Ask, Model
 from rlserve.serving.settings import Settings
 from rlserve_runtime.acting.log import DecisionLog, LogError, by_row
 

@@ -10,8 +10,8 @@ from starlette.types import ASGIApp
 
 from rlserve.serving.app import make_app
 from rlserve.serving.connections import impatient_protocol
+from rlserve.serving.reload import Watcher, logger
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import Watcher, logger
 from rlserve_runtime.errors import Error
 
 GRACE = 20

@@ -10,11 +10,11 @@ from typing import Any
 import ray
 from ray import serve as ray_serve
 
-from rlserve.cluster import sendable
+from rlserve.ray_cluster import sendable
 from rlserve.serving.app import make_app
 from rlserve.serving.local import GRACE, announce, listening
+from rlserve.serving.reload import Watcher, open_model
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import Watcher, open_model
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format.policy_file import PolicyFile
 

@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import numpy as np
 
-from rlserve.serving import inference
-from rlserve.serving.model import LONGEST_ID, Model
+from rlserve.serving import open_inference
+from rlserve.serving.served_policy import LONGEST_ID, Model
 from rlserve.serving.settings import Settings
 from rlserve_runtime.format.manifest import MASK, OBSERVATION, Entry
 from rlserve_runtime.format.nesting import Layout, layout_of, pack
@@ -120,13 +120,13 @@ def _act_reply(model: Model) -> Schema:
 
 def _infer_request(model: Model) -> Schema:
     tensor = {
-        "name": {"enum": list(inference.input_types(model))},
+        "name": {"enum": list(open_inference.input_types(model))},
         "shape": {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": 1},
-        "datatype": {"enum": list(inference.DATATYPES)},
+        "datatype": {"enum": list(open_inference.DATATYPES)},
         "data": {"type": "array"},
         "parameters": _OBJECT,
     }
-    output = {"name": {"enum": list(inference.output_types(model))}, "parameters": _OBJECT}
+    output = {"name": {"enum": list(open_inference.output_types(model))}, "parameters": _OBJECT}
     fields = {
         "inputs": {"type": "array", "items": _table(tensor, list(tensor)[:3]), "description": "By the graph's names."},
         "outputs": {"type": "array", "items": _table(output, ["name"]), "description": "Without it, all of them."},
@@ -138,7 +138,7 @@ def _infer_request(model: Model) -> Schema:
     if sum(entry.size for entry in observations) <= _LARGEST_EXAMPLE:
         data = {OBSERVATION + entry.tensor: np.ravel(_plain(entry)).tolist() for entry in observations}
         data |= {MASK + action.tensor: [1] * action.choices for action in model.discrete if action.masked}
-        inputs = [each for each in inference.metadata(model, "")["inputs"] if each["name"] in data]
+        inputs = [each for each in open_inference.metadata(model, "")["inputs"] if each["name"] in data]
         request["examples"] = [
             {"inputs": [x | {"shape": [1, *x["shape"][1:]], "data": data[x["name"]]} for x in inputs]}
         ]

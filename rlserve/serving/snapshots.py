@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import orjson
 
-from rlserve.serving.refusal import Refusal
+from rlserve.serving.errors import Refusal
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format import snapshot
 from rlserve_runtime.format.noise import LIMIT, AgentId

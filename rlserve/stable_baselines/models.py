@@ -13,9 +13,9 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTra
 
 from rlserve.environments.spaces import describe_actions, describe_observations
 from rlserve.stable_baselines.networks import network_of
-from rlserve_exporters import trajectory
 from rlserve_exporters.adoption.original import Family, Original
-from rlserve_exporters.adoption.torch_module import evaluating, exported
+from rlserve_exporters.adoption.read.torch_module import evaluating, exported
+from rlserve_exporters.verification import trajectory
 from rlserve_runtime.acting.policy import Policy, file_of
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.manifest import PARAMS, Entry

@@ -5,19 +5,20 @@ import math
 
 import numpy as np
 
-from rlserve.training import curriculum, run_folder
-from rlserve.training.actor import Actor
-from rlserve.training.checkpoint import opened, stored_value
-from rlserve.training.collector import Collector, naming_step
+from rlserve.training.checkpoints import run_folder
+from rlserve.training.checkpoints.checkpoint import opened, stored_value
+from rlserve.training.checkpoints.run_state import RunState
+from rlserve.training.checkpoints.run_writer import Job, RunWriter
 from rlserve.training.config import AnyConfig
-from rlserve.training.evaluator import Evaluator
-from rlserve.training.flat_env import FlatEnv
-from rlserve.training.interrupts import Stopped, deferred_interrupt
-from rlserve.training.optimizer import LOSS
-from rlserve.training.progress import Display
-from rlserve.training.run_state import RunState
-from rlserve.training.run_writer import Job, RunWriter
-from rlserve.training.vector_envs import EnvFactory, distinct, vectorize
+from rlserve.training.monitoring.interrupts import Stopped, deferred_interrupt
+from rlserve.training.monitoring.progress import Display
+from rlserve.training.nn.optimizer import LOSS
+from rlserve.training.rollout import curriculum
+from rlserve.training.rollout.actor import Actor
+from rlserve.training.rollout.collector import Collector, naming_step
+from rlserve.training.rollout.evaluator import Evaluator
+from rlserve.training.rollout.flat_env import FlatEnv
+from rlserve.training.rollout.vector_envs import EnvFactory, distinct, vectorize
 from rlserve_runtime.errors import Error
 
 
@@ -33,7 +34,7 @@ def run(job: Job, make_env: EnvFactory, on_ray: bool) -> None:
         factory = distinct(make_env)
         with naming_step(start):
             if on_ray:
-                from rlserve.training.ray_envs import RayEnvs
+                from rlserve.training.rollout.ray_envs import RayEnvs
 
                 envs = RayEnvs(make_env, job.spaces, config.envs)
             else:

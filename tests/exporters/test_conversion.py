@@ -8,10 +8,10 @@ import pytest
 import tensorflow as tf
 from onnx import helper
 
+from rlserve_exporters.from_tensorflow.to_onnx import convert
+from rlserve_exporters.from_tensorflow.tracing import trace
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
-from rlserve_exporters.onnx_graph.importing import import_graph
-from rlserve_exporters.tf_graph.to_onnx import convert
-from rlserve_exporters.tf_graph.tracing import trace
+from rlserve_exporters.onnx_graph.canonical import import_graph
 from tests.support.originals import graph, plain_session
 
 X = np.array([[-2.5, -1, 0, 0.5], [1.5, 3, -7, 2.5], [1e-6, -3, 100, 4]], np.float32)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
-from rlserve_exporters.tf_graph.distributions import Beta, Categorical, Gaussian, TanhGaussian
+from rlserve_exporters.sampling.tensorflow.distributions import Beta, Categorical, Gaussian, TanhGaussian
 
 
 def row(*values):

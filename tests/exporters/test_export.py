@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import rlserve
-from rlserve_exporters.tf_graph import to_onnx
+from rlserve_exporters.from_tensorflow import to_onnx
 from tests.support import models
 from tests.support.cli import python
 from tests.support.editing import nudge_largest_weight

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve.training import run_folder
-from rlserve.training.statistics import Statistics
+from rlserve.training.checkpoints import run_folder
+from rlserve.training.monitoring.statistics import Statistics
 from tests.support.bandit_logs import write_log
 from tests.support.cli import ROOT
 from tests.support.faults import contents, files_limited_to, leftovers, reachable_folder, read_only
@@ -64,7 +64,7 @@ def test_a_read_only_folder_is_read_but_not_written(cli, copy_given, monkeypatch
 
 
 def test_a_run_that_cannot_be_replaced_keeps_its_statistics(cli, copy_given, monkeypatch):
-    monkeypatch.setattr("rlserve.training.start.preset", lambda *_: {})  # The other user may not reach the presets.
+    monkeypatch.setattr("rlserve.training.train.preset", lambda *_: {})  # The other user may not reach the presets.
     with reachable_folder() as folder:
         command = ["train", "bandit", "--env", "rlserve/WheelBandit-v0", "--steps", 32, "--force", "--dir", folder]
         (copy_given(folder) / "summaries/bandit").mkdir(parents=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rlserve.training import run_folder
+from rlserve.training.checkpoints import run_folder
 from rlserve_exporters import atomic
 from rlserve_runtime.support import file_lock
 from tests.support.faults import as_kills_would_leave, contents, killed_at, leftovers

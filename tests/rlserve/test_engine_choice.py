@@ -8,8 +8,8 @@ from starlette.testclient import TestClient
 
 import rlserve
 from rlserve.serving.app import make_app
+from rlserve.serving.reload import Watcher
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import Watcher
 from rlserve_runtime.engines.native.stepper import NativeStepper
 from tests.support.policies import POLICIES
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve.cluster import connected
+from rlserve.ray_cluster import connected
 from tests.support.cli import python
 from tests.support.editing import edited
 from tests.support.episodes import cartpole_actions, embedded_actions
@@ -144,7 +144,7 @@ def test_a_workers_error_arrives_as_itself(cluster, tmp_path):
 
 def test_a_local_cluster_stays_on_loopback_and_starts_nothing_that_reports():
     code = """
-from rlserve.cluster import connected
+from rlserve.ray_cluster import connected
 with connected("local"):
     import ray
     from ray._common.usage import usage_lib

@@ -2,7 +2,7 @@
 
 import sys
 
-from rlserve.cluster import staying_local
+from rlserve.ray_cluster import staying_local
 
 with staying_local():
     from ray.cluster_utils import Cluster

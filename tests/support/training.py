@@ -3,7 +3,7 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rlserve
-from rlserve.evaluation import play
+from rlserve.evaluation.episodes import play
 
 TINY = {"steps": 64, "envs": 2, "rollout_steps": 16, "hidden": [8], "batch_size": 16, "jit": False, "eval_freq": 0}
 """A run that takes a second and learns nothing."""

@@ -1,4 +1,5 @@
-"""Turns a policy that another tool wrote into one of ours. `pipeline.py` tells the story from top to bottom.
+"""Turns a policy that another tool wrote into one of ours.
 
-Only `saved_model.py` needs TensorFlow, and only `torch_module.py` needs PyTorch.
+`pipeline.py` runs the steps in this order: `read/`, `analyse/`, `families/`, `spec/`, `heads/` and `rebatch/`. It then
+verifies the result against `oracle.py`. Only the readers of SavedModels and PyTorch modules need those frameworks.
 """

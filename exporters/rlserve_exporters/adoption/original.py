@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from rlserve_exporters.adoption.probe import Probe
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_runtime.acting.policy import Policy
 from rlserve_runtime.format.spec import ObservationSpec, Spec
 from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION

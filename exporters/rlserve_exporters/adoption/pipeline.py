@@ -10,21 +10,24 @@ from pathlib import Path
 import onnx
 from onnx import numpy_helper
 
-from rlserve_exporters import atomic, plumbing, trajectory
-from rlserve_exporters.adoption import opsets, tracing
-from rlserve_exporters.adoption.batching import add_batched
-from rlserve_exporters.adoption.draft import SpecNeeded, draft_spec
-from rlserve_exporters.adoption.examining import examine
+from rlserve_exporters import atomic
+from rlserve_exporters.adoption.analyse import input_roles
+from rlserve_exporters.adoption.analyse.batch_axis import examine
+from rlserve_exporters.adoption.analyse.probe import Probe, RunError
 from rlserve_exporters.adoption.families import recognise
 from rlserve_exporters.adoption.gpu_ops import forecast
+from rlserve_exporters.adoption.oracle import Standard
 from rlserve_exporters.adoption.original import Family, Original
-from rlserve_exporters.adoption.overlay import overlay
-from rlserve_exporters.adoption.plan import Plan, apply_settings, make_plan
-from rlserve_exporters.adoption.probe import Probe, RunError
-from rlserve_exporters.adoption.standard import Standard
-from rlserve_exporters.onnx_graph.assembly import OPSET, policy_model, seal
+from rlserve_exporters.adoption.rebatch import opsets
+from rlserve_exporters.adoption.rebatch.rewrite import add_batched
+from rlserve_exporters.adoption.spec.draft import SpecNeeded, draft_spec
+from rlserve_exporters.adoption.spec.merge import overlay
+from rlserve_exporters.adoption.spec.resolve import Plan, apply_settings, make_plan
+from rlserve_exporters.description import io_ops
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
-from rlserve_exporters.proof import prove
+from rlserve_exporters.onnx_graph.write import OPSET, policy_model, seal
+from rlserve_exporters.verification import trajectory
+from rlserve_exporters.verification.verify import prove
 from rlserve_runtime.acting.policy import load
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format import reference
@@ -60,7 +63,7 @@ def adopt(original: Original, spec: Spec | None, out: Path) -> Adoption:
     with _blaming(original):
         probe, family, merged, batch_change = _understand(original, spec or Spec())
         if family.needs_spec and spec is None:
-            tracing.refuse_faulty_export(probe, probe.outputs[:1], original.name)
+            input_roles.refuse_faulty_export(probe, probe.outputs[:1], original.name)
             raise SpecNeeded(original.name, family, draft_spec(probe, family))
         merged, notes = family.finish(merged)
         plan = make_plan(probe, merged, family, original.name)
@@ -109,7 +112,7 @@ def _build(plan: Plan) -> tuple[onnx.ModelProto, list[str]]:
         theirs[source] = graph.to_float(theirs[source])
     shaped = {name: (tensor, plan.declared.get(name, (plan.probe.row_size(name),))) for name, tensor in theirs.items()}
     results, looped = add_batched(graph, opsets.extract(plan.probe, plan.tensors), shaped)
-    network = kept | plumbing.network_outputs(graph, plan.inputs, plan.outputs, results)
+    network = kept | io_ops.network_outputs(graph, plan.inputs, plan.outputs, results)
     return policy_model(graph, network, plan.blueprint), looped
 
 
@@ -149,7 +152,7 @@ def _changes(plan: Plan, looped: list[str]) -> list[str]:
     if gone := [name for name in probe.examples if name not in plan.declared and name not in masks]:
         changes.append(f"Dropped inputs that are fixed or have no effect: {', '.join(gone)}.")
     used = {*plan.tensors, *(name for each in plan.recovered.values() for name in each.tensors)}
-    if unused := [name for name in tracing.working_outputs(probe) if name not in used]:
+    if unused := [name for name in input_roles.working_outputs(probe) if name not in used]:
         changes.append(f"Left out the outputs {', '.join(unused)}.")
     if looped:
         changes.append(f"Wrapped the graph in a loop over rows, for the sake of: {', '.join(looped)}.")

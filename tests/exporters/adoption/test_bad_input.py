@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 import rlserve
-from rlserve_exporters.adoption import batching_rules, choices
+from rlserve_exporters.adoption.heads import discrete
+from rlserve_exporters.adoption.rebatch import rules
 from tests.support.cli import python
 from tests.support.originals import graph
 
@@ -151,12 +152,12 @@ def test_a_policy_is_not_adopted_twice(adopt):
 
 
 def test_a_slip_in_rewriting_fails_the_proof(refused, monkeypatch):
-    monkeypatch.setitem(batching_rules.RULES, "Tanh", lambda rows, node: rows.relabel(node))
+    monkeypatch.setitem(rules.RULES, "Tanh", lambda rows, node: rows.relabel(node))
     refused(mlp(), {"actions": [MEAN]}, "does not act as the model does: at step 0, output action__action is off")
 
 
 def test_a_slip_in_tracing_fails_the_proof(refused, monkeypatch):
-    monkeypatch.setattr(choices, "_peel", lambda *_: ("h", True))
+    monkeypatch.setattr(discrete, "_peel", lambda *_: ("h", True))
     model = mlp("n = Neg(h) out = Multinomial<dtype=7>(n)", outputs="int64[1,1] out")
     refused(model, {"actions": [{}]}, "'out' .* does not follow from the parameters")
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlserve_exporters.adoption.batching import add_batched
-from rlserve_exporters.adoption.probe import Probe
+from rlserve_exporters.adoption.analyse.probe import Probe
+from rlserve_exporters.adoption.rebatch.rewrite import add_batched
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from tests.support.originals import graph, plain_session
 

@@ -3,7 +3,7 @@ import shutil
 import tensorflow as tf
 
 import rlserve
-from rlserve.training import stored_run
+from rlserve.training.checkpoints import stored_run
 from tests.support.training import stored
 
 

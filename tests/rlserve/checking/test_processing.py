@@ -11,8 +11,8 @@ from starlette.testclient import TestClient
 
 import rlserve
 from rlserve.serving.app import make_app
+from rlserve.serving.reload import Watcher
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import Watcher
 from tests.support.editing import edited
 from tests.support.server import replace, until
 from tests.support.walkers import SPEC, walker

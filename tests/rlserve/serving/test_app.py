@@ -18,10 +18,10 @@ from starlette.testclient import TestClient
 import rlserve
 from rlserve.serving import snapshots
 from rlserve.serving.app import make_app
-from rlserve.serving.model import Model
-from rlserve.serving.refusal import Refusal
+from rlserve.serving.errors import Refusal
+from rlserve.serving.reload import Watcher, logger
+from rlserve.serving.served_policy import Model
 from rlserve.serving.settings import Settings
-from rlserve.serving.watching import Watcher, logger
 from tests.support.inputs import batch, single
 from tests.support.server import replace, until
 

@@ -87,7 +87,7 @@ def test_nothing_imports_ray_unasked_nor_the_server_for_help():
     code = """
 import sys, rlserve.cli
 print(sorted({"starlette", "uvicorn", "sqlite3"} & set(sys.modules)))
-import rlserve.serving.local, rlserve.evaluation, rlserve.training.start
+import rlserve.serving.local, rlserve.evaluation.episodes, rlserve.training.train
 print("ray" in sys.modules)
 """
     assert python(code).split() == ["[]", "False"]

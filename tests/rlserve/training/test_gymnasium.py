@@ -15,8 +15,8 @@ from rlserve.environments import blaming_env, make_env
 from rlserve.environments.masks import read_masks
 from rlserve.environments.spaces import control_period, describe_actions
 from rlserve.training.config import PPOConfig
-from rlserve.training.flat_env import probe
-from rlserve.training.vector_envs import vectorize
+from rlserve.training.rollout.flat_env import probe
+from rlserve.training.rollout.vector_envs import vectorize
 from tests.support.envs import Spoiled
 
 

@@ -7,11 +7,11 @@ from gymnasium import spaces
 
 import rlserve
 from rlserve.environments import make_env
-from rlserve.training import algorithms
+from rlserve.training.algorithms import learners
+from rlserve.training.algorithms.parameter_noise import ParameterNoise
 from rlserve.training.config import DQNConfig
-from rlserve.training.flat_env import probe
-from rlserve.training.network import create_variables
-from rlserve.training.parameter_noise import ParameterNoise
+from rlserve.training.nn.network import create_variables
+from rlserve.training.rollout.flat_env import probe
 from tests.support.envs import Aim, Recall, Treadmill
 from tests.support.training import curves, mean_return, stored, train_and_load
 
@@ -88,7 +88,7 @@ def test_dqn_targets_take_the_best_allowed_action(tmp_path, settings):
 
 def test_parameter_noise_spares_layer_normalisation_the_normaliser_and_the_variables():
     config = DQNConfig(hidden=(4,), dueling=False)
-    network = algorithms.build_network(config, probe(gym.make("CartPole-v1"), config))
+    network = learners.build_network(config, probe(gym.make("CartPole-v1"), config))
     variables = create_variables(network, 0)
     clean = {name: variable.numpy().copy() for name, variable in variables.items()}
 

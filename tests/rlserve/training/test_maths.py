@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from rlserve.training import layers, normalizer, returns, weights
-from rlserve.training.bandits import chance_of_being_best
-from rlserve.training.collector import Rollout
-from rlserve.training.dqn import project
-from rlserve.training.optimizer import LOSS, Adam, scheduled
-from rlserve.training.replay import Replay
+from rlserve.training.algorithms import returns
+from rlserve.training.algorithms.bandits import chance_of_being_best
+from rlserve.training.algorithms.dqn import project
+from rlserve.training.algorithms.replay_buffer import Replay
+from rlserve.training.nn import layers, normalizer, weights
+from rlserve.training.nn.optimizer import LOSS, Adam, scheduled
+from rlserve.training.rollout.collector import Rollout
 
 
 def column(*values):

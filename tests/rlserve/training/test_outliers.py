@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve.training.normalizer import RewardLimit
+from rlserve.training.nn.normalizer import RewardLimit
 from tests.support.envs import Spoiled
 from tests.support.training import TINY, stored
 

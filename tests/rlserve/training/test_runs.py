@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve.training import run_folder, stored_run
+from rlserve.training.checkpoints import run_folder, stored_run
 from tests.support.cli import python
 from tests.support.envs import Aim, Spoiled
 from tests.support.training import TINY, curves, stored

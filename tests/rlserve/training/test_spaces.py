@@ -9,9 +9,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Text
 import rlserve
 from rlserve.environments.masks import read_masks
 from rlserve.environments.spaces import describe_actions, describe_observations
-from rlserve.training import weights
 from rlserve.training.config import PPOConfig, SequenceEncoder
-from rlserve.training.encoder import encode
+from rlserve.training.nn import weights
+from rlserve.training.nn.encoder import encode
 from tests.support.envs import Spaces
 from tests.support.graphs import assert_fit_for_a_gpu, assert_stored_for_gpu_tests
 from tests.support.kinds import ARMS, CASES, SEQUENCES, VECTOR, WINDOWS, train

@@ -1,9 +1,9 @@
-"""The tools whose files are recognised, a module for each. They are known by their graphs, never by a file's name."""
+"""Step 3: recognises the tool that wrote a graph, from the graph alone. Each tool has a module."""
 
-from rlserve_exporters.adoption import tracing
+from rlserve_exporters.adoption.analyse import input_roles
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.families import godot, mjlab, mlagents, playground, rsl_rl
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.format.spec import Spec
 
 
@@ -12,5 +12,5 @@ def recognise(probe: Probe) -> Family:
     for attempt in (mlagents.recognise, mjlab.recognise, rsl_rl.recognise, playground.recognise, godot.recognise):
         if family := attempt(probe):
             return family
-    idle = dict.fromkeys(tracing.idle_inputs(probe), 0.0)
-    return Family(title=None, spec=Spec(state=tracing.recurrent_state(probe), constants=idle))
+    idle = dict.fromkeys(input_roles.idle_inputs(probe), 0.0)
+    return Family(title=None, spec=Spec(state=input_roles.recurrent_state(probe), constants=idle))

@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 
-from rlserve_exporters.adoption import tracing
+from rlserve_exporters.adoption.analyse import input_roles
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.format.spec import ActionSpec, Spec
 
 
 def recognise(probe: Probe) -> Family | None:
     if (set(probe.inputs), set(probe.outputs)) != ({"obs", "state_ins"}, {"output", "state_outs"}):
         return None
-    if tracing.idle_inputs(probe) != ["state_ins"]:
+    if input_roles.idle_inputs(probe) != ["state_ins"]:
         return None
     # Godot took this signature from RLlib, so a file that RLlib wrote may be meant for either.
     is_rllib = any("_model.0." in tensor.name for tensor in probe.model.graph.initializer)

@@ -8,10 +8,10 @@ import tarfile
 import zlib
 from pathlib import Path
 
+from rlserve_exporters.adoption.analyse.probe import Probe, runner
 from rlserve_exporters.adoption.families.common import observations_of
-from rlserve_exporters.adoption.onnx_file import read_onnx
 from rlserve_exporters.adoption.original import Family, Original
-from rlserve_exporters.adoption.probe import Probe, runner
+from rlserve_exporters.adoption.read.onnx_file import read_onnx
 from rlserve_runtime.engines.onnxruntime.dry_run import dry_run
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.processing import StateSpec

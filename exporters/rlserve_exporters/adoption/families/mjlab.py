@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.families.rsl_rl import actor_spec
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.processing import HistorySpec
 from rlserve_runtime.format.spec import ObservationSpec, Spec

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from rlserve_exporters.adoption import choices
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.families.common import observations_of
+from rlserve_exporters.adoption.heads import discrete
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.errors import IncompatibleModelError, InvalidModelError
 from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
@@ -77,7 +77,7 @@ def _actions(probe: Probe, inputs: dict[str, str], outputs: dict[str, str], vers
         actions["discrete"] = ActionSpec(source=outputs["discrete_actions"], mask=mask)
     elif mask and (whole := outputs.get("action") or outputs.get("discrete_actions")):
         # Format 2 gives log-probabilities. Some exports leave all but the last branch out of `discrete_actions`.
-        parts = choices.pieces(probe, whole)
+        parts = discrete.pieces(probe, whole)
         branches = [part for part in parts if mask in probe.origins(part)]
         source = whole if branches == parts else probe.side_by_side("log_probabilities", branches)
         actions["discrete"] = ActionSpec(source=source, sizes=tuple(map(probe.row_size, branches)), mask=mask)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.format.manifest import Defaults
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 

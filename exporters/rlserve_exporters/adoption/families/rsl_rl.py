@@ -1,9 +1,9 @@
 """Isaac Lab, legged_gym and other users of rsl_rl. Their export holds a Gaussian's mean, and no stddev."""
 
-from rlserve_exporters.adoption import tracing
+from rlserve_exporters.adoption.analyse import input_roles
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.families.common import observations_of
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.format.spec import ActionSpec, Spec
 
 _SIGNATURES = [
@@ -30,7 +30,7 @@ def recognise(probe: Probe) -> Family | None:
 
 
 def actor_spec(probe: Probe) -> Spec:
-    state = tracing.recurrent_state(probe)
+    state = input_roles.recurrent_state(probe)
     kept = {key for each in state for key in each.source}
     return Spec(
         observations=observations_of([name for name in probe.inputs if name not in kept]),

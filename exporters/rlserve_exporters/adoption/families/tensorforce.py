@@ -3,8 +3,8 @@
 import numpy as np
 from onnx import numpy_helper
 
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.format.manifest import Defaults
 from rlserve_runtime.format.onnx_proto import readers, subgraphs
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.families.common import observations_of
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.adoption.probe import Probe
 from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.format.spec import ActionSpec, Spec
 from rlserve_runtime.support.arrays import Array

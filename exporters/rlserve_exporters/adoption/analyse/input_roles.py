@@ -1,0 +1,119 @@
+"""What any graph shows of its inputs: which are state, which are never read, and what values they expect."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import onnx
+
+from rlserve_exporters.adoption.analyse.probe import Probe, RunError, attribute, runner
+from rlserve_runtime.errors import InvalidModelError
+from rlserve_runtime.format.processing import StateSpec
+from rlserve_runtime.support.arrays import Array
+
+_RECURRENT_OPS = ("LSTM", "GRU", "RNN")
+_MOVING_OPS = ("Concat", "Slice", "Split", "Gather", "Transpose")
+
+
+def recurrent_state(probe: Probe) -> tuple[StateSpec, ...]:
+    """Pairs the inputs that start each LSTM or GRU with the outputs that end it, whatever their names."""
+    entries: dict[tuple[str, ...], StateSpec] = {}
+    for node in (each for each in probe.model.graph.node if each.op_type in _RECURRENT_OPS):
+        pairs = {}
+        for start, ends in zip(node.input[5:7], [node.output[:2], node.output[2:]], strict=False):
+            sources = [name for name in _moved_from(probe, start) if name in probe.inputs]
+            for end in reversed(ends):  # The last state, or else the sequence, which after one step is the same.
+                nexts = [name for name in probe.outputs if end and end in _moved_from(probe, name)]
+                if len(sources) == len(nexts) == 1 and probe.row_size(sources[0]) == probe.row_size(nexts[0]):
+                    pairs[sources[0]] = nexts[0]
+                    break
+        if pairs and tuple(pairs) not in entries:
+            name = f"memory_{len(entries) + 1}" if entries else "memory"
+            entries[tuple(pairs)] = StateSpec(name=name, source=tuple(pairs), next=tuple(pairs.values()))
+    return tuple(entries.values())
+
+
+def refuse_faulty_export(probe: Probe, tensors: Iterable[str], name: str) -> None:
+    """Such a graph runs, and would pass the proof, but is not the policy that was trained."""
+    for node in probe.upstream(tensors):
+        if _has_frozen_state(probe, node):
+            raise InvalidModelError(
+                f"{name} is a faulty export: its {node.op_type} starts every step from constants, and not from "
+                "inputs, so the policy runs but remembers nothing. This happens when a module keeps its state in "
+                "an attribute or buffer. Export it again, with the state as an argument and a result of forward()."
+            )
+        if node.op_type == "BatchNormalization" and len(node.output) > 1:  # Only training updates the statistics.
+            raise InvalidModelError(
+                f"{name} is a faulty export: its batch normalisation is in training mode, so it uses the statistics "
+                "of each batch, and not those that it learned. Call eval() on the model, and export it again."
+            )
+
+
+def _has_frozen_state(probe: Probe, node: onnx.NodeProto) -> bool:
+    """A recurrent layer over a window of observations may start from constants. One that takes one step may not."""
+    if node.op_type not in _RECURRENT_OPS or len(probe.values[node.input[0]]) > 1:
+        return False
+    starts = [*node.input[5:7], "", ""][: 2 if node.op_type == "LSTM" else 1]
+    return not all(probe.origins(start) for start in starts)
+
+
+def idle_inputs(probe: Probe) -> list[str]:
+    """Those that no result depends on. One that is only copied to an output is idle too."""
+    outputs = working_outputs(probe)
+    return [
+        name for name in probe.inputs if name not in probe.origins(*outputs) and not has_effect(probe, name, outputs)
+    ]
+
+
+def has_effect(probe: Probe, name: str, tensors: list[str]) -> bool:
+    """Runs the graph with other values in that input, so that no fault in tracing can blind a policy."""
+    example = probe.examples[name]
+    varied = np.asarray(~example if example.dtype == np.bool_ else example + 1, example.dtype)
+    try:
+        results = runner(probe.model, tensors)(probe.examples | {name: varied}) if tensors else {}
+    except RunError:
+        return True
+    return not all(np.array_equal(value, probe.values[key], equal_nan=True) for key, value in results.items())
+
+
+def table_sizes(probe: Probe, name: str) -> tuple[int, ...] | None:
+    """For an integer input that picks rows of a constant table, as an embedding's does: each element's choices."""
+    sizes = [
+        probe.values[node.input[0]].shape[attribute(node, "axis", 0)]
+        for node in probe.model.graph.node
+        if node.op_type == "Gather" and not probe.origins(node.input[0]) and probe.behind_views(node.input[1]) == name
+    ]
+    return (min(sizes),) * probe.row_size(name) if sizes else None
+
+
+def working_outputs(probe: Probe) -> list[str]:
+    """Those that are neither constants nor copies of an input."""
+    return [name for name in probe.outputs if probe.origins(name) and probe.behind_views(name) not in probe.examples]
+
+
+def normaliser(probe: Probe, name: str) -> tuple[Array, Array] | None:
+    """The mean and stddev of a normaliser that the graph applies to this input."""
+    size = probe.row_size(name)
+    for shift in probe.model.graph.node:
+        if shift.op_type != "Sub" or probe.behind_views(shift.input[0]) != name or probe.origins(shift.input[1]):
+            continue
+        for scale in probe.consumers(shift.output[0], "Div", "Mul"):
+            mean, factor = probe.values[shift.input[1]], probe.values[scale.input[1]]
+            if not probe.origins(scale.input[1]) and {mean.size, factor.size} <= {1, size} and factor.all():
+                return mean, np.abs(factor if scale.op_type == "Div" else 1 / factor)
+    return None
+
+
+def state_shape(probe: Probe, name: str) -> tuple[int, ...]:
+    """Without the axes that count one layer or one step."""
+    shape = probe.row_shape(name)
+    return tuple(size for size in shape if size > 1) or (math.prod(shape),)
+
+
+def _moved_from(probe: Probe, tensor: str) -> set[str]:
+    """The tensors whose elements reach this one unchanged."""
+    tensor = probe.behind_views(tensor)
+    node = probe.made_by(tensor, *_MOVING_OPS)
+    if node is None:
+        return {tensor}
+    return {found for name in node.input if probe.origins(name) for found in _moved_from(probe, name)}

@@ -1,0 +1,1 @@
+"""Step 5: traces each action back to its distribution's parameters."""

@@ -1,0 +1,96 @@
+"""The original with a sampler in numpy: the standard that the adopted file must meet."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rlserve_exporters.adoption.analyse.probe import RunError, runner
+from rlserve_exporters.adoption.original import Original
+from rlserve_exporters.adoption.spec.resolve import Plan
+from rlserve_exporters.description import io_ops
+from rlserve_exporters.sampling.numpy import sample
+from rlserve_exporters.verification.trajectory import TOLERANCE
+from rlserve_runtime.errors import InvalidModelError
+from rlserve_runtime.format.manifest import MASK
+from rlserve_runtime.support.arrays import Array
+
+_FORBIDDING = 1e4  # A logit this large stands for a mask, and says nothing of how much the others may round.
+
+
+def check_conversion(model: str, output: str, converted: Array, expected: Array) -> None:
+    """Raises unless an output is what the model's own framework gives."""
+    converted, expected = converted.astype(float).ravel(), expected.astype(float).ravel()
+    magnitude = np.abs(expected[np.abs(expected) < _FORBIDDING]).max(initial=1)
+    wrong = ~np.isclose(converted, expected, rtol=TOLERANCE, atol=TOLERANCE * magnitude, equal_nan=True)
+    if wrong.any():
+        raise InvalidModelError(
+            f"{model} does not convert faithfully to ONNX: its output {output!r} is off by "
+            f"{np.abs(converted[wrong] - expected[wrong]).max():.3g}. Nothing was written. Look for Python branches "
+            "on a tensor's value, or for state that the model keeps between calls."
+        )
+
+
+class Standard:
+    """A `trajectory.SourcePolicy`. The graph runs at its own opset and batch size, with none of the rewriting."""
+
+    def __init__(self, original: Original, plan: Plan) -> None:
+        self._original, self._plan, self._probe = original, plan, plan.probe
+        claimed = [name for each in plan.recovered.values() for name in each.tensors]
+        self._tensors = list(dict.fromkeys([*plan.tensors, *claimed]))
+        self._run = runner(plan.probe.model, [*self._tensors, *(plan.probe.outputs if original.twin else ())])
+
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        plan = self._plan
+        with np.errstate(all="ignore"):  # The trajectory names any output that is not finite.
+            theirs, kept = plan.feed(io_ops.NUMPY, inputs)
+            results = self._run_rows(theirs)
+            self._check_what_was_recovered(results, inputs)
+            network = io_ops.network_outputs(io_ops.NUMPY, plan.inputs, plan.outputs, results)
+            outputs = kept | network | sample(plan.blueprint.heads, network, inputs)
+        return {name: outputs[name] for name in plan.blueprint.manifest().outputs | plan.blueprint.all_extras}
+
+    def _run_rows(self, theirs: Mapping[str, Array]) -> dict[str, Array]:
+        probe, count = self._probe, len(next(iter(theirs.values())))
+        parts = []
+        for start in range(0, count, probe.rows):
+            rows = np.arange(start, start + probe.rows) % count
+            feeds = probe.examples | {name: self._laid_out(name, value[rows]) for name, value in theirs.items()}
+            parts.append(self._run_once(feeds))
+        return {name: np.concatenate([self._by_row(name, p[name]) for p in parts])[:count] for name in self._tensors}
+
+    def _laid_out(self, name: str, rows: Array) -> Array:
+        example = self._probe.examples[name]
+        rows = rows.reshape(len(rows), *self._probe.row_shape(name))
+        return np.array(
+            np.moveaxis(rows, 0, self._probe.batch_axis(example.shape) or 0).reshape(example.shape), example.dtype
+        )
+
+    def _by_row(self, name: str, value: Array) -> Array:
+        axis = self._probe.batch_axis(value.shape)
+        return np.broadcast_to(value, (self._probe.rows, *value.shape)) if axis is None else np.moveaxis(value, axis, 0)
+
+    def _run_once(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
+        try:
+            results = self._run(feeds)
+            twin = self._original.twin(feeds) if self._original.twin else {}
+        except RunError as error:
+            raise InvalidModelError(
+                f"{self._original.name} failed on made-up observations: {error} "
+                "If it takes only certain values, give the observation's low and high, or its sizes, in a spec."
+            ) from error
+        for name, expected in twin.items():
+            if name in results and not self._probe.is_random(name):
+                check_conversion(self._original.name, name, results[name], expected)
+        return results
+
+    def _check_what_was_recovered(self, results: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
+        for position, recovered in self._plan.recovered.items():
+            action = self._plan.blueprint.heads[position].action
+            mask = inputs[MASK + action.tensor] if recovered.spec.mask else np.ones((1, action.choices))
+            values = {name: results[name].reshape(len(results[name]), -1) for name in recovered.tensors}
+            if not recovered.holds(values, mask):
+                raise InvalidModelError(
+                    f"The output {recovered.tensors[0]!r} of {self._original.name} does not follow from the parameters "
+                    "that were traced behind it. Nothing was written. Check the action's sizes and mask in the spec, "
+                    "or export the distribution's parameters as outputs."
+                )

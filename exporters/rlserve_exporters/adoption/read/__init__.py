@@ -1,0 +1,1 @@
+"""Step 1: reads the original, whatever its kind, as one ONNX model."""

@@ -1,0 +1,190 @@
+"""Exports a live PyTorch module to ONNX for one row, and keeps the module at hand to check the result."""
+
+import contextlib
+import dataclasses
+import inspect
+import io
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from onnx import helper
+
+from rlserve_exporters.adoption.analyse.probe import RunError
+from rlserve_exporters.adoption.oracle import check_conversion
+from rlserve_exporters.adoption.original import Family, Original
+from rlserve_exporters.adoption.read.onnx_file import read_onnx
+from rlserve_exporters.description import io_map, io_ops
+from rlserve_exporters.onnx_graph.write import OPSET
+from rlserve_runtime.errors import InputError, InvalidModelError
+from rlserve_runtime.format.manifest import OBSERVATION, STATE
+from rlserve_runtime.format.spec import Spec
+from rlserve_runtime.support.arrays import Array
+
+Step = Callable[[dict[str, Any]], dict[str, Any]]
+"""From a module's input tensors by name to its outputs."""
+
+_FAMILY = Family(title="PyTorch", spec=Spec(), source={"trainer": "pytorch"})
+
+
+def read_module(module: torch.nn.Module, spec: Spec) -> Original:
+    """The spec's sources name the arguments of `forward`, or the keys of its one dict."""
+    if spec.noise:
+        raise InputError("A module needs no `noise` in its spec. Have it draw its own, or return the parameters.")
+    examples = _examples(spec)
+    lone = next((each.source for each in spec.actions if each.source), "action")
+    parameters = _parameters(module)
+
+    def step_through(form: Callable[[dict[str, Any]], Any]) -> Step:
+        return lambda tensors: _named(form(tensors), lone)
+
+    steps = [step_through(module)]
+    if examples.keys() <= set(parameters):
+        steps.insert(0, step_through(lambda tensors: module(**tensors)))
+    elif len(examples) == 1:
+        steps.insert(0, step_through(lambda tensors: module(*tensors.values())))
+    failures = []
+    for step in steps:
+        try:
+            _call(module, step, examples)
+        except RunError as error:
+            failures.append(error)
+            continue
+        original = exported(module, step, examples, f"The {type(module).__name__}")
+        return dataclasses.replace(original, family=lambda probe: _FAMILY)
+    given = ", ".join(f"{key}: {each.dtype} {list(each.shape)}" for key, each in examples.items())
+    raise InvalidModelError(
+        f"The module failed on the inputs that the spec describes ({given}): {failures[0]} "
+        f"Its forward takes: {', '.join(parameters)}."
+    ) from failures[0]
+
+
+def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array], name: str) -> Original:
+    outputs = list(_call(module, step, examples))
+    # ONNX has one namespace for inputs and outputs.
+    names = [f"{key}_out" if key in examples else key for key in outputs]
+
+    class Flat(torch.nn.Module):
+        def __init__(self, owned: torch.nn.Module) -> None:
+            super().__init__()
+            self.module = owned
+
+        def forward(self, *tensors: Any) -> tuple[Any, ...]:
+            return tuple(each.clone() for each in step(dict(zip(examples, tensors, strict=True))).values())
+
+    scripted = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    file: Any = io.BytesIO()
+    arguments = tuple(_tensors(module, examples).values())
+    try:
+        with evaluating(module), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It warns of what a trace may miss. The proof looks for that.
+            # A trace must own the TorchScript that it calls, but cannot own a module that has backward hooks.
+            owned = module if scripted else torch.nn.ParameterList(module.parameters())
+            trace: Any = torch.jit.trace(Flat(owned).eval(), arguments, check_trace=False)  # type: ignore[no-untyped-call]
+            torch.onnx.export(
+                trace if scripted else Flat(module).eval(),
+                arguments,
+                file,
+                input_names=list(examples),
+                output_names=names,
+                opset_version=OPSET,
+                dynamo=False,
+            )
+    except Exception as error:  # The exporter, and the user's code, can raise anything.
+        raise InvalidModelError(f"{name} cannot be exported to ONNX: {str(error)[:500]}") from error
+
+    def replay(tensors: dict[str, Any]) -> dict[str, Any]:
+        with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+            return dict(zip(names, trace(*tensors.values()), strict=True))
+
+    def twin(feeds: Mapping[str, Array]) -> dict[str, Array]:
+        """The graph's draws cannot be matched with the module's. A trace's can: each call has the same stream."""
+        results = dict(zip(names, _call(module, step, {**examples, **feeds}).values(), strict=True))
+        for key, traced in _call(module, replay, {**examples, **feeds}).items():
+            check_conversion(name, key, traced, results[key])
+        return results
+
+    model = read_onnx(file.getvalue(), name).model
+    _restore_unused_inputs(model, examples)
+    return Original(name=name, model=model, twin=twin)
+
+
+@contextlib.contextmanager
+def evaluating(module: torch.nn.Module) -> Iterator[None]:
+    """With dropout off. Afterwards its modes and buffers, and PyTorch's random stream, are as they were."""
+    modes = {part: part.training for part in module.modules()}
+    buffers = [(part, key, each, each.clone()) for part in modes for key, each in part.named_buffers(recurse=False)]
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            module.eval()
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+        changed = [key for part, key, _, before in buffers if not torch.equal(getattr(part, key), before)]
+        for part, key, buffer, before in buffers if changed else ():
+            setattr(part, key, buffer.copy_(before))
+    if changed:
+        raise InvalidModelError(
+            f"The module changes its own buffers as it runs ({', '.join(changed)}), and an export would freeze them. "
+            "Pass that state in and out of forward, and list it under [[state]] in the spec."
+        )
+
+
+def _parameters(module: torch.nn.Module) -> list[str]:
+    """Of `forward`. TorchScript's has a schema, which begins with self, in place of a signature."""
+    if schema := getattr(module.forward, "schema", None):
+        return [each.name for each in schema.arguments[1:]]
+    return list(inspect.signature(module.forward).parameters)
+
+
+def _restore_unused_inputs(model: Any, examples: Mapping[str, Array]) -> None:
+    """The exporter drops them, but the spec names them."""
+
+    for key in [key for key in examples if key not in {value.name for value in model.graph.input}]:
+        element = helper.np_dtype_to_tensor_dtype(examples[key].dtype)
+        model.graph.input.append(helper.make_tensor_value_info(key, element, examples[key].shape))
+
+
+def _examples(spec: Spec) -> dict[str, Array]:
+    """One row of each input, in the shape that the spec gives it."""
+    plan = io_map.plan_inputs(spec, {})
+    ours = {OBSERVATION + each.tensor: np.zeros((1, *each.shape), each.tensor_type.dtype) for each in plan.observations}
+    ours |= {STATE + each.tensor: np.zeros((1, *each.shape), np.float32) for each in plan.state}
+    theirs, _ = io_ops.model_inputs(io_ops.NUMPY, plan, ours, {})
+    theirs = {key: value.astype(np.int64) if value.dtype == np.int32 else value for key, value in theirs.items()}
+    for mask in dict.fromkeys(each.mask for each in spec.actions if each.mask):
+        count = sum(sum(each.sizes or ()) for each in spec.actions if each.mask == mask)
+        theirs[mask] = np.ones((1, count), np.bool_)
+    return theirs | {key: np.full(1, value, np.float32) for key, value in spec.constants.items()}
+
+
+def _tensors(module: torch.nn.Module, arrays: Mapping[str, Array]) -> dict[str, Any]:
+    device = next((each.device for each in module.parameters()), "cpu")
+    return {key: torch.tensor(value, device=device) for key, value in arrays.items()}
+
+
+def _call(module: torch.nn.Module, step: Step, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    with evaluating(module):
+        try:
+            results = step(_tensors(module, arrays))
+        except Exception as error:  # The user's code can raise anything.
+            raise RunError(f"{type(error).__name__}: {error}.") from error
+    return {key: value.detach().cpu().numpy() for key, value in results.items()}
+
+
+def _named(result: Any, lone: str) -> dict[str, Any]:
+    """A dict's tensors go by their keys, and a tuple's, nested or not, by `output_0`, `output_1` and so on."""
+
+    def leaves(value: Any) -> list[Any]:
+        return [leaf for each in value for leaf in leaves(each)] if isinstance(value, tuple | list) else [value]
+
+    if isinstance(result, tuple | list):
+        result = {f"output_{i}": leaf for i, leaf in enumerate(leaves(result))}
+    tensors = result if isinstance(result, Mapping) else {lone: result}
+    named = {str(key): value for key, value in tensors.items() if isinstance(value, torch.Tensor)}
+    if not named:
+        raise TypeError(f"forward gave a {type(result).__name__}, but must give a tensor, or a dict or tuple of them")
+    return named

@@ -1,0 +1,185 @@
+"""Checks a spec against a graph, and settles how each tensor that the policy needs is fed or read."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rlserve_exporters.adoption.analyse import input_roles, straighten
+from rlserve_exporters.adoption.analyse.probe import Probe
+from rlserve_exporters.adoption.heads.recovered import Recovered
+from rlserve_exporters.adoption.heads.recovery import recover_actions
+from rlserve_exporters.adoption.original import Family
+from rlserve_exporters.description import io_map, io_ops
+from rlserve_exporters.description.blueprint import Blueprint, Head
+from rlserve_runtime.errors import InputError, InvalidModelError
+from rlserve_runtime.format.manifest import MASK, Observation
+from rlserve_runtime.format.processing import ActionProcessing
+from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that building the policy and running the original have in common.
+
+    Attributes:
+        declared: The shape of one row of each input that varies.
+        tensors: Those of the graph that the policy reads.
+        recovered: By the action's position.
+    """
+
+    probe: Probe
+    declared: io_map.Shapes
+    inputs: io_map.Inputs
+    outputs: io_map.Outputs
+    tensors: list[str]
+    recovered: Mapping[int, Recovered]
+    blueprint: Blueprint
+
+    def feed(self, ops: io_ops.Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The graph's inputs, and the next state that does not come from the graph."""
+        theirs, kept = io_ops.model_inputs(ops, self.inputs, ours, self.declared)
+        for source, parts in _masks(self.outputs).items():
+            theirs[source] = ops.concat([ours[MASK + tap.head.action.tensor] for tap in parts])
+        return theirs, kept
+
+
+def apply_settings(probe: Probe, spec: Spec) -> None:
+    """Fixes the inputs that the spec gives no role of their own, and takes the branches that this decides."""
+    for name, value in spec.constants.items():
+        probe.fix(io_map.require_key("input", name, probe.examples), value)
+    for name in spec.noise:
+        straighten.fix_noise(probe, io_map.require_key("input", name, probe.examples))
+    straighten.take_fixed_branches(probe)
+
+
+def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
+    io_map.require_actions(spec)
+    _check_inputs(probe, spec)
+    stated = _with_sources(probe, spec)
+    spec, recovered = recover_actions(probe, stated)
+    tensors = list(dict.fromkeys(_tensors_read(spec)))
+    input_roles.refuse_faulty_export(probe, tensors, name)
+    if draws := straighten.hidden_draws(probe, tensors):
+        raise InvalidModelError(
+            f"{name} draws random numbers ({', '.join(draws)}) in a way that is not one Gaussian or categorical draw "
+            "at an action's end, so its decisions could not be replayed. Export it with dropout off, or with the "
+            "distribution's parameters as outputs."
+        )
+    state = {key for each in spec.state for key in each.source}
+    masks = {each.mask for each in spec.actions if each.mask}
+    needed = probe.origins(*tensors) | state | {each.source for each in spec.observations}
+    declared = {
+        key: input_roles.state_shape(probe, key) if key in state else probe.row_shape(key)
+        for key in probe.inputs
+        if key in needed and key not in masks
+    }
+    for key in probe.inputs:
+        if key not in needed and input_roles.has_effect(probe, key, tensors):
+            raise io_map.unfed(key)
+    free = [key for key in declared if key not in state]
+    if len(free) > 1 and not spec.observations:
+        raise InputError(
+            f"The model reads the inputs {', '.join(map(repr, free))}, but the spec has no observations. "
+            "Name each as the source of an observation or state, or under constants."
+        )
+    inputs = io_map.plan_inputs(_with_kinds(probe, spec, declared), declared)
+    fed = [io_map.require_key("input", feed.source, declared) for feed in inputs.feeds]
+    for key in declared.keys() - state - set(fed):
+        raise io_map.unfed(key)
+    outputs = io_map.plan_outputs(inputs, {key: probe.row_shape(key) for key in tensors})
+    for source, parts in _masks(outputs).items():
+        if (count := sum(tap.head.width for tap in parts)) != probe.row_size(source):
+            raise InputError(
+                f"The model's mask {source!r} has {probe.row_size(source)} columns, but the spec's actions have "
+                f"{count} choices. Check their sizes."
+            )
+    blueprint = io_map.blueprint_of(inputs, outputs)
+    blueprint = dataclasses.replace(
+        blueprint,
+        observations=tuple(_marked_if_learnt(entry, family) for entry in blueprint.observations),
+        heads=tuple(map(_as_stated, blueprint.heads, stated.actions)),
+        typical={**blueprint.typical, **_typical(probe, inputs, family)},
+        source=family.source,
+        trainer_version=family.trainer_version,
+    )
+    return Plan(probe, declared, inputs, outputs, tensors, recovered, blueprint)
+
+
+def _marked_if_learnt(entry: Observation, family: Family) -> Observation:
+    is_learnt = any((entry.mean, entry.stddev) == (each.mean, each.stddev) for each in family.learnt_normalizers)
+    return dataclasses.replace(entry, learnt=is_learnt or None)
+
+
+def _as_stated(head: Head, stated: ActionSpec) -> Head:
+    """The manifest records the spec's processing, without what tracing found in the graph itself."""
+    keys = {key: getattr(stated, key) for key in vars(ActionProcessing())}
+    return dataclasses.replace(head, action=dataclasses.replace(head.action, **keys))
+
+
+def _check_inputs(probe: Probe, spec: Spec) -> None:
+    """Each input that the spec names exists, and has one role."""
+    shared = [{each.source for each in spec.observations}, {each.mask for each in spec.actions}]
+    named = [key for keys in shared for key in keys if key]
+    named += [*spec.constants, *spec.noise, *(key for each in spec.state for key in each.source)]
+    for key in sorted(named):
+        if named.count(io_map.require_key("input", key, probe.examples)) > 1:
+            raise InputError(f"The spec gives the input {key!r} two roles. Keep one.")
+    if not probe.inputs:
+        raise InputError("The spec leaves the model no input that varies. Make one of them an observation.")
+
+
+def _masks(outputs: io_map.Outputs) -> dict[str, list[io_map.Tap]]:
+    sources = dict.fromkeys(tap.spec.mask for tap in outputs.taps)
+    return {source: [tap for tap in outputs.taps if tap.spec.mask == source] for source in sources if source}
+
+
+def _tensors_read(spec: Spec) -> Iterable[str]:
+    for each in spec.actions:
+        yield from (key for key in (each.source, each.stddev, each.log_stddev) if isinstance(key, str))
+    yield from (key for each in spec.state for key in each.next)
+    yield from (spec.extra_sources.get(extra, extra) for extra in spec.extras if io_map.is_own(extra))
+
+
+def _with_sources(probe: Probe, spec: Spec) -> Spec:
+    """Every action names its tensor, and every tensor that the spec names exists: an output, or one inside."""
+    taken = set(_tensors_read(spec))
+    free = [key for key in input_roles.working_outputs(probe) if key not in taken]
+    actions = tuple(
+        dataclasses.replace(each, source=io_map.source_of(each, each.name or "action", free)) for each in spec.actions
+    )
+    spec = dataclasses.replace(spec, actions=actions)
+    for key in _tensors_read(spec):
+        if not isinstance(probe.values.get(key), np.ndarray):
+            io_map.require_key("output", key, dict.fromkeys(probe.outputs))
+    return spec
+
+
+def _with_kinds(probe: Probe, spec: Spec, declared: io_map.Shapes) -> Spec:
+    feeds = io_map.plan_inputs(spec, declared).feeds
+    observations = tuple(_with_kind(probe, feed) if feed.source in declared else feed.spec for feed in feeds)
+    return dataclasses.replace(spec, observations=observations)
+
+
+def _with_kind(probe: Probe, feed: io_map.Feed) -> ObservationSpec:
+    """An input of bytes is an image, and one that indexes a table is discrete, unless the spec says otherwise."""
+    own = feed.spec
+    if own.dtype is None and probe.values[feed.source].dtype == np.uint8:
+        return dataclasses.replace(own, dtype="uint8")
+    is_bare = not (own.dtype or own.sizes or own.low or own.high or own.feedback)
+    if is_bare and feed.entry.size == probe.row_size(feed.source):
+        return dataclasses.replace(own, sizes=input_roles.table_sizes(probe, feed.source))
+    return own
+
+
+def _typical(probe: Probe, inputs: io_map.Inputs, family: Family) -> dict[str, Any]:
+    """For the observations that are a whole input, and that the spec says nothing of."""
+    found = {
+        feed.entry.name: family.typical.get(feed.source) or input_roles.normaliser(probe, feed.source)
+        for feed in inputs.feeds
+        if feed.entry.size == probe.row_size(feed.source)
+        and not (feed.spec.mean or feed.spec.stddev or feed.spec.scale)
+    }
+    return {name: typical for name, typical in found.items() if typical}

@@ -1,0 +1,404 @@
+"""Works out from a spec which of a model's tensors is what. It knows shapes only, so any framework can use it."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from rlserve_exporters.description.annotation import check_lengths, with_policy_keys
+from rlserve_exporters.description.blueprint import Blueprint, Head
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.manifest import (
+    PARAMS,
+    PROBS,
+    Action,
+    Entry,
+    Network,
+    Observation,
+    State,
+    TensorType,
+    tensor_keys,
+)
+from rlserve_runtime.format.processing import ActionProcessing, HistorySpec, ObservationProcessing, StateSpec
+from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
+from rlserve_runtime.format.versions import VERSION_VARIABLES
+from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.messages import suggest
+from rlserve_runtime.support.schema import SchemaError
+
+Shapes = Mapping[str, tuple[int, ...]]
+"""A model's inputs or outputs by name, without the batch axis."""
+
+E = TypeVar("E", bound=Entry)
+
+STARTED = State(name="episode_started", tensor="episode_started", shape=(1,))
+"""0 at an episode's first decision and 1 after it, for state that must not begin as zeros."""
+
+_RESERVED = ("log_prob", "noise", "temperature", "epsilon", *VERSION_VARIABLES)
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One part of a model's input: an observation, or the previous action when `spec.feedback` is set.
+
+    Attributes:
+        earlier: The state that keeps its earlier frames, when `spec.history` is above 1.
+    """
+
+    spec: ObservationSpec
+    source: str
+    entry: Observation
+    earlier: State | None
+
+
+@dataclass(frozen=True)
+class Tap:
+    """The columns of a model's output from which one head's parameters come."""
+
+    spec: ActionSpec
+    head: Head
+    source: str
+    start: int
+    count: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A state entry that the model itself reads and writes.
+
+    Attributes:
+        shape: Of each of its tensors.
+    """
+
+    spec: StateSpec
+    entry: State
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What goes into a model."""
+
+    spec: Spec
+    feeds: list[Feed]
+    memory: list[Memory]
+
+    @property
+    def history(self) -> HistorySpec:
+        return self.spec.history or HistorySpec()
+
+    @property
+    def observations(self) -> tuple[Observation, ...]:
+        return tuple(feed.entry for feed in self.feeds if not feed.spec.feedback)
+
+    @property
+    def state(self) -> tuple[State, ...]:
+        histories = [feed.earlier for feed in self.feeds if feed.earlier]
+        fed_back = [feed.entry for feed in self.feeds if feed.spec.feedback]
+        repeats = histories and self.history.start == "repeat"
+        return (
+            *(each.entry for each in self.memory),
+            *histories,
+            *(State(name=entry.name, tensor=entry.tensor, shape=(entry.size,)) for entry in fed_back),
+            *([STARTED] if repeats or any(each.spec.initial for each in self.memory) else []),
+        )
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What is read from a model.
+
+    Attributes:
+        extras: The model's output and the policy's shape, for each extra that the model supplies.
+    """
+
+    shapes: Shapes
+    taps: list[Tap]
+    extras: dict[str, tuple[str, tuple[int, ...]]]
+
+
+def plan_inputs(spec: Spec, declared: Shapes) -> Inputs:
+    """Plans what goes in.
+
+    Args:
+        declared: The inputs whose shapes the model states, which may be none.
+    """
+    inputs = Inputs(spec, _plan_feeds(spec, declared), _plan_memory(spec, declared))
+    if not inputs.observations:
+        raise InputError("The spec has no observation but fed-back actions. Add an [[observations]] entry.")
+    return inputs
+
+
+def plan_outputs(inputs: Inputs, shapes: Shapes) -> Outputs:
+    spec = inputs.spec
+    for name in spec.extra_sources.keys() - set(spec.extras):
+        raise InputError(f"extra_sources has {name!r}, which is not among the spec's extras. Add it to them.")
+    taps = _plan_taps(spec, inputs.feeds, shapes)
+    extras = {}
+    for name in filter(is_own, spec.extras):
+        source = require_key("output", spec.extra_sources.get(name, name), shapes)
+        # A `Dense(1)` value head gives `[B, 1]`; one number for each row is `[B]` in every policy.
+        extras[name] = source, () if shapes[source] == (1,) else shapes[source]
+    return Outputs(shapes, taps, extras)
+
+
+def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
+    spec = inputs.spec
+    network = Network(
+        inputs=tuple(feed.entry.name for feed in inputs.feeds),
+        feedback=tuple(feed.entry for feed in inputs.feeds if feed.spec.feedback),
+        state=tuple(replace(each.spec, shape=each.shape) for each in inputs.memory),
+        history=inputs.history if any(feed.earlier for feed in inputs.feeds) else spec.history,
+        constants=spec.constants,
+        noise=spec.noise,
+        extra_sources=spec.extra_sources,
+    )
+    blueprint = Blueprint(
+        observations=inputs.observations,
+        heads=tuple(tap.head for tap in outputs.taps),
+        state=inputs.state,
+        extras={name: TensorType("float32", shape) for name, (_, shape) in outputs.extras.items()},
+        network=network,
+        typical={feed.entry.name: _typical(feed.spec) for feed in inputs.feeds},
+    )
+    try:
+        return with_policy_keys(blueprint, spec)
+    except SchemaError as error:
+        raise InputError(f"In the spec, {error}") from None
+
+
+def require_fit(key: str, declared: tuple[int, ...], given: tuple[int, ...]) -> None:
+    """Only a flat vector is folded. Any other change of shape would be a guess at the layout."""
+    layout, wanted = ([size for size in shape if size > 1] for shape in (given, declared))
+    if math.prod(declared) != math.prod(given) or (len(layout) > 1 and layout != wanted):
+        raise InputError(
+            f"The model's input {key!r} has shape {list(declared)}, but the spec gives it {list(given)}. "
+            "Correct the shapes of the entries with that source."
+        )
+
+
+def unfed(key: str) -> InputError:
+    return InputError(
+        f"Nothing in the spec feeds the model's input {key!r}. "
+        "Name it as the source of an observation or state, or under constants."
+    )
+
+
+def _plan_memory(spec: Spec, declared: Shapes) -> list[Memory]:
+    memory = []
+    if len({each.name for each in spec.state}) < len(spec.state):
+        raise InputError("Two states share a name. Give each its own: a Keras layer's own state is named 'memory'.")
+    for each, key in zip(spec.state, tensor_keys(each.name for each in spec.state), strict=True):
+        known = {source: declared[require_key("input", source, declared)] for source in each.source if declared}
+        shape = known.get(each.source[0]) if each.shape is None else each.shape
+        if shape is None:
+            raise InputError(f"The spec must give the shape of state {each.name!r}, such as shape = [64].")
+        for source, theirs in known.items():
+            if math.prod(theirs) != math.prod(shape):
+                require_fit(source, theirs, shape)
+        stacked = (len(each.source), *shape) if len(each.source) > 1 else shape
+        if each.initial and len(each.initial) not in (1, math.prod(stacked)):
+            raise InputError(
+                f"In the spec's state {each.name!r}, initial has {len(each.initial)} values. "
+                f"Give one, or one for each of its {math.prod(stacked)} elements."
+            )
+        memory.append(Memory(each, State(name=each.name, tensor=key, shape=stacked), shape))
+    return memory
+
+
+def is_own(extra: str) -> bool:
+    """Whether the model supplies this extra. The sampler always offers `params__X` and `probs__X`."""
+    if extra.startswith((PARAMS, PROBS)):
+        return False
+    if extra in _RESERVED or "__" in extra or not re.fullmatch("[a-z0-9_]+", extra):
+        raise InputError(
+            f"An extra cannot be named {extra!r}. Spell it in [a-z0-9_], with no double underscore, and avoid "
+            f"{', '.join(_RESERVED[:4])}; extra_sources can name the model's output."
+        )
+    return True
+
+
+def _plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
+    """The parts of each model input, in order."""
+    specs = spec.observations or (ObservationSpec(),)
+    actions = dict(zip(_names("action", "action", spec.actions), spec.actions, strict=True))
+    names = _names("observation", "obs", specs)
+    taken = {key for each in spec.state for key in each.source} | set(spec.constants)
+    free = [key for key in declared if key not in taken]
+    sources = [source_of(each, name, free) for each, name in zip(specs, names, strict=True)]
+    nested = sum(each.feedback is None for each in specs) > 1
+    feeds = []
+    for each, name, key, source in zip(specs, names, tensor_keys(names), sources, strict=True):
+        shape = each.shape
+        if each.feedback and each.feedback not in actions:
+            raise InputError(f"feedback names {each.feedback!r}, not an action. {suggest(each.feedback, actions)}")
+        if shape is None and each.feedback:
+            sharing = [other for other, key in zip(specs, sources, strict=True) if key == source]
+            shape = _fed_back_shape(actions[each.feedback], sharing, declared.get(source))
+        elif shape is None and each.sizes:
+            shape = _branch_shape(each.sizes)
+        elif shape is None and sources.count(source) == 1 and not each.history:
+            shape = declared.get(source)
+        if shape is None:
+            raise InputError(f"The spec must give the shape of observation {name!r}, such as shape = [4].")
+        own = {key: getattr(each, key) for key in vars(ObservationProcessing())} | {"source": source}
+        entry = _entry(Observation, "observation", each, name, key, shape, nested, **own)
+        if each.outside and not (each.low or each.high):
+            raise InputError(f"Observation {name!r} has outside = 'clip', so the spec must give its low or high.")
+        earlier = None
+        if each.history and each.history > 1:
+            frames = (each.history - 1, *shape)
+            earlier = State(name=f"{name}_history", tensor=f"{key}_history", shape=frames)
+        feeds.append(Feed(each, source, entry, earlier))
+    for source in sources if spec.history and spec.history.layout == "by_frame" else ():
+        if len({feed.spec.history or 1 for feed in feeds if feed.source == source}) > 1:
+            raise InputError(f"History is laid out by frame, so every entry of {source!r} needs the same history.")
+    return feeds
+
+
+def require_actions(spec: Spec) -> None:
+    if not spec.actions:
+        raise InputError(
+            "The spec has no actions. Add an [[actions]] entry with kind = 'discrete' and sizes, "
+            "or kind = 'continuous' and a distribution."
+        )
+
+
+def _plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
+    require_actions(spec)
+    names = _names("action", "action", spec.actions)
+    taken = {key for each in spec.state for key in each.next} | {*spec.extras, *spec.extra_sources.values()}
+    free = [key for key in outputs if key not in taken]
+    sources = [source_of(each, name, free) for each, name in zip(spec.actions, names, strict=True)]
+    taps: list[Tap] = []
+    used = dict.fromkeys(sources, 0)
+    for each, name, key, source in zip(spec.actions, names, tensor_keys(names), sources, strict=True):
+        width = math.prod(outputs[require_key("output", source, outputs)])
+        blocks = _blocks(each, name, source)
+        shape = each.shape
+        if shape is None and each.sizes:
+            shape = _branch_shape(each.sizes)
+        elif shape is None and sources.count(source) == 1:
+            shape = outputs[source] if blocks == 1 else (max(1, width // 2),)
+        if shape is None:
+            raise InputError(f"Action {name!r} shares the output {source!r}, so the spec must give its shape.")
+        kind = "discrete" if each.sizes else "continuous"
+        own = {key: getattr(each, key) for key in vars(ActionProcessing())} | {"source": source}
+        own |= {"kind": kind, "masked": bool(each.masked), "distribution": each.distribution}
+        action = _entry(Action, "action", each, name, key, shape, len(names) > 1, **own)
+        fed_back = [feed for feed in feeds if feed.spec.feedback == name]
+        for feed in fed_back:
+            if feed.entry.size != action.size:
+                raise InputError(
+                    f"Observation {feed.entry.name!r} has {feed.entry.size} elements, "
+                    f"but the action {name!r} that it feeds back has {action.size}. Correct its shape."
+                )
+        feedback = tuple(feed.entry.tensor for feed in fed_back)
+        head = Head(action, each.clip, each.scale, each.offset, feedback, bool(each.greedy))
+        head = head if action.sizes else head.with_true_bounds()
+        taps.append(Tap(each, head, source, used[source], blocks * head.width))
+        used[source] += blocks * head.width
+    for source, count in used.items():
+        if count != math.prod(outputs[source]):
+            raise InputError(
+                f"The model's output {source!r} has {math.prod(outputs[source])} columns, but the spec's actions "
+                f"take {count}. Check their sizes and shapes; a Gaussian with no stddev key, or a Beta, takes "
+                "two columns for each element."
+            )
+    return taps
+
+
+def require_key(role: str, key: str, known: Mapping[str, Any]) -> str:
+    if key not in known:
+        raise InputError(f"The model has no {role} named {key!r}. Its {role}s are: {', '.join(map(repr, known))}.")
+    return key
+
+
+def _names(role: str, lone: str, specs: Sequence[EntrySpec]) -> list[str]:
+    if len(specs) > 1 and not all(each.name for each in specs):
+        raise InputError(f"The spec has several {role}s, so each needs a name.")
+    return [each.name or lone for each in specs]
+
+
+def source_of(spec: EntrySpec, name: str, candidates: Sequence[str]) -> str:
+    """With no `source`: the one tensor that is not spoken for, or else the entry's own name."""
+    return spec.source or (candidates[0] if len(candidates) == 1 else name)
+
+
+def _branch_shape(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return () if len(sizes) == 1 else (len(sizes),)
+
+
+def _fed_back_shape(
+    action: ActionSpec, sharing: Sequence[ObservationSpec], declared: tuple[int, ...] | None
+) -> tuple[int, ...] | None:
+    """From the action's own keys, or else from the columns that the source's other entries leave."""
+    if action.shape is not None or action.sizes:
+        return (math.prod(action.shape) if action.shape is not None else len(action.sizes or ()),)
+    unknown = [each for each in sharing if each.shape is None]
+    if declared is None or len(unknown) > 1:
+        return None
+    known = sum(math.prod(each.shape) * (each.history or 1) for each in sharing if each.shape is not None)
+    return (max(1, (math.prod(declared) - known) // (unknown[0].history or 1)),)
+
+
+def _blocks(spec: ActionSpec, name: str, source: str) -> int:
+    """How many blocks of columns the action's source holds: 2 for mean then stddev, or alpha then beta."""
+    spreads = [key for key in ("stddev", "log_stddev") if getattr(spec, key) is not None]
+    if spec.kind == "discrete" or spec.sizes:
+        misplaced = [key for key in ("distribution", "clip", "scale", "offset", "low", "high") if getattr(spec, key)]
+        if not spec.sizes:
+            raise InputError(f"Action {name!r} is discrete, so the spec must give its sizes, such as sizes = [4].")
+        if spec.kind == "continuous" or misplaced or spreads:
+            key = [*misplaced, *spreads, "kind = 'continuous'"][0]
+            raise InputError(f"Action {name!r} has sizes, so it is discrete and cannot have {key}. Remove one.")
+        return 1
+    for key in ("probabilities", "greedy", "mask"):
+        if getattr(spec, key):
+            raise InputError(f"Action {name!r} has {key}, so the spec must give its sizes, such as sizes = [4].")
+    if spec.distribution is None:
+        raise InputError(
+            f"The spec must say what action {name!r} is: sizes for a discrete one, or a distribution "
+            "('deterministic', 'gaussian', 'tanh_gaussian' or 'beta') for a continuous one."
+        )
+    if len(spreads) > spec.distribution.endswith("gaussian"):
+        raise InputError(f"Action {name!r} is {spec.distribution}, and cannot also have {spreads[-1]}. Remove it.")
+    if spec.scale and not np.all(np.array(spec.scale, np.float32)):
+        raise InputError(f"Action {name!r} has a scale of 0, which has no density. Fix it with low and high.")
+    if source in (spec.stddev, spec.log_stddev):
+        return 2
+    return 1 if spreads or spec.distribution == "deterministic" else 2
+
+
+def _entry(
+    cls: type[E],
+    role: str,
+    spec: EntrySpec,
+    name: str,
+    key: str,
+    shape: tuple[int, ...],
+    nested: bool,
+    **own: Any,
+) -> E:
+    lists = spec.lists(math.prod(shape))
+    if spec.sizes:
+        lists.setdefault("start", (0,) * len(lists["sizes"]))
+    path = spec.path if spec.path is not None else (name,) * nested
+    dtype = spec.dtype or ("int64" if spec.sizes else "float32")
+    try:
+        entry = cls(name=name, tensor=spec.tensor or key, path=path, dtype=dtype, shape=shape, **lists, **own)
+    except SchemaError as error:
+        raise InputError(f"In the spec's {role} {name!r}, {error}") from None
+    check_lengths(role, entry, own)
+    return entry
+
+
+def _typical(spec: ObservationSpec) -> tuple[Array, Array]:
+    """The mean and stddev of the raw values that reach the network as standard normal ones."""
+    scale = np.array([each or 1.0 for each in spec.scale or (1.0,)])
+    return np.array(spec.offset or 0.0) + np.array(spec.mean or 0.0) / scale, np.array(spec.stddev or 1.0) / np.abs(
+        scale
+    )

@@ -1,0 +1,216 @@
+"""Carries tensors between a policy's names and a model's own, as `wiring` planned.
+
+Normalisers, history, fed-back actions and stacked state are written once here, against the few operations
+that an ONNX builder, TensorFlow and numpy all have.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from rlserve_exporters.description.io_map import STARTED, Feed, Inputs, Outputs, Shapes, Tap, require_fit, require_key
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.manifest import NEXT_STATE, OBSERVATION, STATE
+from rlserve_runtime.format.processing import HistorySpec
+
+Tensor: TypeAlias = Any
+_Shaped = tuple[Tensor, tuple[int, ...]]
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Ops(Protocol):
+    """What `GraphBuilder` offers. Ops go by their ONNX names, and axis 0 is always the batch."""
+
+    def __call__(self, op: str, *operands: Any) -> Tensor: ...
+    def constant(self, value: Any) -> Tensor: ...
+    def reshape(self, tensor: Tensor, *shape: int) -> Tensor: ...
+    def columns(self, tensor: Tensor, start: int, count: int, total: int) -> Tensor: ...
+    def concat(self, tensors: list[Tensor], axis: int = 1) -> Tensor: ...
+    def to_float(self, tensor: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class ArrayOps:
+    """`Ops` for a library whose tensors can be indexed, from its function for each op."""
+
+    functions: Mapping[str, Callable[..., Tensor]]
+
+    def __call__(self, op: str, *operands: Any) -> Tensor:
+        return self.functions[op](*operands)
+
+    def constant(self, value: Any) -> Tensor:
+        return self("Constant", np.asarray(value, np.float32))
+
+    def reshape(self, tensor: Tensor, *shape: int) -> Tensor:
+        return self("Reshape", tensor, [-1, *shape])
+
+    def columns(self, tensor: Tensor, start: int, count: int, total: int) -> Tensor:
+        return tensor if count == total else tensor[:, start : start + count]
+
+    def concat(self, tensors: list[Tensor], axis: int = 1) -> Tensor:
+        return tensors[0] if len(tensors) == 1 else self("Concat", tensors, axis)
+
+    def to_float(self, tensor: Tensor) -> Tensor:
+        return self("Cast", tensor, np.float32)
+
+
+NUMPY = ArrayOps(
+    {
+        "Add": np.add,
+        "Sub": np.subtract,
+        "Mul": np.multiply,
+        "Div": np.divide,
+        "Max": np.maximum,
+        "Min": np.minimum,
+        "Clip": np.clip,
+        "Log": np.log,
+        "Exp": np.exp,
+        "Reshape": np.reshape,
+        "Concat": np.concatenate,
+        "Cast": np.asarray,
+        "Constant": np.asarray,
+    }
+)
+
+
+def model_inputs(
+    ops: Ops, plan: Inputs, ours: Mapping[str, Tensor], declared: Shapes
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The model's inputs, each in its declared shape if it has one, and the next state that follows from them."""
+    kept, fresh = {}, None
+    if STARTED in plan.state:
+        started = ours[STATE + STARTED.tensor]
+        kept[NEXT_STATE + STARTED.tensor], fresh = ops("Max", started, 1.0), ops("Sub", 1.0, started)
+    theirs = {}
+    for source in dict.fromkeys(feed.source for feed in plan.feeds):
+        feeds = [feed for feed in plan.feeds if feed.source == source]
+        frames = []
+        for feed in feeds:
+            own, to_keep = _frames(ops, feed, plan.history, ours, fresh)
+            frames.append(own)
+            kept |= to_keep
+        tensor, shape = _join(ops, feeds, frames, plan.history)
+        require_fit(source, declared.get(source, shape), shape)
+        theirs[source] = _reshaped(ops, (tensor, shape), declared.get(source, shape))
+    for memory in plan.memory:
+        whole, shape = ours[STATE + memory.entry.tensor], memory.entry.shape
+        if memory.spec.initial:
+            start = ops("Mul", ops.reshape(fresh, *[1] * len(shape)), _per_element(memory.spec.initial, shape))
+            whole = ops("Add", whole, start)
+        count = len(memory.spec.source)
+        for position, source in enumerate(memory.spec.source):
+            part = (ops.columns(whole, position, 1, count), (1, *memory.shape)) if count > 1 else (whole, shape)
+            theirs[source] = _reshaped(ops, part, declared.get(source, memory.shape))
+    return theirs, kept
+
+
+def network_outputs(
+    ops: Ops, inputs: Inputs, plan: Outputs, theirs: Mapping[str, Tensor], unbatched: Collection[str] = ()
+) -> dict[str, Tensor]:
+    """The heads' parameters, the model's next state and its extras, under the names that a blueprint gives.
+
+    Args:
+        unbatched: The stddev outputs that have no batch axis.
+    """
+
+    def sized(key: str, shape: tuple[int, ...], role: str) -> Tensor:
+        given = plan.shapes[require_key("output", key, plan.shapes)]
+        if math.prod(given) != math.prod(shape):
+            raise InputError(f"The model's output {key!r} has shape {list(given)}, but {role} needs {list(shape)}.")
+        return _reshaped(ops, (ops.to_float(theirs[key]), given), shape)
+
+    def parameters(tap: Tap) -> list[Tensor]:
+        width, total = tap.head.width, math.prod(plan.shapes[tap.source])
+        whole = sized(tap.source, (total,), "")
+        first, spread = ops.columns(whole, tap.start, width, total), tap.spec.stddev or tap.spec.log_stddev
+        if tap.spec.probabilities:
+            return [ops("Log", ops("Max", first, 1e-30))]
+        if tap.count == 2 * width:
+            second = ops.columns(whole, tap.start + width, width, total)
+        elif spread is None:
+            return [first]
+        elif not isinstance(spread, str):
+            second = ops.constant(np.broadcast_to(spread, width))
+        elif spread in unbatched:
+            second = ops.to_float(theirs[spread])
+        else:
+            second = sized(spread, (width,), f"the stddev of {tap.head.action.name!r}")
+        return [first, ops("Exp", second) if tap.spec.log_stddev else second]
+
+    ours = {}
+    for memory in inputs.memory:
+        shape = (1, *memory.shape) if len(memory.spec.next) > 1 else memory.shape
+        parts = [sized(key, shape, f"state {memory.entry.name!r}") for key in memory.spec.next]
+        ours[NEXT_STATE + memory.entry.tensor] = ops.concat(parts)
+    for tap in plan.taps:
+        ours |= dict(zip(tap.head.parameters, parameters(tap), strict=True))
+    return ours | {name: sized(source, shape, name) for name, (source, shape) in plan.extras.items()}
+
+
+def _frames(
+    ops: Ops, feed: Feed, history: HistorySpec, ours: Mapping[str, Tensor], fresh: Tensor
+) -> tuple[list[Tensor], dict[str, Tensor]]:
+    """One entry's normalised frames in the order that the model wants, and the state that keeps them."""
+    spec, shape = feed.spec, feed.entry.shape
+    if spec.feedback:
+        value = _reshaped(ops, (ours[STATE + feed.entry.tensor], (feed.entry.size,)), shape)
+    else:
+        value = ours[OBSERVATION + feed.entry.tensor]
+        steps = (spec.outside, spec.offset, spec.scale, spec.mean, spec.stddev, spec.clip, feed.earlier)
+        if feed.entry.tensor_type.dtype != "float32" and any(steps):
+            value = ops.to_float(value)
+    for op, bounds, open_end in (("Max", feed.entry.low, -_LARGEST), ("Min", feed.entry.high, _LARGEST)):
+        if spec.outside and bounds:
+            value = ops(op, value, _per_element(tuple(open_end if b is None else b for b in bounds), shape))
+    if spec.offset:
+        value = ops("Sub", value, _per_element(spec.offset, shape))
+    if spec.scale:
+        value = ops("Mul", value, _per_element(spec.scale, shape))
+    if spec.mean:
+        value = ops("Sub", value, _per_element(spec.mean, shape))
+    if spec.stddev:
+        value = ops("Div", value, _per_element(spec.stddev, shape))
+    if spec.clip:
+        value = ops("Clip", value, -spec.clip, spec.clip)
+    if not feed.earlier:
+        return [value], {}
+    count = feed.earlier.shape[0]
+    earlier, newest = ours[STATE + feed.earlier.tensor], ops.reshape(value, 1, *shape)
+    if history.start == "repeat":
+        earlier = ops("Add", earlier, ops("Mul", newest, ops.reshape(fresh, 1, *[1] * len(shape))))
+    frames = [*(ops.reshape(ops.columns(earlier, i, 1, count), *shape) for i in range(count)), value]
+    to_keep = ops.concat([ops.columns(earlier, 1, count - 1, count), newest]) if count > 1 else newest
+    return frames[:: 1 if history.order == "oldest_first" else -1], {NEXT_STATE + feed.earlier.tensor: to_keep}
+
+
+def _join(ops: Ops, feeds: list[Feed], frames: list[list[Tensor]], history: HistorySpec) -> _Shaped:
+    """One input from its entries' frames."""
+
+    def along_last_axis(own: list[Tensor], shape: tuple[int, ...]) -> _Shaped:
+        """One long vector, or an image's channels."""
+        if len(own) == 1:
+            return own[0], shape
+        wide = shape or (1,)
+        joined = ops.concat([_reshaped(ops, (each, shape), wide) for each in own], len(wide))
+        return joined, (*wide[:-1], wide[-1] * len(own))
+
+    shapes = [feed.entry.shape for feed in feeds]
+    if history.layout == "by_frame":
+        parts = [part for frame in zip(*frames, strict=True) for part in zip(frame, shapes, strict=True)]
+    else:
+        parts = list(map(along_last_axis, frames, shapes))
+    if len(parts) == 1:
+        return parts[0]
+    flat = [_reshaped(ops, (ops.to_float(tensor), shape), (math.prod(shape),)) for tensor, shape in parts]
+    return ops.concat(flat), (sum(math.prod(shape) for _, shape in parts),)
+
+
+def _reshaped(ops: Ops, shaped: _Shaped, shape: tuple[int, ...]) -> Tensor:
+    return shaped[0] if shaped[1] == shape else ops.reshape(shaped[0], *shape)
+
+
+def _per_element(values: tuple[float, ...], shape: tuple[int, ...]) -> Any:
+    return np.array(values, np.float32).reshape(shape if len(values) > 1 else ())

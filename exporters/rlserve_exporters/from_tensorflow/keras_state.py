@@ -1,0 +1,94 @@
+"""Turns the state that a Keras model's recurrent layers keep to themselves into inputs and outputs."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from rlserve_exporters.sampling.tensorflow.distributions import Tensor
+from rlserve_runtime.format.processing import StateSpec
+
+
+class LayerStates:
+    """Covers each call of a stateful layer, and each that gets one step of a longer sequence and no initial state.
+
+    Left alone, the first would write to its own variables, and the second would start from zeros at every step.
+
+    Attributes:
+        specs: One for each tensor of state that the last run met.
+        next: Their next values in that run, by key.
+    """
+
+    def __init__(self, model: Any) -> None:
+        layers = list(_layers(model))
+        # The backward half reads the future, so these can only be reading a window.
+        windows = [inner for each in layers if isinstance(each, keras.layers.Bidirectional) for inner in _layers(each)]
+        self._layers = [each for each in layers if isinstance(each, keras.layers.RNN) and each not in windows]
+        self.specs: list[StateSpec] = []
+        self.next: dict[str, Tensor] = {}
+
+    @contextlib.contextmanager
+    def starting_from(self, given: Mapping[str, Tensor]) -> Iterator[None]:
+        """A state that is not `given` starts as zeros."""
+        self.specs, self.next = [], {}
+        with contextlib.ExitStack() as stack:
+            for layer in self._layers:
+                stack.enter_context(_patched(layer, call=functools.partial(self._call, layer, given)))
+            yield
+
+    def _call(
+        self, layer: Any, given: Mapping[str, Tensor], sequences: Tensor, initial_state: Any = None, **options: Any
+    ) -> Any:
+        call = functools.partial(type(layer).call, layer, sequences)
+        is_one_step = sequences.shape[1] == 1 and _declared_length(layer) != 1
+        if initial_state is not None or not (layer.stateful or is_one_step):
+            return call(initial_state, **options)
+        zeros = layer.get_initial_state(batch_size=keras.ops.shape(sequences)[0])
+        flat = keras.tree.flatten(zeros)
+        name = f"memory_{len(self.specs) + 1}" if self.specs else "memory"
+        keys = tuple(f"{name}/{index}" for index in range(len(flat)))
+        shapes = [tuple(each.shape[1:]) for each in flat]
+        if len(set(shapes)) == 1:
+            self.specs.append(StateSpec(name=name, source=keys, next=keys, shape=shapes[0]))
+        else:
+            self.specs += [
+                StateSpec(name=k, source=(k,), next=(k,), shape=s) for k, s in zip(keys, shapes, strict=True)
+            ]
+        start = keras.tree.pack_sequence_as(zeros, list(map(given.get, keys, flat)))
+        with _patched(layer, stateful=False, unroll=True, return_state=True):
+            output, *states = call(start, **options)
+        self.next |= dict(zip(keys, keras.tree.flatten(states), strict=True))
+        return (output, *states) if layer.return_state else output
+
+
+@contextlib.contextmanager
+def _patched(layer: Any, **attributes: Any) -> Iterator[None]:
+    """Past Keras's own __setattr__, which would track them."""
+    before = {name: vars(layer)[name] for name in attributes if name in vars(layer)}
+    vars(layer).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(layer)[name]
+        vars(layer).update(before)
+
+
+def _layers(model: Any) -> Iterator[Any]:
+    """Every Keras layer in a model, or among a tf.Module's attributes."""
+    if isinstance(model, keras.Layer):
+        yield from model._flatten_layers()
+    elif isinstance(model, tf.Module):
+        for layer in model._flatten(predicate=lambda each: isinstance(each, keras.Layer)):
+            yield from layer._flatten_layers()
+
+
+def _declared_length(layer: Any) -> int | None:
+    """A layer that a functional model gives sequences of one step was trained with no memory."""
+    try:
+        return int(keras.tree.flatten(layer.input)[0].shape[1])
+    except (AttributeError, TypeError, ValueError):
+        return None

@@ -1,0 +1,189 @@
+"""Presents a user's own Keras model or tf.Module as a network, as its spec describes it."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from rlserve_exporters.description import io_map, io_ops
+from rlserve_exporters.description.blueprint import Blueprint
+from rlserve_exporters.from_tensorflow.keras_state import LayerStates
+from rlserve_exporters.from_tensorflow.tracing import MODEL_SCOPE, NetworkStep, batched_specs
+from rlserve_exporters.sampling.tensorflow.distributions import Tensor
+from rlserve_runtime.errors import Error, InputError, InvalidModelError
+from rlserve_runtime.format.manifest import OBSERVATION, STATE, TensorType
+from rlserve_runtime.format.spec import Spec
+
+_OPS = io_ops.ArrayOps(
+    {
+        "Add": tf.add,
+        "Sub": tf.subtract,
+        "Mul": tf.multiply,
+        "Div": tf.truediv,
+        "Max": tf.maximum,
+        "Min": tf.minimum,
+        "Clip": tf.clip_by_value,
+        "Log": tf.math.log,
+        "Exp": tf.exp,
+        "Reshape": tf.reshape,
+        "Concat": tf.concat,
+        "Cast": tf.cast,
+        "Constant": tf.constant,
+    }
+)
+
+
+def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
+    """The model's step with rlserve's tensor names, and its blueprint."""
+    if isinstance(model, keras.Layer) and not model.built:
+        raise InputError("The model has not been built, so it has no weights. Build it, and then load or train them.")
+    if spec.noise or any(each.mask for each in spec.actions):
+        raise InputError(
+            "The spec's `noise` and `mask` keys are for adopting a finished graph. Have your model return the "
+            "distribution's parameters, unmasked: rlserve adds the sampler."
+        )
+    declared = _declared_inputs(model, spec)
+    shapes = {key: tuple(each.shape[1:]) for key, each in declared.items() if None not in each.shape[1:]}
+    layer_states = LayerStates(model)
+
+    def run(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The model's outputs, and the next state that does not come from it."""
+        theirs, kept = io_ops.model_inputs(_OPS, into, inputs, shapes)
+        states = {key: theirs.pop(key) for key in layer_states.next if key in theirs}
+        theirs |= _constants(spec, shapes, next(iter(theirs.values())))
+        conformed = _conform(theirs, declared)
+        with tf.name_scope(MODEL_SCOPE), layer_states.starting_from(states):
+            return _call(model, conformed, spec) | layer_states.next, kept
+
+    def trace() -> Any:
+        types = {OBSERVATION + entry.tensor: entry.tensor_type for entry in into.observations}
+        types |= {STATE + entry.tensor: TensorType("float32", entry.shape) for entry in into.state}
+        return tf.function(lambda inputs: run(inputs), autograph=False).get_concrete_function(batched_specs(types))
+
+    into = io_map.plan_inputs(spec, shapes)
+    traced = trace()
+    if layer_states.specs:
+        spec = dataclasses.replace(spec, state=(*spec.state, *layer_states.specs))
+        shapes |= {key: each.shape or () for each in layer_states.specs for key in each.source if shapes}
+        into = io_map.plan_inputs(spec, shapes)
+        traced = trace()
+    outputs = _output_shapes(traced.structured_outputs[0])
+    wanted = {*spec.extras, *spec.extra_sources.values(), *(each.source or each.name for each in spec.actions)}
+    wanted |= {key for each in spec.state for key in each.next}
+    for key in traced.structured_outputs[0].keys() - outputs.keys():
+        if key in wanted or not outputs:
+            raise InvalidModelError(
+                f"The model's output {key!r} has no fixed shape beyond its batch axis. "
+                "Give tf.squeeze an axis, or state the shape with tf.ensure_shape."
+            )
+    out_of = io_map.plan_outputs(into, outputs)
+
+    def step(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        theirs, kept = run(inputs)
+        # A stddev may be a variable that does not depend on the observation, and so has no batch axis.
+        unbatched = {
+            spread
+            for tap in out_of.taps
+            if isinstance(spread := tap.spec.stddev or tap.spec.log_stddev, str)
+            and theirs[io_map.require_key("output", spread, theirs)].shape in ([], [tap.head.width])
+        }
+        return kept | io_ops.network_outputs(_OPS, into, out_of, theirs, unbatched)
+
+    return step, io_map.blueprint_of(into, out_of)
+
+
+def _declared_inputs(model: Any, spec: Spec) -> dict[str, Any]:
+    """The inputs that a Keras model or an input signature states, by the names that the spec uses."""
+    structure = _input_structure(model)
+    if structure is None or isinstance(structure, Mapping):
+        return dict(structure or {})
+    if isinstance(structure, list | tuple):
+        return {each.name: each for each in structure}
+    return {next((each.source for each in spec.observations if each.source), "obs"): structure}
+
+
+def _input_structure(model: Any) -> Any:
+    if isinstance(model, keras.Model):
+        if keras.backend.backend() != "tensorflow":
+            raise InputError(f"Keras is running on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow.")
+        inputs = getattr(model, "inputs", None)
+        if not inputs:
+            return None
+        return inputs[0] if isinstance(model, keras.Sequential) else model.input
+    signature = getattr(model, "input_signature", None) or getattr(model.__call__, "input_signature", None)
+    return signature[0] if signature and len(signature) == 1 else None
+
+
+def _constants(spec: Spec, shapes: io_map.Shapes, batched: Tensor) -> dict[str, Tensor]:
+    zeros = 0.0 * _flat(batched)[:, :1]  # Gives the batch size without Shape ops, which leave the GPU.
+    return {
+        key: tf.reshape(zeros + np.full(math.prod(shapes.get(key, ())), value, "f"), [-1, *shapes.get(key, ())])
+        for key, value in spec.constants.items()
+    }
+
+
+def _conform(tensors: Mapping[str, Tensor], declared: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Gives each tensor the dtype and shape that the model declares for it, where it declares any."""
+    if not declared:
+        return dict(tensors)
+    for key in tensors:
+        io_map.require_key("input", key, declared)
+    conformed = {}
+    for key, wanted in declared.items():
+        if key not in tensors:
+            raise io_map.unfed(key)
+        tensor, shape = tf.cast(tensors[key], wanted.dtype), tuple(wanted.shape[1:])
+        given = tuple(tensor.shape[1:])
+        if None not in shape and shape != given:
+            io_map.require_fit(key, shape, given)
+            tensor = tf.reshape(tensor, [-1, *shape])
+        elif shape[:1] == (None,) and len(shape) == len(given) + 1:  # One step of a sequence.
+            tensor = tf.reshape(tensor, [-1, 1, *given])
+        conformed[key] = tensor
+    return conformed
+
+
+def _call(model: Any, tensors: dict[str, Tensor], spec: Spec) -> dict[str, Tensor]:
+    structure, values = _input_structure(model), list(tensors.values())
+    if structure is not None:
+        is_list = isinstance(structure, list | tuple)
+        forms = [tensors if isinstance(structure, Mapping) else values if is_list else values[0]]
+    else:  # Nothing says whether a model with one input wants it bare or in a dict.
+        forms = [values[0], tensors] if len(values) == 1 else [tensors]
+    call: Callable[[Any], Any] = model
+    if isinstance(model, keras.Layer):
+        call = lambda inputs: model(inputs, training=False)  # noqa: E731
+    failures = []
+    for form in forms:
+        try:
+            result = call(form)
+        except Error:
+            raise
+        except Exception as error:  # The user's code can raise anything.
+            failures.append(error)
+            continue
+        if isinstance(result, Mapping):
+            return dict(result)
+        if isinstance(result, list | tuple):
+            raise InputError("The model returns a list. Return one tensor, or a dict whose keys the spec names.")
+        return {next((each.source for each in spec.actions if each.source), "action"): result}
+    cause = failures[-1] if any(each.source for each in spec.observations) else failures[0]
+    given = ", ".join(f"{key}: {each.dtype.name} {each.shape}" for key, each in tensors.items())
+    raise InvalidModelError(
+        f"The model failed on the inputs that the spec describes ({given}): {type(cause).__name__}: {cause}"
+    ) from cause
+
+
+def _output_shapes(outputs: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The outputs that are tensors with a known shape beyond the batch axis."""
+    shapes = {key: getattr(value, "shape", None) for key, value in outputs.items()}
+    return {key: tuple(s[1:]) for key, s in shapes.items() if s is not None and s.rank and None not in s[1:]}
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    tensor = tf.cast(tensor, tf.float32)
+    return tensor if tensor.shape.rank == 2 else tf.reshape(tensor, [-1, math.prod(tensor.shape[1:])])

@@ -1,0 +1,1 @@
+"""The sampler that ships in an ONNX policy."""

@@ -1,0 +1,1 @@
+"""Checks that a written policy acts as its source does."""

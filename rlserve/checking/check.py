@@ -1,0 +1,188 @@
+"""`rlserve.check`: is this policy whole, and does it fit its caller?"""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rlserve.checking.drift import DriftSettings, drift_settings, measure
+from rlserve.training.checkpoints.run_folder import checkpoint_at
+from rlserve_runtime.acting.policy import Policy, file_of, verified_of
+from rlserve_runtime.acting.successor import against_policy
+from rlserve_runtime.compatibility.compare import (
+    against_contract,
+    is_contract,
+    read_contract,
+)
+from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
+from rlserve_runtime.compatibility.rules import Rule
+from rlserve_runtime.engines.select import checked_device, open_engine, open_verified
+from rlserve_runtime.engines.verified import VerifiedPolicy
+from rlserve_runtime.errors import DeviceError, IncompatibleModelError, InputError, InvalidModelError
+from rlserve_runtime.format.policy_file import PolicyFile, Source, read_policy_file
+from rlserve_runtime.format.spec import Spec, SpecSource
+from rlserve_runtime.support.extras import prepare_tensorflow, require_extra
+
+
+@dataclass
+class _Progress:
+    findings: list[Finding] = field(default_factory=list)
+    checked: list[str] = field(default_factory=list)
+    drift: dict[str, float] = field(default_factory=dict)
+
+
+def check(
+    file: Source | Policy,
+    against: Source | SpecSource | Policy | None = None,
+    *,
+    env: Any = None,
+    drift: bool | Mapping[str, Any] = False,
+    strict: bool = False,
+    waivers: Mapping[str, str] | None = None,
+    spec: SpecSource | None = None,
+    device: str = "cpu",
+) -> Report:
+    """Checks that a policy is whole and replays here, and reports each difference that matters to a caller.
+
+    A damaged or unfit policy is a finding. An error is raised only when the check itself cannot run.
+
+    Args:
+        file: A policy's path or bytes, a loaded policy, or a training run or checkpoint.
+        against: An older policy, or a contract as a path or a dict.
+        env: A Gymnasium id, or a function that makes an environment, whose spaces it must fit.
+        drift: True, or a dict of settings (docs/check.md), to compare its behaviour with the older policy's.
+        strict: Fail on warnings too.
+        waivers: A reason for each rule, by id, whose findings are accepted.
+        spec: For a checkpoint, the spec that it will be exported with.
+        device: Where it must also load and replay. It is an error if this machine lacks that device.
+    """
+    waived, device = checked_waivers(waivers), checked_device(device)
+    old: Spec | PolicyFile | None = None
+    if against is not None:
+        old = read_contract(against) if is_contract(against) else _policy_file(against)  # type: ignore[arg-type]
+    waived = old.waivers | waived if isinstance(old, Spec) else waived
+    settings = drift_settings(drift)
+    if settings and not isinstance(old, PolicyFile):
+        raise InputError("--drift compares two policies. Pass the older one with --against.")
+
+    name = os.fspath(file) if isinstance(file, str | os.PathLike) else "The policy"
+    progress = _Progress()
+    source = _exported(file, spec, progress)
+    policy = None if source is None else _opened(source, progress)
+    if policy:
+        manifest = file_of(policy).manifest
+        if manifest.source.get("step") == 0:
+            progress.findings.append(found(Rule.POLICY_UNTRAINED, "source.step"))
+        if device != "cpu":
+            _try_on(device, file_of(policy), progress)
+        if isinstance(old, Spec):
+            progress.findings += against_contract(old, manifest)
+        elif old:
+            progress.findings += against_policy(old, verified_of(policy))
+        if old:
+            unnamed = "the contract" if isinstance(old, Spec) else "the older policy"
+            named = against if isinstance(against, str | os.PathLike) else unnamed
+            progress.checked.append(f"against {named}")
+        if env is not None or settings:
+            _play(policy, env, old, settings, progress)
+    findings = judged(progress.findings, waived if policy else {})
+    return Report(name, findings, strict, tuple(progress.checked), progress.drift)
+
+
+def _policy_file(source: Source | Policy) -> PolicyFile:
+    if not isinstance(source, Policy):
+        return read_policy_file(source)
+    loaded = file_of(source)  # It may have been loaded without its checksum.
+    return dataclasses.replace(read_policy_file(loaded.content), name=loaded.name)
+
+
+def _exported(file: Source | Policy, spec: SpecSource | None, progress: _Progress) -> Source | Policy | None:
+    """A checkpoint's export, or None if it has none. Anything else is returned as it is."""
+    prefix = checkpoint_at(Path(file)) if isinstance(file, str | os.PathLike) else None
+    if prefix is None:
+        if spec is not None:
+            raise InputError("--spec is for checking a checkpoint. To compare with a contract, use --against.")
+        return file
+    prepare_tensorflow("Checking a checkpoint")
+    from rlserve.checking.checkpoints import try_checkpoint
+
+    findings, exported = try_checkpoint(prefix, spec)
+    if prefix.name == "ckpt-0" and isinstance(file, str | os.PathLike) and Path(file).is_dir():
+        findings.append(found(Rule.EXPORT_FAILED, "checkpoint", detail="The run is untrained. Go on with --resume."))
+    progress.findings += findings
+    progress.checked += ["resume", "export"]
+    return exported
+
+
+def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
+    """The same steps as `load`, with the rule that each one's failure breaks."""
+    progress.checked.append("file")
+    rule = Rule.FILE_DAMAGED
+    try:
+        file = _policy_file(source)
+        rule = Rule.GRAPH_MISMATCH
+        verified = VerifiedPolicy(file, open_engine(file), verify=True)
+        rule = Rule.REPLAY_FAILED
+        progress.checked.append("replay")
+        verified.replay()
+        policy = Policy(verified)
+        _replay_usual_calls(policy)
+    except (InvalidModelError, IncompatibleModelError) as error:
+        rule = Rule.FORMAT_UNSUPPORTED if isinstance(error, IncompatibleModelError) else rule
+        progress.findings.append(found(rule, "file", detail=str(error)))
+        return None
+    return policy
+
+
+def _try_on(device: str, file: PolicyFile, progress: _Progress) -> None:
+    from rlserve_runtime.engines.gpu.discovery import require_gpu
+
+    # A missing device is no fault of the file's, so it is raised here.
+    if isinstance(file.content, bytes):
+        require_gpu(device)
+    else:
+        open_engine(file, device=device)
+    progress.checked.append(f"on {device}")
+    try:
+        _replay_usual_calls(Policy(open_verified(file, device=device)))
+    except DeviceError as error:
+        progress.findings.append(found(Rule.DEVICE_UNSUPPORTED, "file", detail=str(error)))
+
+
+def _replay_usual_calls(policy: Policy) -> None:
+    policy.agent(), policy.agent(deterministic=True)  # Each replays the pruned graph that it would run.
+
+
+def _play(
+    policy: Policy, env: Any, old: Spec | PolicyFile | None, settings: DriftSettings | None, progress: _Progress
+) -> None:
+    """The checks that need an environment, or recorded observations in its place."""
+    with contextlib.ExitStack() as stack:
+        opened = None
+        if env is not None or not (settings and settings.observations):
+            require_extra("gym", "Checking against an environment")
+            from rlserve.environments import from_factory, policy_env
+            from rlserve.environments.contract import against_env
+
+            # With no environment named, drift is measured on the one that the older policy was trained on.
+            origin = old if env is None and isinstance(old, PolicyFile) else file_of(policy)
+            label, opened = (
+                ("the environment", from_factory(env))
+                if callable(env)
+                else policy_env(origin.manifest, origin.name, env)
+            )
+            stack.callback(opened.close)
+            progress.findings += [
+                each for each in against_env(opened, file_of(policy).manifest) if each not in progress.findings
+            ]
+            progress.checked.append(f"against {label}")
+        if settings and isinstance(old, PolicyFile):
+            # On the reference engine, like the new policy: another engine's rounding would count as drift.
+            older = VerifiedPolicy(old, open_engine(old), verify=True)
+            older.replay()
+            progress.drift, findings = measure(Policy(older), policy, opened, settings)
+            progress.findings += findings
+            progress.checked.append("drift")

@@ -1,0 +1,1 @@
+"""The environments that rlserve registers with Gymnasium."""

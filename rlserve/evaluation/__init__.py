@@ -1,0 +1,1 @@
+"""`rlserve eval` in an environment."""

@@ -1,0 +1,230 @@
+"""One policy as the server runs it: from the fields of a request to rows, and from rows to decisions."""
+
+import itertools
+import math
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlserve.serving import snapshots
+from rlserve.serving.errors import Refusal
+from rlserve.serving.settings import Settings
+from rlserve.serving.snapshots import Form
+from rlserve_runtime.acting.batch import (
+    BatchInputs,
+    BatchOutputs,
+    BatchRunner,
+    knob_column,
+    leaves,
+    stacked_masks,
+    stacked_observations,
+)
+from rlserve_runtime.acting.log import DecisionLog
+from rlserve_runtime.acting.recent import RecentDecisions, ReusedIdError
+from rlserve_runtime.engines.inputs import masks_by_action
+from rlserve_runtime.engines.options import override
+from rlserve_runtime.engines.verified import VerifiedPolicy
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.noise import LIMIT, AgentId, checked_counter, checked_id
+from rlserve_runtime.format.snapshot import RequestedOptions
+from rlserve_runtime.support.arrays import Array, all_finite
+from rlserve_runtime.support.messages import brief, suggest
+
+LONGEST_ID = 256
+
+_NO_WISHES = RequestedOptions()
+_OWN_FIELDS = frozenset({"id", "seed", "t"})
+
+
+class Ask(NamedTuple):
+    """One decision that is asked for. All but the numbers in `obs`, `masks` and `state` has been checked.
+
+    Attributes:
+        form: That of the reply's snapshot, which has the seed.
+        state: float32, the manifest's entries one after another.
+        obs, masks: For each observation, and for each discrete action or else None.
+    """
+
+    form: Form
+    id: AgentId
+    t: int
+    knobs: Mapping[str, Any]
+    reset: bool
+    state: bytes
+    obs: Sequence[Any]
+    masks: Sequence[Any] | None
+    extras: Sequence[str]
+
+
+class Answers(NamedTuple):
+    rows: BatchInputs
+    outcome: BatchOutputs
+    snapshots: list[str]
+
+
+class Model:
+    """Raises `InputError` if the policy cannot take the settings' knobs."""
+
+    def __init__(self, verified: VerifiedPolicy, settings: Settings) -> None:
+        self.manifest, self.types, self.document = verified.manifest, verified.types, verified.file.document
+        self.discrete = self.manifest.discrete_actions
+        self.layout, self._settings = verified.signature.observation_layout, settings
+        self._knobs = override(self.manifest.knobs, settings.temperature, settings.epsilon, None)
+        self._needs_mask = any(action.masked for action in self.discrete)
+        self._shapes = tuple(self.manifest.state_shapes.items())
+        self._form = self._form_for(settings.seed, _NO_WISHES)
+        self._blank = bytes(self._form.size)
+        self._new_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
+        self._recent = RecentDecisions()
+        self._plain, self._full = BatchRunner(verified), BatchRunner(verified, self.manifest.extras)
+
+    def ask(self, fields: Mapping[str, Any], has_state: bool = False) -> Ask:
+        """From the fields of `POST /act`. Null is as good as absent, and so is an empty id.
+
+        Args:
+            has_state: The request brings the state apart from these fields.
+        """
+        if fields.get("id") == "":  # It is what many clients send for a string that was never set.
+            fields = {**fields, "id": None}
+        obs = fields.get("obs")
+        if obs is None:
+            raise Refusal("obs", "It is missing. Send the observation, as /openapi.json describes it.")
+        obs = (obs,) if self.layout == 0 else _in("obs", leaves, self.layout, obs, "obs")
+        form, id, t, knobs, state = self._form, fields.get("id"), 0, self._knobs, self._blank
+        reset, masks, extras = False, None, ()
+        if id is not None and not (type(id) is str and id.isascii() and len(id) <= LONGEST_ID):
+            id = _in("id", _checked_id, id)
+        if len(fields) > 1 + (id is not None) or self._needs_mask:
+            if (flag := fields.get("reset")) is not None and type(flag) is not bool:
+                raise Refusal("reset", f"It is {brief(flag)}, but must be true or false.")
+            reset = flag is True
+            if (text := fields.get("snapshot")) is not None:
+                form, id, t, state, reset = self._resumed(snapshots.read(text), fields, reset)
+                if form is not self._form:
+                    wishes = form.header.wishes
+                    knobs = _in("snapshot", override, knobs, wishes.temperature, wishes.epsilon, None)
+            else:
+                if (seed := fields.get("seed")) is not None:
+                    form = self._form_for(_in("seed", checked_counter, "It", seed), _NO_WISHES)
+                if fields.get("t") is not None:
+                    t = _in("t", checked_counter, "It", fields["t"])
+                if t and self._blank and not (reset or has_state):
+                    raise Refusal(
+                        "snapshot",
+                        f"It is missing, so at t={t} this recurrent policy would have no memory. "
+                        "Send the last reply's, or set reset to true if an episode starts here.",
+                    )
+            if t == LIMIT - 1:
+                raise Refusal("t", "It leaves no number for the next decision. Start a new agent.")
+            if (temperature := fields.get("temperature")) is not None:
+                knobs = _in("temperature", override, knobs, temperature, None, None)
+            if (epsilon := fields.get("epsilon")) is not None:
+                knobs = _in("epsilon", override, knobs, None, epsilon, None)
+            if (mask := fields.get("mask")) is not None or self._needs_mask:
+                masks = _in("mask", masks_by_action, self.discrete, mask)
+            if fields.get("extras") is not None:
+                extras = self._checked_extras(fields["extras"])
+        return Ask(form, next(self._new_ids) if id is None else id, t, knobs, reset, state, obs, masks, extras)
+
+    def decide(self, asks: Sequence[Ask], log: DecisionLog | None) -> Answers:
+        """For all of them, or else it raises and nothing is logged."""
+        forms, ids, t, knobs, resets, states, obs, masks, extras = zip(*asks, strict=True)
+        rows = BatchInputs(
+            seeds=[form.header.seed for form in forms],
+            ids=ids,
+            t=t,
+            knobs={name: knob_column([each[name] for each in knobs]) for name in self._knobs},
+            state=self._unpacked(states),
+            obs=[
+                _in("obs", stacked_observations, entry, values)
+                for entry, values in zip(self.manifest.observations, zip(*obs, strict=True), strict=True)
+            ],
+            masks=self._stacked(masks) if any(masks) else {},
+        )
+        outcome = _in("obs", (self._full if any(extras) else self._plain).decide, rows)
+        try:
+            if log:
+                log.write(self.manifest, rows, resets, outcome)  # It looks for reused ids itself.
+            else:
+                self._recent.add(self._recent.checked(self.manifest, rows))
+        except ReusedIdError as error:
+            raise Refusal("id", str(error), 409) from None
+        if self._blank:
+            packed = np.concatenate([each.reshape(len(ids), -1) for each in outcome.next_state], axis=1, dtype="<f4")
+            states = tuple(map(np.ndarray.tobytes, packed))
+        return Answers(rows, outcome, list(map(snapshots.write, forms, ids, [each + 1 for each in t], states)))
+
+    def _form_for(self, seed: int, wishes: RequestedOptions) -> Form:
+        return snapshots.form_of(self.manifest.id, self._shapes, seed, wishes)
+
+    def _resumed(
+        self, saved: snapshots.Saved, fields: Mapping[str, Any], reset: bool
+    ) -> tuple[Form, AgentId, int, bytes, bool]:
+        form, id, t, state = saved
+        header = form.header
+        repeated = () if _OWN_FIELDS.isdisjoint(fields) else (("id", id), ("seed", header.seed), ("t", t))
+        for name, own in repeated:
+            if fields.get(name) not in (None, own):
+                raise Refusal(name, f"It is {brief(fields[name])}, but the snapshot's is {brief(own)}. Leave it out.")
+        if form is not self._form:
+            fits = tuple(header.state.items()) == self._shapes
+            if not (fits and header.policy_id == self.manifest.id):
+                if reset or not np.frombuffer(state, "<f4").any():
+                    state = self._blank
+                elif self._settings.state == "reset":
+                    reset = True
+                elif self._settings.state == "refuse" or not fits:
+                    raise Refusal(
+                        "snapshot",
+                        f"Policy {brief(header.policy_id)} made it in mid-episode, and {self.manifest.id!r} is being "
+                        f"served{'' if fits else ', whose state has another shape'}. "
+                        "Send it again with reset set to true, or serve with --state reset.",
+                        409,
+                    )
+            form = self._form_for(header.seed, header.wishes)
+        return form, id, t, self._blank if reset else state, reset
+
+    def _checked_extras(self, names: Any) -> Any:
+        if type(names) is not list:
+            raise Refusal("extras", f"It is {brief(names)}, but must be a list of names.")
+        for name in names:
+            if name not in self.manifest.extras:
+                raise Refusal("extras", f"There is none named {brief(name)}. {suggest(name, self.manifest.extras)}")
+        return names
+
+    def _unpacked(self, states: Sequence[bytes]) -> list[Array]:
+        if not self._blank:
+            return []
+        packed = np.frombuffer(b"".join(states), "<f4").reshape(len(states), -1)
+        if not all_finite(packed):
+            raise Refusal("snapshot", "Its state is not finite. Start a new agent.")
+        ends = list(itertools.accumulate(math.prod(shape) for _, shape in self._shapes))
+        return [
+            packed[:, start:end].reshape(-1, *shape)
+            for start, end, (_, shape) in zip([0, *ends], ends, self._shapes, strict=False)
+        ]
+
+    def _stacked(self, masks: Sequence[Sequence[Any] | None]) -> dict[str, Array]:
+        absent = [None] * len(self.discrete)
+        columns = zip(self.discrete, zip(*(each or absent for each in masks), strict=True), strict=True)
+        return {
+            action.name: _in("mask", stacked_masks, action, values)
+            for action, values in columns
+            if any(value is not None for value in values)
+        }
+
+
+def _checked_id(id: object) -> AgentId:
+    if isinstance(id, str) and len(id) > LONGEST_ID:
+        raise InputError(f"It has {len(id):,} characters, but may have {LONGEST_ID}.")
+    return checked_id(id)
+
+
+def _in(field: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls one of the runtime's checks, and lays what it finds at that field's door."""
+    try:
+        return function(*arguments)
+    except InputError as error:
+        raise Refusal(field, str(error)) from None

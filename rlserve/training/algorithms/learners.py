@@ -1,0 +1,48 @@
+"""What the run loop asks of an algorithm, and which one a config stands for."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from rlserve.training.algorithms import bandits, dqn, ppo
+from rlserve.training.config import AnyConfig, BanditConfig, DQNConfig, PPOConfig
+from rlserve.training.nn.encoder import check_sequences
+from rlserve.training.nn.network import Network
+from rlserve.training.nn.weights import Variables
+from rlserve.training.rollout.collector import Collector
+from rlserve.training.rollout.spaces import Spaces
+
+
+class Learner(Protocol):
+    """An algorithm's own state, and its step.
+
+    Attributes:
+        saved: What a checkpoint must keep beside the policy's weights, by name.
+    """
+
+    saved: dict[str, Any]
+
+    def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
+        """Collects some steps, learns from them, and returns statistics by tag."""
+
+
+def build_network(config: AnyConfig, spaces: Spaces) -> Network:
+    """Raises `InputError` if the algorithm cannot train on these spaces."""
+    check_sequences(config, spaces.observations)
+    match config:
+        case PPOConfig():
+            return ppo.network(config, spaces)
+        case DQNConfig():
+            return dqn.network(config, spaces)
+        case BanditConfig():
+            return bandits.network(config, spaces)
+
+
+def build_learner(config: AnyConfig, network: Network, variables: Variables) -> Learner:
+    match config:
+        case PPOConfig():
+            return ppo.PPO(config, network, variables)
+        case DQNConfig():
+            return dqn.DQN(config, network, variables)
+        case BanditConfig():
+            return (bandits.LinearBandit if config.is_linear else bandits.NeuralBandit)(config, network, variables)

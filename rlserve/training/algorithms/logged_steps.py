@@ -1,0 +1,104 @@
+"""Logged decisions and their rewards, in the form of the steps that a bandit learns from. Needs no TensorFlow."""
+
+import hashlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from rlserve.logs import reading
+from rlserve.logs.joining import Counts, digest_of_inputs, joined
+from rlserve.logs.reading import Line
+from rlserve.logs.rewards import Rewards
+from rlserve.logs.tally import Tally
+from rlserve.training.rollout.spaces import Spaces
+from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.manifest import OBSERVATION, unprocessed
+from rlserve_runtime.format.policy_file import read_policy_file
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.arrays import Array
+
+ARM, REWARD = "arm", "reward"
+
+
+def logged_spaces(logs: Sequence[Path], like: Path | None) -> Spaces:
+    """Those of the policy `like`, or else the first that the log describes."""
+    if like:
+        manifest = read_policy_file(like).manifest
+        observations, actions = (
+            tuple(map(unprocessed, manifest.observations)),
+            tuple(map(unprocessed, manifest.actions)),
+        )
+        return Spaces(observations, actions, manifest.control_period, manifest.wrappers)
+    for line in itertools.chain.from_iterable(reading.read_log(logs, Tally())):
+        if "spaces" in line.record:
+            try:
+                return schema.parse(Spaces, line.record["spaces"], by_hand=False)
+            except schema.SchemaError as error:
+                raise InputError(f"The spaces in {line.place} are damaged: {error} Pass --like FILE.") from None
+    raise InputError("No line of the log describes the observations and actions. Pass its policy as --like FILE.")
+
+
+class LoggedSteps:
+    """Reads and checks everything once, into a scratch file that it can then go through again and again.
+
+    Attributes:
+        hashes: Of the decisions to learn from, in order.
+        known: How many were left out, since they are among the sorted hashes in `learnt`.
+        exploration: How often each pair of epsilon and temperature was in force.
+    """
+
+    def __init__(
+        self, logs: Sequence[Path], rewards: Rewards, spaces: Spaces, scratch: IO[bytes], learnt: Array
+    ) -> None:
+        self.counts, self._spaces, self._scratch = Counts(), spaces, scratch
+        fields = [(OBSERVATION + entry.tensor, entry.tensor_type.dtype, entry.shape) for entry in spaces.observations]
+        self._dtype = np.dtype([*fields, (ARM, np.int32, (1,)), (REWARD, np.float32, ())])
+        self.pulls = np.zeros(spaces.actions[0].choices, np.int64)
+        self.exploration: Counter[tuple[float, ...]] = Counter()
+        parts = []
+        for lines, values in joined(logs, rewards, self.counts):
+            steps = reading.blaming_line(lines, self._converted)
+            steps[REWARD] = values
+            self.pulls += np.bincount(steps[ARM][:, 0], minlength=len(self.pulls))
+            self.exploration.update(map(_knobs, lines))
+            hashes = np.frombuffer(b"".join(map(_hash, lines)), "<u8")
+            is_new = np.searchsorted(learnt, hashes) == np.searchsorted(learnt, hashes, side="right")
+            scratch.write(steps[is_new].tobytes())
+            parts.append(hashes[is_new])
+        self.hashes = np.concatenate(parts)
+        self.known = self.counts.used - len(self.hashes)
+
+    def batches(self, size: int, total: int) -> Iterator[dict[str, Array]]:
+        """`total` steps in the log's order, which starts again as often as it must. The last batch may be short."""
+        self._scratch.seek(0)
+        for done in range(0, total, size):
+            data, wanted = b"", min(size, total - done) * self._dtype.itemsize
+            while len(data := data + self._scratch.read(wanted - len(data))) < wanted:
+                self._scratch.seek(0)
+            steps = np.frombuffer(data, self._dtype)
+            yield {name: steps[name].copy() for name in self._dtype.names or ()}
+
+    def _converted(self, lines: Sequence[Line]) -> Array:
+        steps, (observations, (action,)) = (
+            np.zeros(len(lines), self._dtype),
+            (self._spaces.observations, self._spaces.actions),
+        )
+        for entry, values in zip(observations, reading.observations(observations, lines), strict=True):
+            steps[OBSERVATION + entry.tensor] = values
+        steps[ARM] = reading.actions([action], lines)[0].reshape(-1, 1) - np.array(action.start)
+        return steps
+
+
+def _hash(line: Line) -> bytes:
+    """With the inputs, since another day's log may use the same ids. A retry's time differs, so that is left out."""
+    text = f"{line.record['decision_id']!a} {digest_of_inputs(line.record)}"
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
+def _knobs(line: Line) -> tuple[float, ...]:
+    values = (line.record.get(name) for name in ("epsilon", "temperature"))
+    return tuple(value if isinstance(value, int | float) else 0.0 for value in values)

@@ -1,0 +1,79 @@
+"""Writes what a run leaves behind: its checkpoints, its config and its statistics."""
+
+import functools
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlserve.training.checkpoints import run_folder
+from rlserve.training.checkpoints.run_state import RunState
+from rlserve.training.config import AnyConfig
+from rlserve.training.monitoring.statistics import Statistics, remove_summaries
+from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters import atomic
+from rlserve_runtime.support import schema
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run whose settings and environment have been checked.
+
+    Attributes:
+        resume_from: The checkpoint to go on from. With None, the run starts afresh.
+        replace: Remove the checkpoints and summaries that are there.
+    """
+
+    config: AnyConfig
+    spaces: Spaces
+    folder: Path
+    summaries: Path
+    resume_from: Path | None
+    replace: bool
+
+
+class RunWriter:
+    """A run that it replaces stays as it is until the new one has a trained checkpoint.
+
+    Attributes:
+        is_replacing: The earlier run is still there, and nothing of this one has been written.
+    """
+
+    def __init__(self, job: Job, state: RunState) -> None:
+        self._job, self._state = job, state
+        self.statistics = Statistics(job.summaries, int(state.step))
+        self.is_replacing = job.replace and run_folder.last_step(job.folder) is not None
+        with atomic.writing(job.summaries):
+            job.summaries.mkdir(parents=True, exist_ok=True)
+            atomic.probe(job.summaries)
+        if not self.is_replacing:
+            if job.replace:
+                remove_summaries(job.summaries)
+            if job.resume_from is None:
+                self.save(0)
+            self._begin()
+
+    def save(self, step: int) -> None:
+        job, write = self._job, functools.partial(self._state.write, step)
+        if not self.is_replacing:
+            run_folder.add_checkpoint(job.folder, step, write, job.config.keep_checkpoints)
+            return
+
+        def write_and_clear(prefix: Path) -> None:
+            write(prefix)
+            # While a checkpoint is left, so that no later run can take the summaries for its own.
+            remove_summaries(job.summaries)
+            run_folder.remove_checkpoints(job.folder)
+
+        run_folder.move_in(job.folder, step, write_and_clear)
+        self.is_replacing = False
+        self._begin()
+
+    def save_as_best(self, step: int) -> None:
+        if self.is_replacing:
+            self.save(step)
+        run_folder.add_best(self._job.folder, step, functools.partial(self._state.write, step))
+
+    def _begin(self) -> None:
+        config = json.dumps(schema.plain(self._job.config), indent=2)
+        atomic.write_bytes(self._job.folder / "config.json", config.encode() + b"\n")
+        self.statistics.open()

@@ -1,0 +1,1 @@
+"""What a user sees of a run, and how they stop it."""

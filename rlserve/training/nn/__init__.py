@@ -1,0 +1,1 @@
+"""Networks as plain functions of named weights, and their optimiser."""

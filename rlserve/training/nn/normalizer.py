@@ -1,0 +1,93 @@
+"""Running means and variances. They live among the weights, so no checkpoint or export can lose them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from rlserve.training.nn.weights import STATISTIC, Shape, Variables, Weights, constant
+from rlserve_exporters.sampling.tensorflow.distributions import Tensor
+from rlserve_runtime.format.manifest import OBSERVATION, Entry
+from rlserve_runtime.support.arrays import Array
+
+_CLIP = 10.0  # In standard deviations.
+
+
+def moments(w: Weights, name: str, shape: Shape) -> tuple[Tensor, Tensor]:
+    """The running mean and standard deviation of that name."""
+    w(f"{STATISTIC}{name}_count", (), constant(0))
+    variance = w(f"{STATISTIC}{name}_variance", shape, constant(1))
+    return w(f"{STATISTIC}{name}_mean", shape, constant(0)), tf.sqrt(variance + 1e-8)
+
+
+def normalize(w: Weights, name: str, x: Tensor) -> Tensor:
+    mean, stddev = moments(w, name, tuple(x.shape[1:]))
+    return tf.clip_by_value((x - mean) / stddev, -_CLIP, _CLIP)
+
+
+def magnitude(w: Weights, name: str) -> Tensor:
+    """The root mean square of a number. Its spread alone would blow up one that is large but steady."""
+    mean, stddev = moments(w, name, ())
+    return tf.sqrt(mean * mean + stddev * stddev)
+
+
+def observe(variables: Variables, name: str, batch: Tensor) -> None:
+    """Merges `batch` into the moments of that name (Chan et al., 1979)."""
+    stored = [variables[f"{STATISTIC}{name}_{part}"] for part in ("count", "mean", "variance")]
+    count, mean, variance = (tf.cast(variable, tf.float64) for variable in stored)
+    rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *mean.shape])
+    rows = _without_outliers(rows, mean, tf.sqrt(variance) * tf.sign(count))
+    batch_mean, batch_variance = tf.nn.moments(rows, axes=[0])
+    share, shift = rows.shape[0] / (count + rows.shape[0]), batch_mean - mean
+    variance = (1 - share) * variance + share * batch_variance + share * (1 - share) * shift * shift
+    for variable, value in zip(stored, (count + rows.shape[0], mean + share * shift, variance), strict=True):
+        variable.assign(tf.cast(value, tf.float32))
+
+
+def _without_outliers(rows: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
+    """Clips what lies far beyond both the bulk of this batch and all earlier ones.
+
+    One reading of 1e6 would else make the stddev so large that every ordinary value is normalised to 0. The network
+    sees such a reading clipped in any case.
+    """
+    if rows.shape[0] < 4:
+        return rows
+    ignored = rows.shape[0] // 20 + 1  # At each end.
+    columns = tf.cast(tf.transpose(tf.reshape(rows, [rows.shape[0], -1])), tf.float32)
+    high, low = (
+        tf.reshape(tf.cast(sign * tf.math.top_k(sign * columns, ignored + 1).values[:, -1], tf.float64), mean.shape)
+        for sign in (1.0, -1.0)
+    )
+    reach = _CLIP * tf.maximum(high - low, stddev)
+    reach = tf.where(reach > 0, reach, tf.cast(_CLIP, tf.float64))  # With no spread yet, nothing says what is far.
+    return tf.clip_by_value(rows, low - reach, high + reach)
+
+
+class RewardLimit:
+    """Clips a reward to ten times the largest so far. A glitch does little harm, and what recurs soon counts whole."""
+
+    def __init__(self) -> None:
+        self._largest = 0.0
+
+    def __call__(self, rewards: Array) -> Array:
+        usual = max(self._largest, float(np.quantile(np.abs(rewards), 0.9, method="lower")))
+        limit = _CLIP * (usual or 1.0)
+        clipped: Array = rewards.clip(-limit, limit)
+        self._largest = max(usual, float(np.abs(clipped).max()))
+        return clipped
+
+
+def observe_inputs(variables: Variables, inputs: Mapping[str, Tensor]) -> None:
+    """Updates the normaliser of each observation that has one."""
+    for name, batch in inputs.items():
+        if name.startswith(OBSERVATION) and f"{STATISTIC}{name}_count" in variables:
+            observe(variables, name, batch)
+
+
+def typical_observations(variables: Variables, entries: Sequence[Entry]) -> dict[str, tuple[Array, Array]]:
+    stems = {entry.name: f"{STATISTIC}{OBSERVATION}{entry.tensor}" for entry in entries}
+    return {
+        name: (variables[f"{stem}_mean"].numpy(), np.sqrt(variables[f"{stem}_variance"].numpy()))
+        for name, stem in stems.items()
+        if f"{stem}_mean" in variables
+    }

@@ -1,0 +1,76 @@
+"""Networks are plain functions that ask for their weights by name.
+
+So one definition serves for making the variables, for learning, for a target network, and for acting with
+the weights as graph inputs.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from rlserve.training.nn.compiled import compiled
+from rlserve_exporters.sampling.tensorflow.distributions import Tensor
+from rlserve_runtime.support import limits
+from rlserve_runtime.support.arrays import Array
+
+Shape = tuple[int, ...]
+Init = Callable[[np.random.Generator, Shape], Array]
+Weights = Callable[[str, Shape, Init], Tensor]
+"""Gives the weight of that name. The shape and the initialiser matter only when it is first made."""
+
+Variables = dict[str, Tensor]
+
+STATISTIC = "stats_"
+"""The prefix of weights that are measured, not learnt by gradient."""
+
+
+def lookup(values: Mapping[str, Tensor]) -> Weights:
+    return lambda name, shape, init: values[name]
+
+
+def create(use: Callable[[Weights], object], seed: int) -> Variables:
+    """Runs `use` once, and makes a variable for each weight that it asks for."""
+    rng = np.random.default_rng(seed)
+    variables: Variables = {}
+    size = 0
+
+    def weights(name: str, shape: Shape, init: Init) -> Tensor:
+        nonlocal size
+        if name not in variables:
+            size += 4 * limits.size_of(shape)
+            limits.MODEL.check(size, f"With its weights {name} of shape {list(shape)}, the network")
+            value = init(rng, shape).astype(np.float32)
+            variables[name] = tf.Variable(value, trainable=not name.startswith(STATISTIC), name=name)
+        return variables[name]
+
+    use(weights)
+    return variables
+
+
+def reader(variables: Variables) -> Callable[[], dict[str, Array]]:
+    """A function that gives every variable's value, in one call into TensorFlow rather than one for each."""
+    joined = compiled(lambda: tf.concat([tf.reshape(v, [-1]) for v in variables.values()], axis=0), jit=False)
+    shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
+    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+    return lambda: {
+        name: flat.reshape(shape)
+        for (name, shape), flat in zip(shapes.items(), np.split(joined(), ends[:-1]), strict=True)
+    }
+
+
+def constant(value: float | Array) -> Init:
+    return lambda rng, shape: np.full(shape, value)
+
+
+def orthogonal(gain: float) -> Init:
+    """Orthogonal between the last axis and all the others (Saxe et al., 2014)."""
+
+    def init(rng: np.random.Generator, shape: Shape) -> Array:
+        rows, columns = int(np.prod(shape[:-1])), shape[-1]
+        q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+        q = q * np.sign(np.diag(r))
+        return np.reshape(gain * (q if rows >= columns else q.T), shape)
+
+    return init

@@ -1,0 +1,254 @@
+"""`rlserve.train`: settles a run's config, environment and folder, and starts the loop."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlserve.training.checkpoints import run_folder
+from rlserve.training.config import (
+    AnyConfig,
+    BanditConfig,
+    ConfigSource,
+    DQNConfig,
+    build_config,
+    config_class,
+    merged,
+    preset,
+    read_settings,
+)
+from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters import atomic
+from rlserve_runtime.errors import IncompatibleModelError, InputError
+from rlserve_runtime.support import schema
+from rlserve_runtime.support.extras import prepare_tensorflow
+from rlserve_runtime.support.messages import brief
+
+if TYPE_CHECKING:
+    from rlserve.logs.rewards import Rewards
+    from rlserve.training.checkpoints.run_writer import Job
+
+
+def train(
+    algorithm: str,
+    env: str | Callable[[], Any] | None = None,
+    *,
+    config: ConfigSource | None = None,
+    run_id: str | None = None,
+    dir: str | os.PathLike[str] = ".",
+    resume: bool = False,
+    force: bool = False,
+    ray: str | None = None,
+    **settings: Any,
+) -> Path:
+    """Trains a policy, and returns the run's folder, `dir/models/run_id`, which `export` takes.
+
+    Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`. SIGTERM does the same with `SystemExit`.
+
+    Args:
+        algorithm: "ppo", "dqn" or "bandit".
+        env: A Gymnasium id, `module:Id`, or a function that makes one new environment at each call.
+        config: A TOML or JSON file, or a dict, of the keys in docs/training.md.
+        run_id: The default is the algorithm's name.
+        resume: Go on from the run's last checkpoint, with its settings under those given here.
+        force: Replace a run that has this id, once the new one has a trained checkpoint.
+        ray: Step the environments on the Ray cluster at this address, or on a "local" one.
+        settings: Config keys, such as `steps` and `seed`. They win over `config`.
+    """
+    kind = config_class(algorithm)
+    if env is not None and not isinstance(env, str) and not callable(env):
+        raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
+    if ray is not None and not isinstance(ray, str):
+        raise InputError(f"ray is {brief(ray)}, but must be a cluster's address or 'local'.")
+    place = Place.of(algorithm, run_id, Path(dir), resume, force)
+    given = merged(read_settings(config), settings, {"env": env} if isinstance(env, str) else {})
+    given |= {"env": None} if callable(env) else {}
+    settled, trained_on = _settled(kind, given, place)
+    if callable(env) and given.get("env_args"):
+        raise InputError("env_args are for a Gymnasium id. With an env function, pass them inside it.")
+    factory = env if callable(env) else _factory(settled, given, place.folder if resume else None)
+    spaces, is_normalized = _probe(factory, settled)
+    if is_normalized:
+        settled = _normalizing(settled, trained_on, place)
+    _require_learning(settled)
+    _require_trainable(settled, spaces, trained_on, place)
+    from rlserve.ray_cluster import connected
+    from rlserve.training import loop
+
+    with contextlib.nullcontext() if ray is None else connected(ray), _job(settled, spaces, place) as job:
+        loop.run(job, functools.partial(_raw_env, factory), on_ray=ray is not None)
+    return place.folder
+
+
+def train_from_logs(
+    logs: Sequence[Path],
+    rewards: "Rewards",
+    given: Mapping[str, Any],
+    *,
+    like: Path | None,
+    run_id: str | None,
+    dir: Path,
+    resume: bool,
+    force: bool,
+) -> list[str]:
+    """`rlserve train bandit --logs`. Returns lines that say what was found and done."""
+    from rlserve.training.algorithms.logged_steps import LoggedSteps, logged_spaces
+
+    place = Place.of(BanditConfig.algorithm, run_id, dir, resume, force)
+    spaces = logged_spaces(logs, like)
+    settled, trained_on = _settled(BanditConfig, given, place)
+    _require_trainable(settled, spaces, trained_on, place)
+    from rlserve.training.algorithms import offline
+    from rlserve.training.checkpoints.stored_run import learnt_decisions
+
+    assert isinstance(settled, BanditConfig)
+    learnt = learnt_decisions(run_folder.find_checkpoint(place.folder) if resume else None)
+    with atomic.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as scratch:
+        steps = LoggedSteps(logs, rewards, spaces, scratch, learnt)
+        scratch.flush()
+        lines = steps.counts.lines(rewards)
+        if steps.known:
+            lines.append(f"{steps.known:,} of them are in the run already, and are not counted again.")
+        if settled.epsilon is None and (epsilon := offline.kept_epsilon(settled, steps)):
+            settled = dataclasses.replace(settled, epsilon=epsilon)
+            lines.append(f"The policy goes on exploring, with epsilon {epsilon:g}. --set epsilon=X changes that.")
+        with _job(settled, spaces, place) as job:
+            offline.run(job, steps)
+    return lines
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a run goes, and what may become of one that is there."""
+
+    dir: Path
+    run_id: str
+    resume: bool
+    force: bool
+
+    @classmethod
+    def of(cls, algorithm: str, run_id: str | None, dir: Path, resume: bool, force: bool) -> "Place":
+        return cls(dir, config_class(algorithm).algorithm if run_id is None else run_id, resume, force)
+
+    def __post_init__(self) -> None:
+        if self.resume and self.force:
+            raise InputError("--resume goes on with a run, and --force replaces it. Pass only one.")
+        run_folder.checked_run_id(self.run_id)
+
+    @property
+    def folder(self) -> Path:
+        return self.dir / "models" / self.run_id
+
+
+def _settled(kind: type[AnyConfig], given: Mapping[str, Any], place: Place) -> tuple[AnyConfig, Spaces | None]:
+    """The config, and the spaces of a run that is resumed."""
+    prepare_tensorflow("Training")
+    _check_folder(place.folder, place.resume, place.force)
+    stored = _stored_run(place.folder, kind) if place.resume else None
+    base = schema.plain(stored.config) if stored else preset(kind.algorithm, given.get("env"))
+    return build_config(kind, merged(base, given)), stored.spaces if stored else None
+
+
+def _require_trainable(config: AnyConfig, spaces: Spaces, trained_on: Spaces | None, place: Place) -> None:
+    """A refusal must come before the folder is made."""
+    if trained_on and not _go_together(trained_on, spaces):
+        raise IncompatibleModelError(
+            f"The environment's spaces, masks or wrappers are not those that {place.folder} was trained on. "
+            "Resume with the same environment, or start another --run-id."
+        )
+    _pin_threads(config.threads)
+    from rlserve.training.algorithms import learners
+
+    learners.build_network(config, spaces)
+
+
+def _go_together(old: Spaces, new: Spaces) -> bool:
+    have_same_wrappers = None in (old.wrappers, new.wrappers) or old.wrappers == new.wrappers
+    return have_same_wrappers and (old.observations, old.actions) == (new.observations, new.actions)
+
+
+def _normalizing(config: AnyConfig, trained_on: Spaces | None, place: Place) -> AnyConfig:
+    """For an environment whose NormalizeObservation the policy is to take over."""
+    if trained_on and trained_on.wrappers is None:
+        raise IncompatibleModelError(
+            f"{place.folder} was trained on what NormalizeObservation gave, whose statistics are lost. "
+            "Start another --run-id: the policy now takes that wrapper over."
+        )
+    return dataclasses.replace(config, normalize=True)
+
+
+def _require_learning(config: AnyConfig) -> None:
+    if isinstance(config, DQNConfig) and config.steps < min(config.warmup_steps, config.replay_size // 2):
+        raise InputError(f"The run would end within its {config.warmup_steps:,} warmup_steps, untrained. Raise steps.")
+
+
+@contextlib.contextmanager
+def _job(config: AnyConfig, spaces: Spaces, place: Place) -> Iterator["Job"]:
+    from rlserve.training.checkpoints.run_writer import Job
+
+    folder = place.folder
+    with run_folder.claimed(folder):
+        _check_folder(folder, place.resume, place.force)  # Again, now that no other trainer can change the answer.
+        resume_from = run_folder.find_checkpoint(folder) if place.resume else None
+        yield Job(config, spaces, folder, place.dir / "summaries" / place.run_id, resume_from, place.force)
+
+
+def _check_folder(folder: Path, resume: bool, force: bool) -> None:
+    if resume and not run_folder.checkpoints(folder):
+        raise InputError(f"{folder} has no checkpoint to resume. Check --run-id and --dir, or leave out --resume.")
+    if not (resume or force) and (step := run_folder.last_step(folder)) is not None:
+        raise InputError(
+            f"The run {folder} already exists, at step {step:,}. "
+            "Go on with --resume, replace it with --force, or choose another --run-id."
+        )
+
+
+def _stored_run(folder: Path, kind: type[AnyConfig]) -> Any:
+    from rlserve.training.checkpoints.stored_run import read_run
+
+    stored = read_run(run_folder.find_checkpoint(folder))
+    if not isinstance(stored.config, kind):
+        raise IncompatibleModelError(
+            f"{folder} was trained with {stored.config.algorithm}, not {kind.algorithm}. Resume it with that."
+        )
+    return stored
+
+
+def _factory(config: AnyConfig, given: Mapping[str, Any], resumed: Path | None) -> Callable[[], Any]:
+    from rlserve.environments import make_env, stored_env_id
+
+    if resumed and not given.get("env"):
+        stored_env_id(config.env, f"The run {resumed}")
+    if not config.env:
+        raise InputError("No environment was named. Pass a Gymnasium id, as in --env CartPole-v1.")
+    return functools.partial(make_env, config.env, config.env_args)
+
+
+def _probe(factory: Callable[[], Any], config: AnyConfig) -> tuple[Spaces, bool]:
+    """The spaces, and whether the environment normalises its observations."""
+    from rlserve.environments import from_factory
+    from rlserve.environments.wrappers import normalizes_observations, without_normalizers
+    from rlserve.training.rollout.flat_env import probe
+
+    with contextlib.closing(from_factory(factory)) as env:
+        is_normalized = normalizes_observations(env)
+        return probe(without_normalizers(env), config), is_normalized
+
+
+def _raw_env(factory: Callable[[], Any]) -> Any:
+    from rlserve.environments.wrappers import without_normalizers
+
+    return without_normalizers(factory())
+
+
+def _pin_threads(threads: int) -> None:
+    """The weights depend on the number of threads, so a run fixes it and its config records it."""
+    import tensorflow as tf
+
+    with contextlib.suppress(RuntimeError):  # The caller has used TensorFlow already, so their choice stands.
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        tf.config.threading.set_inter_op_parallelism_threads(1)
