@@ -1,6 +1,6 @@
 """What a careful user writes without rlserve: the network in onnxruntime, and sampling in numpy.
 
-It checks no input, has no masks or knobs, and cannot replay an agent alone.
+It checks no input, has no masks or sampling settings, and cannot replay an agent alone.
 """
 
 import os

@@ -19,7 +19,7 @@ __all__ = ["Adoption", "adopt"]
 def adopt(
     source: Any, out: str | os.PathLike[str], spec: SpecSource | None = None, *, vec_normalize: Any = None
 ) -> Adoption:
-    """Writes a policy file, once it is proved to act as the original does. The original is never changed.
+    """Writes a policy file, once it is verified to act as the original does. The original is never changed.
 
     Args:
         source: The path of an ONNX file, a SavedModel or a K-Scale archive; an ONNX file's bytes; a

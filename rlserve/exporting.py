@@ -21,7 +21,7 @@ def export(
     format: Format = "onnx",
     checkpoint: Any = None,
 ) -> Path:
-    """Writes a policy file, once it is proved to act as the TensorFlow policy does. Returns its path.
+    """Writes a policy file, once it is verified to act as the TensorFlow policy does. Returns its path.
 
     Args:
         source: A run's folder, one of its checkpoints, or your own Keras 3 model, tf.Module or function.

@@ -43,12 +43,12 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
     head = {"vectors_version": VERSION, "policy_id": manifest.id, "seed": noise.checked_seed(seed), "ids": IDS}
     head |= {"t": _FIRST_T, "tolerance": {action.name: _tolerance(action) for action in manifest.actions}}
     texts = {}
-    for case, wishes in _CASES.items():
-        knobs = {name: value for name, value in wishes.items() if name in manifest.knobs}
-        if knobs or case == "default":
-            lines = (json.dumps(each, separators=(",", ":")) for each in _steps(verified, knobs, steps, seed))
+    for case, requested in _CASES.items():
+        sampling = {name: value for name, value in requested.items() if name in manifest.sampling}
+        if sampling or case == "default":
+            lines = (json.dumps(each, separators=(",", ":")) for each in _steps(verified, sampling, steps, seed))
             texts[folder / f"{case}.json"] = (
-                json.dumps(head | knobs)[:-1] + ', "steps": [\n' + ",\n".join(lines) + "\n]}\n"
+                json.dumps(head | sampling)[:-1] + ', "steps": [\n' + ",\n".join(lines) + "\n]}\n"
             )
     for destination in texts:
         require_same_kind(destination, b'{"vectors_version"')
@@ -60,7 +60,7 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
     return list(texts)
 
 
-def _steps(verified: VerifiedPolicy, knobs: Mapping[str, float], count: int, seed: int) -> Iterator[dict[str, Any]]:
+def _steps(verified: VerifiedPolicy, sampling: Mapping[str, float], count: int, seed: int) -> Iterator[dict[str, Any]]:
     manifest, rng, rows = verified.manifest, np.random.default_rng(seed), len(IDS)
     policy, keys, typical = _whole_graph(verified), noise.agent_keys(seed, IDS), _typical(verified)
     state = {STATE + entry.tensor: np.zeros((rows, *entry.shape), np.float32) for entry in manifest.state}
@@ -69,7 +69,7 @@ def _steps(verified: VerifiedPolicy, knobs: Mapping[str, float], count: int, see
         for values in state.values():
             values[reset] = 0
         masks = [action for action in manifest.discrete_actions if action.masked or number % 2]
-        fixed = {MASK + a.tensor: 1.0 for a in manifest.actions if a not in masks} | manifest.knobs | dict(knobs)
+        fixed = {MASK + a.tensor: 1.0 for a in manifest.actions if a not in masks} | manifest.sampling | dict(sampling)
         uniforms = noise.uniforms(keys, np.full(rows, _FIRST_T + number, np.int64), manifest.noise)
         inputs = (
             draw_inputs(rng, manifest, typical, fixed, rows) | state | ({"noise": uniforms} if uniforms.size else {})

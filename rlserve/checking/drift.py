@@ -124,9 +124,9 @@ def _episodes(policy: Policy, env: Any, settings: DriftSettings, record: "list[M
 def _responses(policy: Policy, moments: "Sequence[Moment]", origin: str) -> dict[Any, Array]:
     """`[steps, ...]`: each action by its path, and by `(PROBS, path)` its probabilities under the defaults."""
     manifest = file_of(policy).manifest
-    layout, knobs = layout_of(manifest.actions), manifest.knobs
+    layout, sampling = layout_of(manifest.actions), manifest.sampling
     sampled = [
-        action for action in manifest.actions if PROBS + action.tensor in manifest.extras and any(knobs.values())
+        action for action in manifest.actions if PROBS + action.tensor in manifest.extras and any(sampling.values())
     ]
     greedy = policy.agent(0, deterministic=True)
     usual = policy.agent(0, extras=[PROBS + action.tensor for action in sampled])

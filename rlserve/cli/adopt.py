@@ -16,7 +16,7 @@ _DEVICES = {"cuda": "CUDA", "webgpu": "WebGPU"}
 @click.option("--spec", metavar="FILE", type=PATH, help="What the file itself does not say.")
 @click.option("--print-spec", is_flag=True, help="Print a spec to start from, and write nothing.")
 def command(theirs: Path, out: Path | None, spec: Path | None, print_spec: bool) -> None:
-    """Turn another tool's policy into a policy file, proved against the original.
+    """Turn another tool's policy into a policy file, verified against the original.
 
     THEIRS is an ONNX file, a SavedModel or a K-Scale archive. Files from ML-Agents, Isaac Lab, mjlab, MuJoCo
     Playground, TF-Agents and Tensorforce need no spec. For any other, a draft of one is printed.

@@ -48,32 +48,34 @@ def command(
       rlserve eval cartpole.onnx --episodes 100 --deterministic --video cartpole.gif
       rlserve eval next.onnx --logs decisions.jsonl --rewards rewards.csv --epsilon 0.1
     """
-    wishes = requested_options(deterministic, temperature, epsilon, ())
+    requested = requested_options(deterministic, temperature, epsilon, ())
     rewards, logs = take_rewards(flags), flags.pop("logs")
     if rewards:
         refuse_given(_FOR_EPISODES, "is for episodes, and --logs plays none")
-        _estimate(path, wishes, logs, rewards, as_json)
+        _estimate(path, requested, logs, rewards, as_json)
     else:
-        _play(path, wishes, deterministic=deterministic, as_json=as_json, **flags)
+        _play(path, requested, deterministic=deterministic, as_json=as_json, **flags)
 
 
-def _estimate(path: Path, wishes: RequestedOptions, logs: tuple[Path, ...], rewards: "Rewards", as_json: bool) -> None:
+def _estimate(
+    path: Path, requested: RequestedOptions, logs: tuple[Path, ...], rewards: "Rewards", as_json: bool
+) -> None:
     from rlserve.logs.estimates import estimate
     from rlserve.logs.joining import Counts, joined
     from rlserve_runtime.engines.select import open_verified
 
     verified, counts = open_verified(read_policy_file(path)), Counts()
-    knobs = resolve(verified.manifest, wishes).knobs
-    found = estimate(verified, wishes, joined(logs, rewards, counts))
+    sampling = resolve(verified.manifest, requested).sampling
+    found = estimate(verified, requested, joined(logs, rewards, counts))
     found = dataclasses.replace(found, doubts=found.doubts + counts.doubts)
     if as_json:
-        head = {"policy_id": verified.manifest.id, **knobs, "supported": not found.doubts}
+        head = {"policy_id": verified.manifest.id, **sampling, "supported": not found.doubts}
         tallies = {key: dataclasses.asdict(tally) for key, tally in counts.notes.items()}
         print_json(head | dataclasses.asdict(found) | {"decisions": counts.decisions, "used": counts.used} | tallies)
     else:
         intervals = {label: each for key, label in _ESTIMATES.items() if (each := getattr(found, key))}
         rows = [[label, f"{x.value:.5g}", f"{x.low:.5g} to {x.high:.5g}"] for label, x in intervals.items()]
-        print(printable(f"{path} at " + " and ".join(f"{name} {value:g}" for name, value in knobs.items())))
+        print(printable(f"{path} at " + " and ".join(f"{name} {value:g}" for name, value in sampling.items())))
         print(table([["", "mean reward", "95% interval"], *rows], "<><"))
         lines = [
             f"The effective sample size is {found.effective_sample_size:,.0f}. "
@@ -88,7 +90,7 @@ def _estimate(path: Path, wishes: RequestedOptions, logs: tuple[Path, ...], rewa
 
 def _play(
     path: Path,
-    wishes: RequestedOptions,
+    requested: RequestedOptions,
     *,
     env: str | None,
     episodes: int,
@@ -115,7 +117,7 @@ def _play(
         require_playable(policy, opened)
         recorder = Recorder(opened, video) if video else None
         options: dict[str, Any] = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
-        options |= {"deterministic": deterministic, "temperature": wishes.temperature, "epsilon": wishes.epsilon}
+        options |= {"deterministic": deterministic, "temperature": requested.temperature, "epsilon": requested.epsilon}
         if ray is None:
             played = list(play(policy, opened, watch=recorder.capture if recorder else None, **options))
         else:
@@ -132,7 +134,7 @@ def _play(
         "episodes": episodes,
         "seed": seed,
         "deterministic": deterministic,
-        **{name: value for name in ("temperature", "epsilon") if (value := getattr(wishes, name)) is not None},
+        **{name: value for name in ("temperature", "epsilon") if (value := getattr(requested, name)) is not None},
         "mean_return": statistics.fmean(returns),
         "std_return": statistics.pstdev(returns),
         "min_return": min(returns),

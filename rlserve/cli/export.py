@@ -20,7 +20,7 @@ from rlserve_runtime.format.policy_file import read_policy_file
 @click.option("--spec", metavar="FILE", type=PATH, help="Labels, units and the control period.")
 @click.option("--best", is_flag=True, help="Take the best checkpoint, not the last.")
 def command(run: Path, out: Path, format: Format, spec: Path | None, best: bool) -> None:
-    """Turn a checkpoint into a policy file, proved against TensorFlow.
+    """Turn a checkpoint into a policy file, verified against TensorFlow.
 
     \b
     Example:

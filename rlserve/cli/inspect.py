@@ -104,7 +104,7 @@ def _inputs(manifest: Manifest) -> Iterator[Sequence[object]]:
     for action in manifest.actions:
         meanings[MASK + action.tensor] = f"1 allowed, 0 forbidden; {'required' if action.masked else 'optional'}"
     meanings["noise"] = "uniform in (0, 1)"
-    meanings |= {name: f"default {value:g}" for name, value in manifest.knobs.items()}
+    meanings |= {name: f"default {value:g}" for name, value in manifest.sampling.items()}
     for entry in manifest.observations:
         name = OBSERVATION + entry.tensor
         yield "in", name, types.pop(name), f"observation {entry.name!r}{_choices(entry)}"
@@ -123,7 +123,7 @@ def _outputs(manifest: Manifest) -> Iterator[Sequence[object]]:
         yield from _processing(action)
         yield from _elements(action)
         meanings[PARAMS + action.tensor] = _PARAMETERS.get(action.distribution, "mean, then stddev, before scaling")
-        meanings[PROBS + action.tensor] = "probabilities under the mask and knobs"
+        meanings[PROBS + action.tensor] = "probabilities under the mask and sampling settings"
     yield "out", "log_prob", types["log_prob"], "of the action taken"
     for entry in manifest.state:
         name = NEXT_STATE + entry.tensor

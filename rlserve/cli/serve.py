@@ -76,10 +76,10 @@ def command(
     if replicas > 1 and ray is None:
         raise InputError("--replicas needs a cluster. Add --ray local, or --ray ADDRESS.")
     require_extra("serve", "rlserve serve")
-    wishes = requested_options(deterministic, flags["temperature"], flags["epsilon"], ())
+    requested = requested_options(deterministic, flags["temperature"], flags["epsilon"], ())
     flags |= {
-        "temperature": wishes.temperature,
-        "epsilon": wishes.epsilon,
+        "temperature": requested.temperature,
+        "epsilon": requested.epsilon,
         "log": flags["log"] and flags["log"].absolute(),
     }
     settings = Settings(name=path.absolute().stem, token=_token(token_file), **flags)

@@ -50,10 +50,10 @@ def control_period(env: Env) -> float | None:
     return None
 
 
-def _entries(space: Space[Any], lone_name: str, role: str) -> list[dict[str, Any]]:
+def _entries(space: Space[Any], default_name: str, role: str) -> list[dict[str, Any]]:
     leaves = list(_leaves(space, (), role))
     # A Dict's leaves are named by their keys. A Tuple's have only indices, which need a word in front.
-    names = [".".join(map(str, p if p and isinstance(p[0], str) else (lone_name, *p))) for p, _ in leaves]
+    names = [".".join(map(str, p if p and isinstance(p[0], str) else (default_name, *p))) for p, _ in leaves]
     if len(set(names)) < len(names):
         raise InputError(f"Two parts of the {role} space would share a name, among {names}. Rename one key.")
     return [

@@ -15,7 +15,7 @@ import numpy as np
 from rlserve.logs import reading
 from rlserve.logs.reading import Line
 from rlserve_runtime.acting.batch import BatchInputs, BatchRunner
-from rlserve_runtime.engines.options import Knobs, resolve
+from rlserve_runtime.engines.options import Sampling, resolve
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import PROBS, Manifest
@@ -124,9 +124,9 @@ class Moments:
 
 
 def estimate(
-    verified: VerifiedPolicy, wishes: RequestedOptions, chunks: Iterable[tuple[list[Line], Array]]
+    verified: VerifiedPolicy, requested: RequestedOptions, chunks: Iterable[tuple[list[Line], Array]]
 ) -> Estimate:
-    """Of the policy under these knobs, with each decision's logged mask."""
+    """Of the policy under these sampling settings, with each decision's logged mask."""
     manifest, name = verified.manifest, verified.file.name
     extras = tuple(PROBS + action.tensor for action in manifest.actions)
     if manifest.state:
@@ -137,7 +137,7 @@ def estimate(
             "A log can judge only discrete actions. Evaluate it with --env."
         )
     chances = functools.partial(
-        _chances, manifest, BatchRunner(verified, extras), resolve(verified.manifest, wishes).knobs
+        _chances, manifest, BatchRunner(verified, extras), resolve(verified.manifest, requested).sampling
     )
     moments = Moments()
     for lines, rewards in chunks:
@@ -149,11 +149,11 @@ def estimate(
     return moments.estimate()
 
 
-def _chances(manifest: Manifest, runner: BatchRunner, knobs: Knobs, lines: Sequence[Line]) -> Array:
+def _chances(manifest: Manifest, runner: BatchRunner, sampling: Sampling, lines: Sequence[Line]) -> Array:
     """Of each logged action, under the new policy."""
     zeros, obs = [0] * len(lines), reading.observations(manifest.observations, lines)
     probs = runner.decide(
-        BatchInputs(zeros, zeros, zeros, knobs, [], obs, reading.masks(manifest.actions, lines))
+        BatchInputs(zeros, zeros, zeros, sampling, [], obs, reading.masks(manifest.actions, lines))
     ).extras
     chances = np.ones(len(lines))
     for action, taken in zip(manifest.actions, reading.actions(manifest.actions, lines), strict=True):

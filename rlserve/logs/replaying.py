@@ -12,9 +12,9 @@ import numpy as np
 from rlserve.logs import reading
 from rlserve.logs.reading import Line
 from rlserve.logs.tally import Tally
-from rlserve_runtime.acting.batch import BatchInputs, BatchRunner, knob_column
+from rlserve_runtime.acting.batch import BatchInputs, BatchRunner, setting_column
 from rlserve_runtime.acting.log import by_row
-from rlserve_runtime.engines.inputs import checked_knob
+from rlserve_runtime.engines.inputs import checked_setting
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Manifest
@@ -64,9 +64,9 @@ def _differences(
         seeds=[checked_counter("seed", each) for each in reading.column("seed", lines)],
         ids=list(map(checked_id, reading.column("id", lines))),
         t=[checked_counter("t", each) for each in reading.column("t", lines)],
-        knobs={
-            name: knob_column([float(checked_knob(name, line.record.get(name), None)) for line in lines])
-            for name in manifest.knobs
+        sampling={
+            name: setting_column([float(checked_setting(name, line.record.get(name), None)) for line in lines])
+            for name in manifest.sampling
         },
         state=reading.states(manifest.state, lines),
         obs=reading.observations(manifest.observations, lines),

@@ -26,7 +26,7 @@ from rlserve.serving.batching import Batcher
 from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
 from rlserve.serving.reload import logger
-from rlserve.serving.served_policy import Model
+from rlserve.serving.served_policy import ServedPolicy
 from rlserve.serving.settings import Settings
 from rlserve_runtime.acting.log import LogError, open_log
 from rlserve_runtime.engines.decision import decision_id
@@ -46,7 +46,7 @@ _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/docs")  # For probes. Th
 class Source(Protocol):
     """Where the policy comes from. `look` may block, and may change the other two."""
 
-    model: Model
+    model: ServedPolicy
     refused: int
 
     def look(self) -> None: ...
@@ -143,7 +143,7 @@ class _Service:
             (_JSON_LENGTH.encode(), b"%d" % len(text)),
         ]
 
-    def named(self, scope: Scope) -> Model:
+    def named(self, scope: Scope) -> ServedPolicy:
         """Version 1 always means the policy in force, as clients that need a number send that."""
         model, given = self.model, scope["path_params"]
         if given["name"] != self.settings.name:

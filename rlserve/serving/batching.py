@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
-from rlserve.serving.served_policy import Answers, Ask, Model
+from rlserve.serving.served_policy import DecisionRequest, Responses, ServedPolicy
 from rlserve.serving.settings import Settings
 from rlserve_runtime.acting.log import DecisionLog, LogError, by_row
 
@@ -17,29 +17,29 @@ _MOST_TURNS = 4
 class Batch:
     """What one call of the policy decided, for all the requests that shared it."""
 
-    def __init__(self, model: Model, answers: Answers) -> None:
+    def __init__(self, model: ServedPolicy, answers: Responses) -> None:
         self.rows, self.outcome, self.snapshots = answers
         self.actions = by_row(model.manifest.actions, self.outcome.actions)
         self.log_probs = self.outcome.log_prob.tolist()
 
 
 class _Job(NamedTuple):
-    model: Model
-    asks: Sequence[Ask]
+    model: ServedPolicy
+    asks: Sequence[DecisionRequest]
     done: "asyncio.Future[tuple[Batch, int]]"
 
 
 class Batcher:
     """A batch runs on the event loop, as soon as the requests that have already arrived are read.
 
-    So a lone request is a batch of one at once, and what arrives during a batch is the next one.
+    So a single request is a batch of one at once, and what arrives during a batch is the next one.
     """
 
     def __init__(self, settings: Settings, log: DecisionLog | None, metrics: Metrics) -> None:
         self._most, self._room, self._log, self._metrics = settings.max_batch, settings.max_queue, log, metrics
         self._jobs: deque[_Job] = deque()
 
-    def submit(self, model: Model, asks: Sequence[Ask]) -> "asyncio.Future[tuple[Batch, int]]":
+    def submit(self, model: ServedPolicy, asks: Sequence[DecisionRequest]) -> "asyncio.Future[tuple[Batch, int]]":
         """The batch that answers these, and the row at which they begin."""
         if len(asks) > self._room:
             raise Refusal(None, "The queue is full. Try again shortly, or serve with a higher --max-queue.", 429)
@@ -71,7 +71,7 @@ class Batcher:
         if jobs := [job for job in jobs if not job.done.cancelled()]:
             self._run(model, jobs)
 
-    def _run(self, model: Model, jobs: Sequence[_Job]) -> None:
+    def _run(self, model: ServedPolicy, jobs: Sequence[_Job]) -> None:
         """A batch that fails is halved until the requests at fault stand alone."""
         asks = [ask for job in jobs for ask in job.asks]
         try:

@@ -11,7 +11,7 @@ import orjson
 
 from rlserve.serving.batching import Batch
 from rlserve.serving.errors import Refusal
-from rlserve.serving.served_policy import Ask, Model
+from rlserve.serving.served_policy import DecisionRequest, ServedPolicy
 from rlserve_runtime.engines.decision import decision_id
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, TensorType
 from rlserve_runtime.format.nesting import pack
@@ -35,23 +35,23 @@ _LENGTH = struct.Struct("<I")
 class Inference(NamedTuple):
     """A request. `outputs` says of each that is wanted whether to send it as binary."""
 
-    asks: list[Ask]
+    asks: list[DecisionRequest]
     outputs: dict[str, bool]
     id: str | None
 
 
 @functools.lru_cache(maxsize=2)  # The policy in force, and the one that it replaced.
-def input_types(model: Model) -> dict[str, TensorType]:
+def input_types(model: ServedPolicy) -> dict[str, TensorType]:
     return {name: kind for name, kind in model.manifest.inputs.items() if name != "noise"} | _FIELDS
 
 
 @functools.lru_cache(maxsize=2)
-def output_types(model: Model) -> dict[str, TensorType]:
+def output_types(model: ServedPolicy) -> dict[str, TensorType]:
     extras = {name: model.types[name] for name in model.manifest.extras}
     return model.manifest.outputs | {"snapshot": _TEXT, "decision_id": _TEXT} | extras
 
 
-def metadata(model: Model, name: str) -> dict[str, Any]:
+def metadata(model: ServedPolicy, name: str) -> dict[str, Any]:
     inputs, outputs = (
         [{"name": key, "datatype": _NAMES[kind.dtype], "shape": [-1, *kind.shape]} for key, kind in types.items()]
         for types in (input_types(model), output_types(model))
@@ -59,7 +59,7 @@ def metadata(model: Model, name: str) -> dict[str, Any]:
     return {"name": name, "versions": [model.manifest.id], "platform": "rlserve", "inputs": inputs, "outputs": outputs}
 
 
-def read_request(model: Model, request: Mapping[str, Any], binary: bytes, most: int) -> Inference:
+def read_request(model: ServedPolicy, request: Mapping[str, Any], binary: bytes, most: int) -> Inference:
     if not isinstance(id := request.get("id"), str | None) or (id and id.encode(errors="replace").decode() != id):
         raise Refusal("id", f"It is {brief(id)}, but must be text.")
     _refuse_unheeded(model, _parameters("parameters", request))
@@ -76,7 +76,7 @@ def read_request(model: Model, request: Mapping[str, Any], binary: bytes, most: 
         if len(tensor) != count:
             raise Refusal(name, f"It has {len(tensor)} rows, but {observations[0]} has {count}.")
     masks = {action.name: tensors[MASK + action.tensor] for action in model.discrete if MASK + action.tensor in tensors}
-    columns = {name: tensors[name].tolist() for name in (*_FIELDS, *manifest.knobs) if name in tensors}
+    columns = {name: tensors[name].tolist() for name in (*_FIELDS, *manifest.sampling) if name in tensors}
     if "snapshot" in columns:  # A batch may mix new agents with others.
         columns["snapshot"] = [text or None for text in columns["snapshot"]]
     extras = [name for name in outputs if name in manifest.extras]
@@ -97,7 +97,7 @@ def read_request(model: Model, request: Mapping[str, Any], binary: bytes, most: 
     return Inference(asks, outputs, id)
 
 
-def write_reply(model: Model, name: str, inference: Inference, batch: Batch, first: int) -> tuple[bytes, bytes]:
+def write_reply(model: ServedPolicy, name: str, inference: Inference, batch: Batch, first: int) -> tuple[bytes, bytes]:
     """The JSON, and the binary tensors that follow it."""
     manifest, outcome, types = model.manifest, batch.outcome, output_types(model)
     own = slice(first, first + len(inference.asks))
@@ -123,7 +123,9 @@ def write_reply(model: Model, name: str, inference: Inference, batch: Batch, fir
     return orjson.dumps(reply if inference.id is None else reply | {"id": inference.id}), b"".join(parts)
 
 
-def _with_state(asks: Sequence[Ask], states: Mapping[str, Array], has_snapshot: bool) -> list[Ask]:
+def _with_state(
+    asks: Sequence[DecisionRequest], states: Mapping[str, Array], has_snapshot: bool
+) -> list[DecisionRequest]:
     parts = []
     for name, state in states.items():
         if has_snapshot:
@@ -136,7 +138,7 @@ def _with_state(asks: Sequence[Ask], states: Mapping[str, Array], has_snapshot: 
     return [ask if ask.reset else ask._replace(state=row.tobytes()) for ask, row in zip(asks, packed, strict=True)]
 
 
-def _refuse_unheeded(model: Model, parameters: Mapping[str, Any]) -> None:
+def _refuse_unheeded(model: ServedPolicy, parameters: Mapping[str, Any]) -> None:
     """A server may pass over parameters that it does not know. With these, the client would get other decisions."""
     if parameters.get("sequence_id"):
         raise Refusal("parameters", "The server keeps no sequences. Send each reply's snapshot back as an input.")
@@ -144,7 +146,7 @@ def _refuse_unheeded(model: Model, parameters: Mapping[str, Any]) -> None:
         raise Refusal("parameters", f"{misplaced[0]} is an input. Send it as a tensor, with a value for each row.")
 
 
-def _wanted(model: Model, request: Mapping[str, Any]) -> dict[str, bool]:
+def _wanted(model: ServedPolicy, request: Mapping[str, Any]) -> dict[str, bool]:
     types, as_binary = output_types(model), bool(_parameters("parameters", request).get("binary_data_output"))
     if not request.get("outputs"):
         return dict.fromkeys(types, as_binary)

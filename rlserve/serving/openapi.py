@@ -7,7 +7,7 @@ from urllib.parse import quote
 import numpy as np
 
 from rlserve.serving import open_inference
-from rlserve.serving.served_policy import LONGEST_ID, Model
+from rlserve.serving.served_policy import LONGEST_ID, ServedPolicy
 from rlserve.serving.settings import Settings
 from rlserve_runtime.format.manifest import MASK, OBSERVATION, Entry
 from rlserve_runtime.format.nesting import Layout, layout_of, pack
@@ -21,7 +21,7 @@ FIELDS = {
     "mask": "1 or true for each allowed choice: one list, or an object of them by action name.",
     "snapshot": "From this agent's last reply. Without it, the agent is new.",
     "reset": "This observation starts a new episode.",
-    "id": "Unique to a new agent, or to a lone decision. Without it, the server picks one.",
+    "id": "Unique to a new agent, or to a single decision. Without it, the server picks one.",
     "seed": "For a new agent, in place of the server's.",
     "t": "The number of a new agent's first decision.",
     "temperature": "For this decision only.",
@@ -46,7 +46,7 @@ _REFUSALS = {
 _LARGEST_EXAMPLE = 4096
 
 
-def document(model: Model, settings: Settings) -> Schema:
+def document(model: ServedPolicy, settings: Settings) -> Schema:
     base = f"/v2/models/{quote(settings.name)}"
     pages = {
         "/manifest": "What every number means.",
@@ -72,7 +72,7 @@ def document(model: Model, settings: Settings) -> Schema:
     return {"openapi": "3.1.0", "info": info, "paths": paths} | (guard if settings.token else {})
 
 
-def _act_request(model: Model) -> Schema:
+def _act_request(model: ServedPolicy) -> Schema:
     manifest = model.manifest
     masks = {a.name: _list({"enum": [0, 1, False, True]}, a.choices) for a in model.discrete}
     masked = [action for action in model.discrete if action.masked]
@@ -85,8 +85,8 @@ def _act_request(model: Model) -> Schema:
         "id": _ID,
         "seed": _COUNTER,
         "t": _COUNTER,
-        "temperature": "temperature" in manifest.knobs and {"type": "number", "minimum": 0},
-        "epsilon": "epsilon" in manifest.knobs and {"type": "number", "minimum": 0, "maximum": 1},
+        "temperature": "temperature" in manifest.sampling and {"type": "number", "minimum": 0},
+        "epsilon": "epsilon" in manifest.sampling and {"type": "number", "minimum": 0, "maximum": 1},
         "extras": manifest.extras and {"type": "array", "items": {"enum": manifest.extras}},
     }
     fields = {
@@ -101,10 +101,10 @@ def _act_request(model: Model) -> Schema:
     return request
 
 
-def _act_reply(model: Model) -> Schema:
+def _act_reply(model: ServedPolicy) -> Schema:
     fields = {
         "action": (_structured(model.manifest.actions), "In the environment's structure and units."),
-        "log_prob": ({"type": "number"}, "Of the action, under the mask and knobs in force."),
+        "log_prob": ({"type": "number"}, "Of the action, under the mask and sampling settings in force."),
         "decision_id": (_TEXT, "Keep it with the reward, to join that to the log."),
         "policy_id": (_TEXT, "The policy that decided."),
         "seed": (_COUNTER, "With the id and t, it gave the noise."),
@@ -118,7 +118,7 @@ def _act_reply(model: Model) -> Schema:
     return {"type": "object", "properties": described, "required": list(fields)[:-1]}
 
 
-def _infer_request(model: Model) -> Schema:
+def _infer_request(model: ServedPolicy) -> Schema:
     tensor = {
         "name": {"enum": list(open_inference.input_types(model))},
         "shape": {"type": "array", "items": {"type": "integer", "minimum": 1}, "minItems": 1},

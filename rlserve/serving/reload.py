@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from rlserve.serving.served_policy import Model
+from rlserve.serving.served_policy import ServedPolicy
 from rlserve.serving.settings import Settings
 from rlserve_runtime.acting.successor import against_policy
 from rlserve_runtime.compatibility.compare import require_fit
@@ -14,8 +14,8 @@ from rlserve_runtime.format.policy_file import PolicyFile, read_policy_file
 logger = logging.getLogger("rlserve")
 
 
-def open_model(file: PolicyFile, settings: Settings) -> Model:
-    return Model(open_verified(file, threads=settings.threads), settings)
+def open_model(file: PolicyFile, settings: Settings) -> ServedPolicy:
+    return ServedPolicy(open_verified(file, threads=settings.threads), settings)
 
 
 class Watcher:
@@ -44,7 +44,7 @@ class Watcher:
                 return
             verified = open_verified(file, threads=self._settings.threads)
             report = require_fit(file.name, "the running policy", against_policy(self.file, verified), {})
-            model = Model(verified, self._settings)
+            model = ServedPolicy(verified, self._settings)
         except (Error, MemoryError) as error:
             self.refused += 1
             logger.warning("Still serving policy %s. %s", old.id, str(error) or "The new one does not fit in memory.")

@@ -16,8 +16,8 @@ from rlserve_runtime.acting.batch import (
     BatchInputs,
     BatchOutputs,
     BatchRunner,
-    knob_column,
     leaves,
+    setting_column,
     stacked_masks,
     stacked_observations,
 )
@@ -34,11 +34,11 @@ from rlserve_runtime.support.messages import brief, suggest
 
 LONGEST_ID = 256
 
-_NO_WISHES = RequestedOptions()
+_NO_OPTIONS = RequestedOptions()
 _OWN_FIELDS = frozenset({"id", "seed", "t"})
 
 
-class Ask(NamedTuple):
+class DecisionRequest(NamedTuple):
     """One decision that is asked for. All but the numbers in `obs`, `masks` and `state` has been checked.
 
     Attributes:
@@ -50,7 +50,7 @@ class Ask(NamedTuple):
     form: Form
     id: AgentId
     t: int
-    knobs: Mapping[str, Any]
+    sampling: Mapping[str, Any]
     reset: bool
     state: bytes
     obs: Sequence[Any]
@@ -58,29 +58,29 @@ class Ask(NamedTuple):
     extras: Sequence[str]
 
 
-class Answers(NamedTuple):
+class Responses(NamedTuple):
     rows: BatchInputs
     outcome: BatchOutputs
     snapshots: list[str]
 
 
-class Model:
-    """Raises `InputError` if the policy cannot take the settings' knobs."""
+class ServedPolicy:
+    """Raises `InputError` if the policy cannot take the settings' sampling settings."""
 
     def __init__(self, verified: VerifiedPolicy, settings: Settings) -> None:
         self.manifest, self.types, self.document = verified.manifest, verified.types, verified.file.document
         self.discrete = self.manifest.discrete_actions
         self.layout, self._settings = verified.signature.observation_layout, settings
-        self._knobs = override(self.manifest.knobs, settings.temperature, settings.epsilon, None)
+        self._sampling = override(self.manifest.sampling, settings.temperature, settings.epsilon, None)
         self._needs_mask = any(action.masked for action in self.discrete)
         self._shapes = tuple(self.manifest.state_shapes.items())
-        self._form = self._form_for(settings.seed, _NO_WISHES)
+        self._form = self._form_for(settings.seed, _NO_OPTIONS)
         self._blank = bytes(self._form.size)
         self._new_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self._recent = RecentDecisions()
         self._plain, self._full = BatchRunner(verified), BatchRunner(verified, self.manifest.extras)
 
-    def ask(self, fields: Mapping[str, Any], has_state: bool = False) -> Ask:
+    def ask(self, fields: Mapping[str, Any], has_state: bool = False) -> DecisionRequest:
         """From the fields of `POST /act`. Null is as good as absent, and so is an empty id.
 
         Args:
@@ -92,7 +92,7 @@ class Model:
         if obs is None:
             raise Refusal("obs", "It is missing. Send the observation, as /openapi.json describes it.")
         obs = (obs,) if self.layout == 0 else _in("obs", leaves, self.layout, obs, "obs")
-        form, id, t, knobs, state = self._form, fields.get("id"), 0, self._knobs, self._blank
+        form, id, t, sampling, state = self._form, fields.get("id"), 0, self._sampling, self._blank
         reset, masks, extras = False, None, ()
         if id is not None and not (type(id) is str and id.isascii() and len(id) <= LONGEST_ID):
             id = _in("id", _checked_id, id)
@@ -103,11 +103,11 @@ class Model:
             if (text := fields.get("snapshot")) is not None:
                 form, id, t, state, reset = self._resumed(snapshots.read(text), fields, reset)
                 if form is not self._form:
-                    wishes = form.header.wishes
-                    knobs = _in("snapshot", override, knobs, wishes.temperature, wishes.epsilon, None)
+                    requested = form.header.requested
+                    sampling = _in("snapshot", override, sampling, requested.temperature, requested.epsilon, None)
             else:
                 if (seed := fields.get("seed")) is not None:
-                    form = self._form_for(_in("seed", checked_counter, "It", seed), _NO_WISHES)
+                    form = self._form_for(_in("seed", checked_counter, "It", seed), _NO_OPTIONS)
                 if fields.get("t") is not None:
                     t = _in("t", checked_counter, "It", fields["t"])
                 if t and self._blank and not (reset or has_state):
@@ -119,23 +119,25 @@ class Model:
             if t == LIMIT - 1:
                 raise Refusal("t", "It leaves no number for the next decision. Start a new agent.")
             if (temperature := fields.get("temperature")) is not None:
-                knobs = _in("temperature", override, knobs, temperature, None, None)
+                sampling = _in("temperature", override, sampling, temperature, None, None)
             if (epsilon := fields.get("epsilon")) is not None:
-                knobs = _in("epsilon", override, knobs, None, epsilon, None)
+                sampling = _in("epsilon", override, sampling, None, epsilon, None)
             if (mask := fields.get("mask")) is not None or self._needs_mask:
                 masks = _in("mask", masks_by_action, self.discrete, mask)
             if fields.get("extras") is not None:
                 extras = self._checked_extras(fields["extras"])
-        return Ask(form, next(self._new_ids) if id is None else id, t, knobs, reset, state, obs, masks, extras)
+        return DecisionRequest(
+            form, next(self._new_ids) if id is None else id, t, sampling, reset, state, obs, masks, extras
+        )
 
-    def decide(self, asks: Sequence[Ask], log: DecisionLog | None) -> Answers:
+    def decide(self, asks: Sequence[DecisionRequest], log: DecisionLog | None) -> Responses:
         """For all of them, or else it raises and nothing is logged."""
-        forms, ids, t, knobs, resets, states, obs, masks, extras = zip(*asks, strict=True)
+        forms, ids, t, sampling, resets, states, obs, masks, extras = zip(*asks, strict=True)
         rows = BatchInputs(
             seeds=[form.header.seed for form in forms],
             ids=ids,
             t=t,
-            knobs={name: knob_column([each[name] for each in knobs]) for name in self._knobs},
+            sampling={name: setting_column([each[name] for each in sampling]) for name in self._sampling},
             state=self._unpacked(states),
             obs=[
                 _in("obs", stacked_observations, entry, values)
@@ -154,10 +156,10 @@ class Model:
         if self._blank:
             packed = np.concatenate([each.reshape(len(ids), -1) for each in outcome.next_state], axis=1, dtype="<f4")
             states = tuple(map(np.ndarray.tobytes, packed))
-        return Answers(rows, outcome, list(map(snapshots.write, forms, ids, [each + 1 for each in t], states)))
+        return Responses(rows, outcome, list(map(snapshots.write, forms, ids, [each + 1 for each in t], states)))
 
-    def _form_for(self, seed: int, wishes: RequestedOptions) -> Form:
-        return snapshots.form_of(self.manifest.id, self._shapes, seed, wishes)
+    def _form_for(self, seed: int, requested: RequestedOptions) -> Form:
+        return snapshots.form_of(self.manifest.id, self._shapes, seed, requested)
 
     def _resumed(
         self, saved: snapshots.Saved, fields: Mapping[str, Any], reset: bool
@@ -183,7 +185,7 @@ class Model:
                         "Send it again with reset set to true, or serve with --state reset.",
                         409,
                     )
-            form = self._form_for(header.seed, header.wishes)
+            form = self._form_for(header.seed, header.requested)
         return form, id, t, self._blank if reset else state, reset
 
     def _checked_extras(self, names: Any) -> Any:

@@ -24,7 +24,7 @@ from rlserve_runtime.format.snapshot import Header, RequestedOptions, Snapshot, 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
 _PREFIX = struct.Struct("<8sI")  # The magic with the version, and the header's length.
-_AFTER_ID = struct.Struct("<2sqq16s")  # The header's closing brackets, the seed, `t` and the knobs.
+_AFTER_ID = struct.Struct("<2sqq16s")  # The header's closing brackets, the seed, `t` and the sampling settings.
 _DIGEST = 32
 _IDS = b'"ids":['
 _MOST_FORMS = 1024
@@ -34,14 +34,14 @@ class Form(NamedTuple):
     """All of a snapshot but its id, `t` and state.
 
     Attributes:
-        magic, opening, knobs: Its bytes before the header's length, before the id, and after `t`.
+        magic, opening, sampling: Its bytes before the header's length, before the id, and after `t`.
         size: Of the state, in bytes.
     """
 
     header: Header
     magic: bytes
     opening: bytes
-    knobs: bytes
+    sampling: bytes
     size: int
 
 
@@ -52,10 +52,10 @@ _known: dict[bytes, Form] = {}
 
 
 @functools.lru_cache(maxsize=_MOST_FORMS)
-def form_of(policy_id: str, shapes: Shapes, seed: int, wishes: RequestedOptions) -> Form:
-    header = Header(kind="agent", policy_id=policy_id, seed=seed, wishes=wishes, state=dict(shapes), ids=(0,))
+def form_of(policy_id: str, shapes: Shapes, seed: int, requested: RequestedOptions) -> Form:
+    header = Header(kind="agent", policy_id=policy_id, seed=seed, requested=requested, state=dict(shapes), ids=(0,))
     state = {key: np.zeros((1, *shape), np.float32) for key, shape in shapes}
-    data = snapshot.encode(Snapshot(header, new_records(1, seed, 0, wishes), state))
+    data = snapshot.encode(Snapshot(header, new_records(1, seed, 0, requested), state))
     magic, length = _PREFIX.unpack_from(data)
     end, size = _PREFIX.size + length, 4 * sum(math.prod(shape) for _, shape in shapes)
     opening = data[_PREFIX.size : end].removesuffix(b"0]}")
@@ -63,12 +63,12 @@ def form_of(policy_id: str, shapes: Shapes, seed: int, wishes: RequestedOptions)
 
 
 def write(form: Form, id: AgentId, t: int, state: bytes) -> str:
-    header, magic, opening, knobs, _ = form
+    header, magic, opening, sampling, _ = form
     name = orjson.dumps(id)
     if not name.isascii():
         name = json.dumps(id).encode()  # As the runtime escapes it.
     prefix = _PREFIX.pack(magic, len(opening) + len(name) + 2)
-    body = b"".join((prefix, opening, name, _AFTER_ID.pack(b"]}", header.seed, t, knobs), state))
+    body = b"".join((prefix, opening, name, _AFTER_ID.pack(b"]}", header.seed, t, sampling), state))
     return binascii.b2a_base64(body + hashlib.sha256(body).digest(), newline=False).decode()
 
 
@@ -86,7 +86,7 @@ def _read_known(data: bytes) -> Saved | None:
     form = _known.get(data[_PREFIX.size : start])
     if form is None or hashlib.sha256(data[:-_DIGEST]).digest() != data[-_DIGEST:]:
         return None
-    header, magic, _, knobs, size = form
+    header, magic, _, sampling, size = form
     end = len(data) - _DIGEST - size - _AFTER_ID.size
     if end < start or _PREFIX.unpack_from(data) != (magic, end + 2 - _PREFIX.size):
         return None
@@ -94,9 +94,9 @@ def _read_known(data: bytes) -> Saved | None:
         id = orjson.loads(data[start:end])
     except ValueError:
         return None
-    closing, seed, t, own_knobs = _AFTER_ID.unpack_from(data, end)
+    closing, seed, t, own_sampling = _AFTER_ID.unpack_from(data, end)
     state = data[end + _AFTER_ID.size : -_DIGEST]
-    sound = (closing, seed, own_knobs) == (b"]}", header.seed, knobs) and 0 <= t < LIMIT
+    sound = (closing, seed, own_sampling) == (b"]}", header.seed, sampling) and 0 <= t < LIMIT
     return (form, id, t, state) if sound and (type(id) is str or (type(id) is int and 0 <= id < LIMIT)) else None
 
 
@@ -108,13 +108,13 @@ def _read_any(data: bytes) -> Saved:
     header = saved.header
     if len(header.ids) != 1:
         raise Refusal("snapshot", f"It holds {len(header.ids)} agents, but must hold one. Use group.snapshot([id]).")
-    seed, t, *knobs = saved.records[0].tolist()
-    temperature, epsilon = (None if math.isnan(knob) else knob for knob in knobs)
+    seed, t, *sampling = saved.records[0].tolist()
+    temperature, epsilon = (None if math.isnan(setting) else setting for setting in sampling)
     form = form_of(
         header.policy_id,
         tuple(header.state.items()),
         seed,
-        RequestedOptions(temperature, epsilon, header.wishes.extras),
+        RequestedOptions(temperature, epsilon, header.requested.extras),
     )
     if len(_known) >= _MOST_FORMS:
         _known.clear()

@@ -12,7 +12,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 
 from rlserve.environments.spaces import describe_actions, describe_observations
-from rlserve.stable_baselines.networks import network_of
+from rlserve.stable_baselines.networks import step_of
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.read.torch_module import evaluating, exported
 from rlserve_exporters.verification import trajectory
@@ -36,7 +36,7 @@ def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
     wrappers = list(_wrappers(model.get_env()))
     seen = describe_observations(model.observation_space)
     entries = [_raw_entry(entry, model, normalizer, wrappers, spec or Spec()) for entry in seen]
-    network = network_of(model.policy, describe_actions(model.action_space)[0])
+    network = step_of(model.policy, describe_actions(model.action_space)[0])
     observations = tuple(_observation(entry, normalizer) for entry in entries)
     examples = {each.source or "": np.zeros((1, *(each.shape or ())), np.float32) for each in observations}
     state: tuple[StateSpec, ...] = ()
@@ -74,7 +74,7 @@ def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
     return dataclasses.replace(
         exported(model.policy, step, examples, f"The {algorithm} model"),
         family=lambda probe: family,
-        referee=None
+        final_check=None
         if _changes_behaviour(spec)
         else functools.partial(_compare_with_predict, model, normalizer, family),
     )

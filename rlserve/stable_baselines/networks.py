@@ -14,7 +14,7 @@ from rlserve_runtime.format.spec import ActionSpec
 
 
 @dataclass(frozen=True)
-class Network:
+class PolicyStep:
     """A policy's actor.
 
     Attributes:
@@ -29,7 +29,7 @@ class Network:
     state_shape: tuple[int, ...] | None = None
 
 
-def network_of(policy: Any, action: Action) -> Network:
+def step_of(policy: Any, action: Action) -> PolicyStep:
     """Policies are told apart by their parts, so subclasses and sb3-contrib's relatives work too."""
     spec = ActionSpec(
         source="first", dtype=action.dtype, shape=action.shape, sizes=action.sizes, low=action.low, high=action.high
@@ -37,23 +37,25 @@ def network_of(policy: Any, action: Action) -> Network:
     if hasattr(policy, "get_distribution") and hasattr(policy, "action_net"):
         return _actor_critic(policy, spec)
     if hasattr(policy, "q_net"):
-        return Network(lambda obs, _: {"first": policy.q_net(obs)}, spec, Defaults(temperature=0.0))
+        return PolicyStep(lambda obs, _: {"first": policy.q_net(obs)}, spec, Defaults(temperature=0.0))
     if hasattr(policy, "quantile_net"):
-        return Network(lambda obs, _: {"first": policy.quantile_net(obs).mean(dim=1)}, spec, Defaults(temperature=0.0))
+        return PolicyStep(
+            lambda obs, _: {"first": policy.quantile_net(obs).mean(dim=1)}, spec, Defaults(temperature=0.0)
+        )
     if hasattr(getattr(policy, "actor", None), "get_action_dist_params"):
         return _soft_actor(policy.actor, spec)
     if hasattr(policy, "actor") and policy.squash_output:
         low, high = np.array(action.low), np.array(action.high)
         scale, offset = tuple(((high - low) / 2).tolist()), tuple(((high + low) / 2).tolist())
         spec = dataclasses.replace(spec, distribution="deterministic", scale=scale, offset=offset)
-        return Network(lambda obs, _: {"first": policy.actor(obs)}, spec)
+        return PolicyStep(lambda obs, _: {"first": policy.actor(obs)}, spec)
     raise InputError(
         f"rlserve does not know the policy {type(policy).__name__}. Wrap its actor in a torch.nn.Module that returns "
         "the distribution's parameters, and adopt that with a spec."
     )
 
 
-def _soft_actor(actor: Any, spec: ActionSpec) -> Network:
+def _soft_actor(actor: Any, spec: ActionSpec) -> PolicyStep:
     def step(obs: Any, _: Any) -> dict[str, Any]:
         mean, log_stddev, more = actor.get_action_dist_params(obs)
         return {
@@ -61,10 +63,10 @@ def _soft_actor(actor: Any, spec: ActionSpec) -> Network:
             "stddev": actor.action_dist.proba_distribution(mean, log_stddev, **more).distribution.scale,
         }
 
-    return Network(step, dataclasses.replace(spec, distribution="tanh_gaussian", stddev="stddev"))
+    return PolicyStep(step, dataclasses.replace(spec, distribution="tanh_gaussian", stddev="stddev"))
 
 
-def _actor_critic(policy: Any, spec: ActionSpec) -> Network:
+def _actor_critic(policy: Any, spec: ActionSpec) -> PolicyStep:
     lstm = getattr(policy, "lstm_actor", None)
 
     def step(obs: Any, state: tuple[Any, ...]) -> dict[str, Any]:
@@ -94,5 +96,5 @@ def _actor_critic(policy: Any, spec: ActionSpec) -> Network:
     elif hasattr(policy.action_dist, "apply_masking"):
         spec = dataclasses.replace(spec, masked=True)
     if lstm is None:
-        return Network(step, spec)
-    return Network(step, spec, state_shape=(lstm.num_layers, lstm.hidden_size)[lstm.num_layers == 1 :])
+        return PolicyStep(step, spec)
+    return PolicyStep(step, spec, state_shape=(lstm.num_layers, lstm.hidden_size)[lstm.num_layers == 1 :])

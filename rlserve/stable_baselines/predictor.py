@@ -54,24 +54,24 @@ class Predictor:
                 first = first[key]
         except (KeyError, IndexError, TypeError):
             raise InputError(f"The observation has nothing at {list(entry.path)}, where the policy reads.") from None
-        lone = np.ndim(first) <= len(entry.shape)
-        rows = 1 if lone else len(first)
+        unbatched = np.ndim(first) <= len(entry.shape)
+        rows = 1 if unbatched else len(first)
         if state is not None and state is not self._state:
             self._group, self._state = self._policy.restore(state), None
         elif state is None and len(self._group.ids) != rows:
             self._group = self._policy.group(rows, self._seed, t=self._calls)
         reset = np.ones(rows, np.bool_) if state is None else episode_start
-        knob = 0.0 if deterministic else None
+        setting = 0.0 if deterministic else None
         decision = self._group.act(
-            _each(lambda x: np.asarray(x)[None], observation) if lone else observation,
+            _each(lambda x: np.asarray(x)[None], observation) if unbatched else observation,
             mask=None if action_masks is None else _each(lambda x: np.reshape(x, (rows, -1)), action_masks),
             reset=None if reset is None else np.ravel(reset).astype(np.bool_),
-            temperature=knob,
-            epsilon=knob,
+            temperature=setting,
+            epsilon=setting,
         )
         self._calls += 1
         self._state = self._group.snapshot() if self._manifest.state else None
-        return _each(lambda x: x[0, ...], decision.action) if lone else decision.action, self._state
+        return _each(lambda x: x[0, ...], decision.action) if unbatched else decision.action, self._state
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:

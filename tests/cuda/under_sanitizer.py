@@ -23,7 +23,7 @@ from tests.support.policies import random_inputs
 def play(policy, agents):
     """With every input and extra, so that it runs the whole graph. Each array on the device has its exact size."""
     rng, manifest, seen = np.random.default_rng(0), file_of(policy).manifest, []
-    group = policy.group(agents, 0, extras=manifest.extras, **dict.fromkeys(manifest.knobs, 0.5))
+    group = policy.group(agents, 0, extras=manifest.extras, **dict.fromkeys(manifest.sampling, 0.5))
     for ids in (None, rng.permutation(agents)[1:]):
         rows, index = agents - (ids is not None), int(policy.device[-1])
         obs, mask, reset = mapped(

@@ -107,7 +107,7 @@ rlserve.export(sys.argv[1], sys.argv[2] + "/saved", format="savedmodel")
     assert rlserve.export(cartpole_run, tmp_path / "c").read_bytes() == (tmp_path / "a/p.onnx").read_bytes()
 
 
-def test_a_weight_altered_after_conversion_fails_the_proof_and_keeps_the_old_file(tmp_path, monkeypatch):
+def test_a_weight_altered_after_conversion_fails_verification_and_keeps_the_old_file(tmp_path, monkeypatch):
     convert = to_onnx.convert
 
     def convert_badly(network):

@@ -79,7 +79,7 @@ def test_a_greedy_tie_goes_to_the_lowest_allowed_index_with_certainty(loaded, fo
     st.sampled_from([0, 1e-30, 1e-8, 1, 1e30]),
     st.sampled_from([0, 0.5, 1]),
 )
-def test_no_scores_knobs_or_noise_pick_a_forbidden_action(exported, logits, mask, temperature, epsilon):
+def test_no_scores_sampling_settings_or_noise_pick_a_forbidden_action(exported, logits, mask, temperature, epsilon):
     host = PlainHost(exported("ten_classes"), 0, 0)
     for noise in (0, 2**-24, 0.5, 1 - 2**-24, 1):
         feed = host.feed(logits, {"action": mask}, temperature=temperature, epsilon=epsilon)

@@ -222,7 +222,7 @@ def test_the_manifest_has_the_range_that_an_action_can_reach(tmp_path, keys, low
     np.testing.assert_allclose(np.sort(reached, axis=0), [low, high], atol=1e-6)
 
 
-def test_a_score_that_rules_a_choice_out_does_not_loosen_the_proof(tmp_path):
+def test_a_score_that_rules_a_choice_out_does_not_loosen_verification(tmp_path):
     spec = {"observations": [{"shape": 3}], "actions": [{"sizes": 3}]}
     path = rlserve.export(lambda x: x - np.float32([0, 0, 1e8]), tmp_path / "policy.onnx", spec)
     steps = rlserve.load(path).manifest["reference"]["steps"]

@@ -122,8 +122,8 @@ def test_threads_on_one_policy_and_one_log_each_act_as_if_alone(cli, tmp_path, e
     def play(policy, index, log=None):
         """Each kind of call needs a program of its own, which the threads race to prepare."""
         group, agent = policy.group(8, index, log=log), policy.agent(index, id="lone", log=log)
-        knobs = [{"temperature": (index + step) % 3 / 2} for step in range(4)]
-        return [[*group.act(obs[index], **each).action, agent.act(obs[index, 0], **each).action] for each in knobs]
+        sampling = [{"temperature": (index + step) % 3 / 2} for step in range(4)]
+        return [[*group.act(obs[index], **each).action, agent.act(obs[index, 0], **each).action] for each in sampling]
 
     shared, alone = (rlserve.load(LSTM, engine=engine, threads=threads) for _ in range(2))
     sys.setswitchinterval(1e-5)

@@ -32,7 +32,7 @@ class Parity:
 
 
 def compare(path, gpu, *, steps=200, agents=11, to_device=np.asarray, from_device=None):
-    """Every step has new observations and resets. Some have masks, a subset of the agents, or a knob for each row.
+    """Every step has new observations and resets. Some have masks, a subset of the agents, or a sampling setting for each row.
 
     Args:
         to_device: Applied to each array that the GPU's group is given.
@@ -47,11 +47,11 @@ def compare(path, gpu, *, steps=200, agents=11, to_device=np.asarray, from_devic
         rows = agents if ids is None else len(ids)
         obs, mask = random_inputs(manifest, rng, rows)
         mask = mask if step % 2 or any(action.masked for action in manifest.actions) else None
-        knobs = {name: rng.choice([0, 0.3, 1], rows) for name in manifest.knobs} if step % 10 == 9 else {}
+        sampling = {name: rng.choice([0, 0.3, 1], rows) for name in manifest.sampling} if step % 10 == 9 else {}
         given = (obs, mask, rng.random(rows) < 0.1)
-        expected = theirs.act(*given[:2], ids=ids, reset=given[2], **knobs)
+        expected = theirs.act(*given[:2], ids=ids, reset=given[2], **sampling)
         obs, mask, reset = (mapped(to_device, each) for each in given)
-        actual = ours.act(obs, mask, ids=ids, reset=reset, **knobs, on_device=bool(from_device))
+        actual = ours.act(obs, mask, ids=ids, reset=reset, **sampling, on_device=bool(from_device))
         actual.action = mapped(from_device or np.asarray, actual.action)
         alike = _compare_actions(manifest, actual, expected, result)
         np.testing.assert_array_equal([actual.t, actual.seed], [expected.t, expected.seed])

@@ -58,7 +58,7 @@ CONTROL_FLOW = """g (float[N, 3, 4] x) => (float[N, 4] y, float[N, 3, 4] all, fl
 }"""
 
 
-def test_the_rehearsal_follows_control_flow_as_onnxruntime_does():
+def test_the_dry_run_follows_control_flow_as_onnxruntime_does():
     constants = {"axis": np.array([1]), "most": 2**63 - 1, "yes": True, "three": 3, "half": np.float32(0.5)}
     model = graph(CONTROL_FLOW, w=(4, 4), **constants)
     inputs = {"x": np.random.default_rng(0).standard_normal((2, 3, 4), np.float32)}
@@ -67,7 +67,7 @@ def test_the_rehearsal_follows_control_flow_as_onnxruntime_does():
 
 
 @pytest.mark.parametrize("name", ["stacked_frames", "sequences", "beta_lstm", "nested"])
-def test_the_rehearsal_reaches_the_end_of_a_policy(name):
+def test_the_dry_run_reaches_the_end_of_a_policy(name):
     path = ROOT / f"tests/policies/{name}.onnx"
     model = onnx_proto.Model.FromString(path.read_bytes())
     types = onnx_proto.batched_types(model.graph.input)

@@ -32,7 +32,7 @@ def test_a_host_with_a_fault_fails(cli, tmp_path, fault):
         judge.worst_gap(vectors, judge.play(policy, group, steps))
 
 
-def test_a_policy_without_knobs_has_one_case_and_the_same_seed_gives_the_same_bytes(cli, tmp_path):
+def test_a_policy_without_sampling_settings_has_one_case_and_the_same_seed_gives_the_same_bytes(cli, tmp_path):
     for folder in ("a", "b"):
         cli("vectors", stored("deterministic"), "-o", tmp_path / folder, "--steps", 3)
     assert [path.name for path in (tmp_path / "a").iterdir()] == ["default.json"]

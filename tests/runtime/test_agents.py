@@ -14,7 +14,7 @@ from tests.support.cli import python
 from tests.support.inputs import assert_same, batch, pick, single
 from tests.support.plain_host import PlainHost
 
-KNOBS = [{}, {"temperature": 0.0}, {"temperature": 0.0, "epsilon": 0.3}, {"temperature": 2.5}, {"epsilon": 0.2}]
+SAMPLING_KEYS = [{}, {"temperature": 0.0}, {"temperature": 0.0, "epsilon": 0.3}, {"temperature": 2.5}, {"epsilon": 0.2}]
 
 
 @pytest.mark.parametrize("format", ["onnx", "savedmodel"])
@@ -25,8 +25,8 @@ def test_a_host_that_follows_only_the_format_gives_the_runtimes_actions(exported
     for t in range(200):
         if t % 37 == 0:
             host.reset(), agent.reset()
-        (obs, mask), knobs = single(rng), KNOBS[t % len(KNOBS)]
-        expected, decision = host.act(obs, {"move": mask}, **knobs), agent.act(obs, mask, **knobs)
+        (obs, mask), sampling = single(rng), SAMPLING_KEYS[t % len(SAMPLING_KEYS)]
+        expected, decision = host.act(obs, {"move": mask}, **sampling), agent.act(obs, mask, **sampling)
 
         assert decision.action["move"] == expected["action__move"][0]
         np.testing.assert_allclose(decision.action["aim"], expected["action__aim"][0], atol=1e-5)

@@ -115,10 +115,10 @@ def test_an_overflow_in_the_graph_is_not_clipped_into_an_action(loaded, format):
 def test_nan_scores_never_become_an_action(tmp_path, format):
     spec = {"observations": [{"shape": 3}], "actions": [{"sizes": 3}]}
     policy = rlserve.load(rlserve.export(lambda x: x * x * x - x * x, tmp_path / "p", spec, format=format))
-    for knobs in ({}, {"temperature": 0}, {"temperature": 0, "epsilon": 1}, {"temperature": 2, "epsilon": 0.5}):
+    for sampling in ({}, {"temperature": 0}, {"temperature": 0, "epsilon": 1}, {"temperature": 2, "epsilon": 0.5}):
         for obs in ([1, 1e30, 1], [1e30, 1, 1], [1, 1, 1e15]):
             with pytest.raises(rlserve.InputError, match="NaN or infinity"):
-                policy.agent(**knobs).act(obs)
+                policy.agent(**sampling).act(obs)
 
 
 def test_the_largest_floats_are_not_mistaken_for_infinity(loaded):

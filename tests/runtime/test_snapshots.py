@@ -47,7 +47,7 @@ print(group.snapshot().hex())
     assert under_way(group, np.random.default_rng(1), 1).snapshot().hex() == theirs.strip()
 
 
-def test_agents_that_join_a_group_keep_their_own_seed_knobs_and_state(loaded):
+def test_agents_that_join_a_group_keep_their_own_seed_sampling_settings_and_state(loaded):
     rng, policy = np.random.default_rng(0), loaded("recurrent")
     alone = {"cold": policy.agent(1, id="cold", deterministic=True), "wild": policy.agent(2, id="wild", epsilon=0.5)}
     group, other = policy.group(["own"], 3, temperature=2), policy.group(["stays", "moves"], 4)

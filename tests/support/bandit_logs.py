@@ -9,11 +9,11 @@ def contexts(rng, count):
     return rng.integers(-10, 10, (count, 15)).astype(np.float32)
 
 
-def write_log(policy, folder, seed, count, **knobs):
+def write_log(policy, folder, seed, count, **sampling):
     """Returns the flags that read it."""
     rng, log, rewards = np.random.default_rng(seed), folder / f"{seed}.jsonl", folder / f"{seed}.csv"
     size = min(count, 10_000)
-    group = policy.group(size, seed, log=log, **knobs)
+    group = policy.group(size, seed, log=log, **sampling)
     with rewards.open("w") as file:
         file.write("decision_id,reward\n")
         for _ in range(count // size):
@@ -24,10 +24,10 @@ def write_log(policy, folder, seed, count, **knobs):
     return ["--logs", log, "--rewards", rewards]
 
 
-def value_and_regret(policy, count=200_000, **knobs):
+def value_and_regret(policy, count=200_000, **sampling):
     """From each arm's true mean and the policy's own chances, over fresh contexts."""
     rng, size = np.random.default_rng(2**40), min(count, 50_000)
-    group, totals = policy.group(size, 0, extras=["probs__action"], **knobs), np.zeros(2)
+    group, totals = policy.group(size, 0, extras=["probs__action"], **sampling), np.zeros(2)
     for _ in range(count // size):
         obs = contexts(rng, size)
         means = obs @ ARMS.T

@@ -87,7 +87,7 @@ def on_both(path, build):
     for position, values in unpack(layout_of(manifest.observations), obs, "obs"):
         feed[OBSERVATION + manifest.observations[position].tensor] = values
     feed |= {MASK + action.tensor: masks[action.name] for action in manifest.actions if action.sizes}
-    feed |= {name: rng.choice([0, 0.5, 1], rows) for name in manifest.knobs}
+    feed |= {name: rng.choice([0, 0.5, 1], rows) for name in manifest.sampling}
     feed["noise"] = noise.uniforms(noise.agent_keys(0, range(rows)), np.zeros(rows, np.int64), manifest.noise)
     feed = {name: feed[name].astype(kind.dtype) for name, kind in manifest.inputs.items()}
     return on_native(file.content, feed, build, manifest=manifest), on_onnxruntime(file.content, feed)

@@ -30,7 +30,7 @@ class PlainHost:
     def reset(self):
         self.state = {entry["tensor"]: np.zeros([1, *entry["shape"]], "f") for entry in self.manifest["state"]}
 
-    def feed(self, obs, masks, **knobs):
+    def feed(self, obs, masks, **sampling):
         feed = {f"state__{key}": value for key, value in self.state.items()}
         for entry in self.manifest["observations"]:
             value = obs
@@ -44,14 +44,14 @@ class PlainHost:
         if self.manifest["noise"]:
             columns = range(self.manifest["noise"])
             feed["noise"] = np.array([[uniform(self.seed, self.id, self.t, j) for j in columns]], "f")
-        return feed | {name: np.array([value], "f") for name, value in (self.manifest["defaults"] | knobs).items()}
+        return feed | {name: np.array([value], "f") for name, value in (self.manifest["defaults"] | sampling).items()}
 
     def run(self, feed):
         names = [output.name for output in self.session.get_outputs()]
         return dict(zip(names, self.session.run(names, feed), strict=True))
 
-    def act(self, obs, masks, **knobs):
-        outputs = self.run(self.feed(obs, masks, **knobs))
+    def act(self, obs, masks, **sampling):
+        outputs = self.run(self.feed(obs, masks, **sampling))
         self.state = {key: outputs[f"next_state__{key}"] for key in self.state}
         self.t += 1
         return outputs

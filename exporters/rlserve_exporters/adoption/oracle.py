@@ -6,7 +6,7 @@ import numpy as np
 
 from rlserve_exporters.adoption.analyse.probe import RunError, runner
 from rlserve_exporters.adoption.original import Original
-from rlserve_exporters.adoption.spec.resolve import Plan
+from rlserve_exporters.adoption.spec.resolve import ResolvedSpec
 from rlserve_exporters.description import io_ops
 from rlserve_exporters.sampling.numpy import sample
 from rlserve_exporters.verification.trajectory import TOLERANCE
@@ -30,19 +30,19 @@ def check_conversion(model: str, output: str, converted: Array, expected: Array)
         )
 
 
-class Standard:
+class Oracle:
     """A `trajectory.SourcePolicy`. The graph runs at its own opset and batch size, with none of the rewriting."""
 
-    def __init__(self, original: Original, plan: Plan) -> None:
+    def __init__(self, original: Original, plan: ResolvedSpec) -> None:
         self._original, self._plan, self._probe = original, plan, plan.probe
         claimed = [name for each in plan.recovered.values() for name in each.tensors]
         self._tensors = list(dict.fromkeys([*plan.tensors, *claimed]))
-        self._run = runner(plan.probe.model, [*self._tensors, *(plan.probe.outputs if original.twin else ())])
+        self._run = runner(plan.probe.model, [*self._tensors, *(plan.probe.outputs if original.framework_run else ())])
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         plan = self._plan
         with np.errstate(all="ignore"):  # The trajectory names any output that is not finite.
-            theirs, kept = plan.feed(io_ops.NUMPY, inputs)
+            theirs, kept = plan.term(io_ops.NUMPY, inputs)
             results = self._run_rows(theirs)
             self._check_what_was_recovered(results, inputs)
             network = io_ops.network_outputs(io_ops.NUMPY, plan.inputs, plan.outputs, results)
@@ -72,13 +72,13 @@ class Standard:
     def _run_once(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         try:
             results = self._run(feeds)
-            twin = self._original.twin(feeds) if self._original.twin else {}
+            framework_run = self._original.framework_run(feeds) if self._original.framework_run else {}
         except RunError as error:
             raise InvalidModelError(
                 f"{self._original.name} failed on made-up observations: {error} "
                 "If it takes only certain values, give the observation's low and high, or its sizes, in a spec."
             ) from error
-        for name, expected in twin.items():
+        for name, expected in framework_run.items():
             if name in results and not self._probe.is_random(name):
                 check_conversion(self._original.name, name, results[name], expected)
         return results

@@ -54,8 +54,8 @@ class Original:
         files: Those that it was read from, which must never be written.
         changes: What reading it has already changed.
         family: Describes the graph, where its container says more than the graph does.
-        twin: The framework that the graph was converted from, with the graph's input and output names.
-        referee: Raises unless the finished policy acts as the framework's own prediction call does.
+        framework_run: The framework that the graph was converted from, with the graph's input and output names.
+        final_check: Raises unless the finished policy acts as the framework's own prediction call does.
     """
 
     name: str
@@ -63,5 +63,5 @@ class Original:
     files: tuple[Path, ...] = ()
     changes: tuple[str, ...] = ()
     family: Callable[[Probe], Family] | None = None
-    twin: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
-    referee: Callable[[Policy], None] | None = None
+    framework_run: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
+    final_check: Callable[[Policy], None] | None = None

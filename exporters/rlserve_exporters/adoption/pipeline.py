@@ -1,4 +1,4 @@
-"""From an original and a spec to a proved policy file."""
+"""From an original and a spec to a verified policy file."""
 
 import contextlib
 import dataclasses
@@ -16,25 +16,25 @@ from rlserve_exporters.adoption.analyse.batch_axis import examine
 from rlserve_exporters.adoption.analyse.probe import Probe, RunError
 from rlserve_exporters.adoption.families import recognise
 from rlserve_exporters.adoption.gpu_ops import forecast
-from rlserve_exporters.adoption.oracle import Standard
+from rlserve_exporters.adoption.oracle import Oracle
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.rebatch import opsets
 from rlserve_exporters.adoption.rebatch.rewrite import add_batched
 from rlserve_exporters.adoption.spec.draft import SpecNeeded, draft_spec
 from rlserve_exporters.adoption.spec.merge import overlay
-from rlserve_exporters.adoption.spec.resolve import Plan, apply_settings, make_plan
+from rlserve_exporters.adoption.spec.resolve import ResolvedSpec, apply_settings, resolve_spec
 from rlserve_exporters.description import io_ops
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_exporters.onnx_graph.write import OPSET, policy_model, seal
 from rlserve_exporters.verification import trajectory
-from rlserve_exporters.verification.verify import prove
+from rlserve_exporters.verification.verify import verify_export
 from rlserve_runtime.acting.policy import load
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format import reference
 from rlserve_runtime.format.onnx_proto import stored_tensors
 from rlserve_runtime.format.spec import Spec
 
-_HALVES = "The original computes in float16, which rounds by more than the proof allows. Export it again in float32."
+_HALVES = "The original computes in float16, which rounds by more than verification allows. Export it again in float32."
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def adopt(original: Original, spec: Spec | None, out: Path) -> Adoption:
             input_roles.refuse_faulty_export(probe, probe.outputs[:1], original.name)
             raise SpecNeeded(original.name, family, draft_spec(probe, family))
         merged, notes = family.finish(merged)
-        plan = make_plan(probe, merged, family, original.name)
+        plan = resolve_spec(probe, merged, family, original.name)
         model, looped = _build(plan)
         data = _write(model, original, plan, out)
     changes = [*original.changes, *family.notes, *notes, *(each.change for each in plan.recovered.values())]
@@ -104,11 +104,11 @@ def _understand(original: Original, spec: Spec) -> tuple[Probe, Family, Spec, st
     return probe, family, merged, batch_change
 
 
-def _build(plan: Plan) -> tuple[onnx.ModelProto, list[str]]:
+def _build(plan: ResolvedSpec) -> tuple[onnx.ModelProto, list[str]]:
     """The policy's graph, and the ops for whose sake it loops over its rows."""
     graph = GraphBuilder()
-    theirs, kept = plan.feed(graph, {name: name for name in plan.blueprint.manifest().inputs})
-    for source in dict.fromkeys(f.source for f in plan.inputs.feeds if f.entry.tensor_type.dtype != "float32"):
+    theirs, kept = plan.term(graph, {name: name for name in plan.blueprint.manifest().inputs})
+    for source in dict.fromkeys(f.source for f in plan.inputs.terms if f.entry.tensor_type.dtype != "float32"):
         theirs[source] = graph.to_float(theirs[source])
     shaped = {name: (tensor, plan.declared.get(name, (plan.probe.row_size(name),))) for name, tensor in theirs.items()}
     results, looped = add_batched(graph, opsets.extract(plan.probe, plan.tensors), shaped)
@@ -116,37 +116,39 @@ def _build(plan: Plan) -> tuple[onnx.ModelProto, list[str]]:
     return policy_model(graph, network, plan.blueprint), looped
 
 
-def _write(model: onnx.ModelProto, original: Original, plan: Plan, out: Path) -> bytes:
+def _write(model: onnx.ModelProto, original: Original, plan: ResolvedSpec, out: Path) -> bytes:
     stored = (tensor for tensor in stored_tensors(original.model) if tensor.data_type != onnx.TensorProto.INT64)
-    blueprint, standard = plan.blueprint.with_weights(map(numpy_helper.to_array, stored)), Standard(original, plan)
+    blueprint, oracle = plan.blueprint.with_weights(map(numpy_helper.to_array, stored)), Oracle(original, plan)
     described = blueprint.manifest().to_json().encode() + model.SerializeToString(deterministic=True)
     manifest = blueprint.manifest(hashlib.sha256(described).hexdigest()[:16])
-    steps = trajectory.record_reference(standard, blueprint)
+    steps = trajectory.record_reference(oracle, blueprint)
     data = seal(model, dataclasses.replace(manifest, reference=reference.encode(steps)))
     with atomic.staging(out) as folder:
         staged = folder / "partial"
         staged.write_bytes(data)
         halves = any(getattr(value, "dtype", None) == "float16" for value in plan.probe.values.values())
-        prove(staged, standard, blueprint, f"export the original again at opset {OPSET}", _HALVES if halves else None)
-        if original.referee:
-            original.referee(load(staged))
+        verify_export(
+            staged, oracle, blueprint, f"export the original again at opset {OPSET}", _HALVES if halves else None
+        )
+        if original.final_check:
+            original.final_check(load(staged))
         atomic.commit(staged, out)
     return data
 
 
-def _changes(plan: Plan, looped: list[str]) -> list[str]:
+def _changes(plan: ResolvedSpec, looped: list[str]) -> list[str]:
     probe, spec, changes = plan.probe, plan.inputs.spec, []
     if (opset := opsets.opset_of(probe)) != OPSET:
         changes.append(f"Moved from opset {opset} to {OPSET}.")
     for memory in plan.inputs.memory:
         pairs = ", ".join(f"{a} from {b}" for a, b in zip(memory.spec.source, memory.spec.next, strict=True))
         changes.append(f"Made the state {memory.entry.name!r}, batch first ({pairs}).")
-    if kept := [feed.entry.name for feed in plan.inputs.feeds if feed.earlier or feed.spec.feedback]:
+    if kept := [term.entry.name for term in plan.inputs.terms if term.earlier or term.spec.feedback]:
         changes.append(f"The policy now keeps the earlier values of: {', '.join(kept)}.")
-    if normalised := [feed.entry.name for feed in plan.inputs.feeds if feed.spec.mean or feed.spec.stddev]:
+    if normalised := [term.entry.name for term in plan.inputs.terms if term.spec.mean or term.spec.stddev]:
         changes.append(f"Put the normaliser of {', '.join(normalised)} into the graph, so pass raw observations.")
     steps = ("outside", "offset", "scale")
-    if scaled := [feed.entry.name for feed in plan.inputs.feeds if any(getattr(feed.spec, key) for key in steps)]:
+    if scaled := [term.entry.name for term in plan.inputs.terms if any(getattr(term.spec, key) for key in steps)]:
         changes.append(f"Put the scale, offset or clip of {', '.join(scaled)} into the graph, so pass raw values.")
     masks = {each.mask for each in spec.actions}
     if gone := [name for name in probe.examples if name not in plan.declared and name not in masks]:

@@ -16,13 +16,13 @@ from rlserve_runtime.support.schema import SchemaError
 
 def with_policy_keys(blueprint: Blueprint, spec: Spec) -> Blueprint:
     """Takes the spec's keys that describe the policy as a whole."""
-    knobs = schema.plain(spec.defaults)
-    for name in knobs.keys() - blueprint.manifest().knobs.keys():
-        if knobs[name]:
+    sampling = schema.plain(spec.defaults)
+    for name in sampling.keys() - blueprint.manifest().sampling.keys():
+        if sampling[name]:
             raise InputError(f"The spec sets defaults.{name}, which this policy has no use for. Remove it.")
     return dataclasses.replace(
         blueprint,
-        **knobs,
+        **sampling,
         control_period=spec.control_period or blueprint.control_period,
         terms=spec.terms,
         wrappers=spec.wrappers if blueprint.wrappers is None else blueprint.wrappers,

@@ -20,7 +20,7 @@ from rlserve_runtime.format.manifest import (
     Action,
     Defaults,
     Manifest,
-    Network,
+    NetworkRecord,
     Observation,
     State,
     TensorType,
@@ -159,7 +159,7 @@ class Blueprint:
 
     Attributes:
         extras: The network's own further outputs, such as `value`.
-        temperature, epsilon: The defaults, where the policy has a use for the knob.
+        temperature, epsilon: The defaults, where the policy has a use for the sampling setting.
         reads_masks: The network takes the `mask__X` inputs too.
         typical: The mean and stddev of float observations by name, if known, to choose test inputs by.
     """
@@ -174,7 +174,7 @@ class Blueprint:
     control_period: float | None = None
     terms: tuple[str, ...] | None = None
     wrappers: tuple[str, ...] | None = None
-    network: Network = field(default_factory=Network)
+    network: NetworkRecord = field(default_factory=NetworkRecord)
     metadata: Mapping[str, Any] = field(default_factory=dict)
     source: Mapping[str, Any] = field(default_factory=dict)
     trainer_version: str = UNKNOWN_TRAINER_VERSION

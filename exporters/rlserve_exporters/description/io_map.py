@@ -16,7 +16,7 @@ from rlserve_runtime.format.manifest import (
     PROBS,
     Action,
     Entry,
-    Network,
+    NetworkRecord,
     Observation,
     State,
     TensorType,
@@ -41,7 +41,7 @@ _RESERVED = ("log_prob", "noise", "temperature", "epsilon", *VERSION_VARIABLES)
 
 
 @dataclass(frozen=True)
-class Feed:
+class InputTerm:
     """One part of a model's input: an observation, or the previous action when `spec.feedback` is set.
 
     Attributes:
@@ -55,7 +55,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Tap:
+class OutputSlice:
     """The columns of a model's output from which one head's parameters come."""
 
     spec: ActionSpec
@@ -66,7 +66,7 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class Memory:
+class StateBinding:
     """A state entry that the model itself reads and writes.
 
     Attributes:
@@ -83,8 +83,8 @@ class Inputs:
     """What goes into a model."""
 
     spec: Spec
-    feeds: list[Feed]
-    memory: list[Memory]
+    terms: list[InputTerm]
+    memory: list[StateBinding]
 
     @property
     def history(self) -> HistorySpec:
@@ -92,12 +92,12 @@ class Inputs:
 
     @property
     def observations(self) -> tuple[Observation, ...]:
-        return tuple(feed.entry for feed in self.feeds if not feed.spec.feedback)
+        return tuple(term.entry for term in self.terms if not term.spec.feedback)
 
     @property
     def state(self) -> tuple[State, ...]:
-        histories = [feed.earlier for feed in self.feeds if feed.earlier]
-        fed_back = [feed.entry for feed in self.feeds if feed.spec.feedback]
+        histories = [term.earlier for term in self.terms if term.earlier]
+        fed_back = [term.entry for term in self.terms if term.spec.feedback]
         repeats = histories and self.history.start == "repeat"
         return (
             *(each.entry for each in self.memory),
@@ -116,7 +116,7 @@ class Outputs:
     """
 
     shapes: Shapes
-    taps: list[Tap]
+    slices: list[OutputSlice]
     extras: dict[str, tuple[str, tuple[int, ...]]]
 
 
@@ -136,33 +136,33 @@ def plan_outputs(inputs: Inputs, shapes: Shapes) -> Outputs:
     spec = inputs.spec
     for name in spec.extra_sources.keys() - set(spec.extras):
         raise InputError(f"extra_sources has {name!r}, which is not among the spec's extras. Add it to them.")
-    taps = _plan_taps(spec, inputs.feeds, shapes)
+    slices = _plan_taps(spec, inputs.terms, shapes)
     extras = {}
     for name in filter(is_own, spec.extras):
         source = require_key("output", spec.extra_sources.get(name, name), shapes)
         # A `Dense(1)` value head gives `[B, 1]`; one number for each row is `[B]` in every policy.
         extras[name] = source, () if shapes[source] == (1,) else shapes[source]
-    return Outputs(shapes, taps, extras)
+    return Outputs(shapes, slices, extras)
 
 
 def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
     spec = inputs.spec
-    network = Network(
-        inputs=tuple(feed.entry.name for feed in inputs.feeds),
-        feedback=tuple(feed.entry for feed in inputs.feeds if feed.spec.feedback),
+    network = NetworkRecord(
+        inputs=tuple(term.entry.name for term in inputs.terms),
+        feedback=tuple(term.entry for term in inputs.terms if term.spec.feedback),
         state=tuple(replace(each.spec, shape=each.shape) for each in inputs.memory),
-        history=inputs.history if any(feed.earlier for feed in inputs.feeds) else spec.history,
+        history=inputs.history if any(term.earlier for term in inputs.terms) else spec.history,
         constants=spec.constants,
         noise=spec.noise,
         extra_sources=spec.extra_sources,
     )
     blueprint = Blueprint(
         observations=inputs.observations,
-        heads=tuple(tap.head for tap in outputs.taps),
+        heads=tuple(output_slice.head for output_slice in outputs.slices),
         state=inputs.state,
         extras={name: TensorType("float32", shape) for name, (_, shape) in outputs.extras.items()},
         network=network,
-        typical={feed.entry.name: _typical(feed.spec) for feed in inputs.feeds},
+        typical={term.entry.name: _typical(term.spec) for term in inputs.terms},
     )
     try:
         return with_policy_keys(blueprint, spec)
@@ -187,7 +187,7 @@ def unfed(key: str) -> InputError:
     )
 
 
-def _plan_memory(spec: Spec, declared: Shapes) -> list[Memory]:
+def _plan_memory(spec: Spec, declared: Shapes) -> list[StateBinding]:
     memory = []
     if len({each.name for each in spec.state}) < len(spec.state):
         raise InputError("Two states share a name. Give each its own: a Keras layer's own state is named 'memory'.")
@@ -205,7 +205,7 @@ def _plan_memory(spec: Spec, declared: Shapes) -> list[Memory]:
                 f"In the spec's state {each.name!r}, initial has {len(each.initial)} values. "
                 f"Give one, or one for each of its {math.prod(stacked)} elements."
             )
-        memory.append(Memory(each, State(name=each.name, tensor=key, shape=stacked), shape))
+        memory.append(StateBinding(each, State(name=each.name, tensor=key, shape=stacked), shape))
     return memory
 
 
@@ -221,7 +221,7 @@ def is_own(extra: str) -> bool:
     return True
 
 
-def _plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
+def _plan_feeds(spec: Spec, declared: Shapes) -> list[InputTerm]:
     """The parts of each model input, in order."""
     specs = spec.observations or (ObservationSpec(),)
     actions = dict(zip(_names("action", "action", spec.actions), spec.actions, strict=True))
@@ -230,7 +230,7 @@ def _plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
     free = [key for key in declared if key not in taken]
     sources = [source_of(each, name, free) for each, name in zip(specs, names, strict=True)]
     nested = sum(each.feedback is None for each in specs) > 1
-    feeds = []
+    terms = []
     for each, name, key, source in zip(specs, names, tensor_keys(names), sources, strict=True):
         shape = each.shape
         if each.feedback and each.feedback not in actions:
@@ -252,11 +252,11 @@ def _plan_feeds(spec: Spec, declared: Shapes) -> list[Feed]:
         if each.history and each.history > 1:
             frames = (each.history - 1, *shape)
             earlier = State(name=f"{name}_history", tensor=f"{key}_history", shape=frames)
-        feeds.append(Feed(each, source, entry, earlier))
+        terms.append(InputTerm(each, source, entry, earlier))
     for source in sources if spec.history and spec.history.layout == "by_frame" else ():
-        if len({feed.spec.history or 1 for feed in feeds if feed.source == source}) > 1:
+        if len({term.spec.history or 1 for term in terms if term.source == source}) > 1:
             raise InputError(f"History is laid out by frame, so every entry of {source!r} needs the same history.")
-    return feeds
+    return terms
 
 
 def require_actions(spec: Spec) -> None:
@@ -267,13 +267,13 @@ def require_actions(spec: Spec) -> None:
         )
 
 
-def _plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
+def _plan_taps(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> list[OutputSlice]:
     require_actions(spec)
     names = _names("action", "action", spec.actions)
     taken = {key for each in spec.state for key in each.next} | {*spec.extras, *spec.extra_sources.values()}
     free = [key for key in outputs if key not in taken]
     sources = [source_of(each, name, free) for each, name in zip(spec.actions, names, strict=True)]
-    taps: list[Tap] = []
+    slices: list[OutputSlice] = []
     used = dict.fromkeys(sources, 0)
     for each, name, key, source in zip(spec.actions, names, tensor_keys(names), sources, strict=True):
         width = math.prod(outputs[require_key("output", source, outputs)])
@@ -289,17 +289,17 @@ def _plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
         own = {key: getattr(each, key) for key in vars(ActionProcessing())} | {"source": source}
         own |= {"kind": kind, "masked": bool(each.masked), "distribution": each.distribution}
         action = _entry(Action, "action", each, name, key, shape, len(names) > 1, **own)
-        fed_back = [feed for feed in feeds if feed.spec.feedback == name]
-        for feed in fed_back:
-            if feed.entry.size != action.size:
+        fed_back = [term for term in terms if term.spec.feedback == name]
+        for term in fed_back:
+            if term.entry.size != action.size:
                 raise InputError(
-                    f"Observation {feed.entry.name!r} has {feed.entry.size} elements, "
+                    f"Observation {term.entry.name!r} has {term.entry.size} elements, "
                     f"but the action {name!r} that it feeds back has {action.size}. Correct its shape."
                 )
-        feedback = tuple(feed.entry.tensor for feed in fed_back)
+        feedback = tuple(term.entry.tensor for term in fed_back)
         head = Head(action, each.clip, each.scale, each.offset, feedback, bool(each.greedy))
         head = head if action.sizes else head.with_true_bounds()
-        taps.append(Tap(each, head, source, used[source], blocks * head.width))
+        slices.append(OutputSlice(each, head, source, used[source], blocks * head.width))
         used[source] += blocks * head.width
     for source, count in used.items():
         if count != math.prod(outputs[source]):
@@ -308,7 +308,7 @@ def _plan_taps(spec: Spec, feeds: Sequence[Feed], outputs: Shapes) -> list[Tap]:
                 f"take {count}. Check their sizes and shapes; a Gaussian with no stddev key, or a Beta, takes "
                 "two columns for each element."
             )
-    return taps
+    return slices
 
 
 def require_key(role: str, key: str, known: Mapping[str, Any]) -> str:
@@ -317,10 +317,10 @@ def require_key(role: str, key: str, known: Mapping[str, Any]) -> str:
     return key
 
 
-def _names(role: str, lone: str, specs: Sequence[EntrySpec]) -> list[str]:
+def _names(role: str, default_name: str, specs: Sequence[EntrySpec]) -> list[str]:
     if len(specs) > 1 and not all(each.name for each in specs):
         raise InputError(f"The spec has several {role}s, so each needs a name.")
-    return [each.name or lone for each in specs]
+    return [each.name or default_name for each in specs]
 
 
 def source_of(spec: EntrySpec, name: str, candidates: Sequence[str]) -> str:

@@ -11,7 +11,16 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from rlserve_exporters.description.io_map import STARTED, Feed, Inputs, Outputs, Shapes, Tap, require_fit, require_key
+from rlserve_exporters.description.io_map import (
+    STARTED,
+    Inputs,
+    InputTerm,
+    Outputs,
+    OutputSlice,
+    Shapes,
+    require_fit,
+    require_key,
+)
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import NEXT_STATE, OBSERVATION, STATE
 from rlserve_runtime.format.processing import HistorySpec
@@ -85,14 +94,14 @@ def model_inputs(
         started = ours[STATE + STARTED.tensor]
         kept[NEXT_STATE + STARTED.tensor], fresh = ops("Max", started, 1.0), ops("Sub", 1.0, started)
     theirs = {}
-    for source in dict.fromkeys(feed.source for feed in plan.feeds):
-        feeds = [feed for feed in plan.feeds if feed.source == source]
+    for source in dict.fromkeys(term.source for term in plan.terms):
+        terms = [term for term in plan.terms if term.source == source]
         frames = []
-        for feed in feeds:
-            own, to_keep = _frames(ops, feed, plan.history, ours, fresh)
+        for term in terms:
+            own, to_keep = _frames(ops, term, plan.history, ours, fresh)
             frames.append(own)
             kept |= to_keep
-        tensor, shape = _join(ops, feeds, frames, plan.history)
+        tensor, shape = _join(ops, terms, frames, plan.history)
         require_fit(source, declared.get(source, shape), shape)
         theirs[source] = _reshaped(ops, (tensor, shape), declared.get(source, shape))
     for memory in plan.memory:
@@ -122,14 +131,17 @@ def network_outputs(
             raise InputError(f"The model's output {key!r} has shape {list(given)}, but {role} needs {list(shape)}.")
         return _reshaped(ops, (ops.to_float(theirs[key]), given), shape)
 
-    def parameters(tap: Tap) -> list[Tensor]:
-        width, total = tap.head.width, math.prod(plan.shapes[tap.source])
-        whole = sized(tap.source, (total,), "")
-        first, spread = ops.columns(whole, tap.start, width, total), tap.spec.stddev or tap.spec.log_stddev
-        if tap.spec.probabilities:
+    def parameters(output_slice: OutputSlice) -> list[Tensor]:
+        width, total = output_slice.head.width, math.prod(plan.shapes[output_slice.source])
+        whole = sized(output_slice.source, (total,), "")
+        first, spread = (
+            ops.columns(whole, output_slice.start, width, total),
+            output_slice.spec.stddev or output_slice.spec.log_stddev,
+        )
+        if output_slice.spec.probabilities:
             return [ops("Log", ops("Max", first, 1e-30))]
-        if tap.count == 2 * width:
-            second = ops.columns(whole, tap.start + width, width, total)
+        if output_slice.count == 2 * width:
+            second = ops.columns(whole, output_slice.start + width, width, total)
         elif spread is None:
             return [first]
         elif not isinstance(spread, str):
@@ -137,32 +149,32 @@ def network_outputs(
         elif spread in unbatched:
             second = ops.to_float(theirs[spread])
         else:
-            second = sized(spread, (width,), f"the stddev of {tap.head.action.name!r}")
-        return [first, ops("Exp", second) if tap.spec.log_stddev else second]
+            second = sized(spread, (width,), f"the stddev of {output_slice.head.action.name!r}")
+        return [first, ops("Exp", second) if output_slice.spec.log_stddev else second]
 
     ours = {}
     for memory in inputs.memory:
         shape = (1, *memory.shape) if len(memory.spec.next) > 1 else memory.shape
         parts = [sized(key, shape, f"state {memory.entry.name!r}") for key in memory.spec.next]
         ours[NEXT_STATE + memory.entry.tensor] = ops.concat(parts)
-    for tap in plan.taps:
-        ours |= dict(zip(tap.head.parameters, parameters(tap), strict=True))
+    for output_slice in plan.slices:
+        ours |= dict(zip(output_slice.head.parameters, parameters(output_slice), strict=True))
     return ours | {name: sized(source, shape, name) for name, (source, shape) in plan.extras.items()}
 
 
 def _frames(
-    ops: Ops, feed: Feed, history: HistorySpec, ours: Mapping[str, Tensor], fresh: Tensor
+    ops: Ops, term: InputTerm, history: HistorySpec, ours: Mapping[str, Tensor], fresh: Tensor
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
     """One entry's normalised frames in the order that the model wants, and the state that keeps them."""
-    spec, shape = feed.spec, feed.entry.shape
+    spec, shape = term.spec, term.entry.shape
     if spec.feedback:
-        value = _reshaped(ops, (ours[STATE + feed.entry.tensor], (feed.entry.size,)), shape)
+        value = _reshaped(ops, (ours[STATE + term.entry.tensor], (term.entry.size,)), shape)
     else:
-        value = ours[OBSERVATION + feed.entry.tensor]
-        steps = (spec.outside, spec.offset, spec.scale, spec.mean, spec.stddev, spec.clip, feed.earlier)
-        if feed.entry.tensor_type.dtype != "float32" and any(steps):
+        value = ours[OBSERVATION + term.entry.tensor]
+        steps = (spec.outside, spec.offset, spec.scale, spec.mean, spec.stddev, spec.clip, term.earlier)
+        if term.entry.tensor_type.dtype != "float32" and any(steps):
             value = ops.to_float(value)
-    for op, bounds, open_end in (("Max", feed.entry.low, -_LARGEST), ("Min", feed.entry.high, _LARGEST)):
+    for op, bounds, open_end in (("Max", term.entry.low, -_LARGEST), ("Min", term.entry.high, _LARGEST)):
         if spec.outside and bounds:
             value = ops(op, value, _per_element(tuple(open_end if b is None else b for b in bounds), shape))
     if spec.offset:
@@ -175,18 +187,18 @@ def _frames(
         value = ops("Div", value, _per_element(spec.stddev, shape))
     if spec.clip:
         value = ops("Clip", value, -spec.clip, spec.clip)
-    if not feed.earlier:
+    if not term.earlier:
         return [value], {}
-    count = feed.earlier.shape[0]
-    earlier, newest = ours[STATE + feed.earlier.tensor], ops.reshape(value, 1, *shape)
+    count = term.earlier.shape[0]
+    earlier, newest = ours[STATE + term.earlier.tensor], ops.reshape(value, 1, *shape)
     if history.start == "repeat":
         earlier = ops("Add", earlier, ops("Mul", newest, ops.reshape(fresh, 1, *[1] * len(shape))))
     frames = [*(ops.reshape(ops.columns(earlier, i, 1, count), *shape) for i in range(count)), value]
     to_keep = ops.concat([ops.columns(earlier, 1, count - 1, count), newest]) if count > 1 else newest
-    return frames[:: 1 if history.order == "oldest_first" else -1], {NEXT_STATE + feed.earlier.tensor: to_keep}
+    return frames[:: 1 if history.order == "oldest_first" else -1], {NEXT_STATE + term.earlier.tensor: to_keep}
 
 
-def _join(ops: Ops, feeds: list[Feed], frames: list[list[Tensor]], history: HistorySpec) -> _Shaped:
+def _join(ops: Ops, terms: list[InputTerm], frames: list[list[Tensor]], history: HistorySpec) -> _Shaped:
     """One input from its entries' frames."""
 
     def along_last_axis(own: list[Tensor], shape: tuple[int, ...]) -> _Shaped:
@@ -197,7 +209,7 @@ def _join(ops: Ops, feeds: list[Feed], frames: list[list[Tensor]], history: Hist
         joined = ops.concat([_reshaped(ops, (each, shape), wide) for each in own], len(wide))
         return joined, (*wide[:-1], wide[-1] * len(own))
 
-    shapes = [feed.entry.shape for feed in feeds]
+    shapes = [term.entry.shape for term in terms]
     if history.layout == "by_frame":
         parts = [part for frame in zip(*frames, strict=True) for part in zip(frame, shapes, strict=True)]
     else:

@@ -1,4 +1,4 @@
-"""From a TensorFlow network and its blueprint to a proved policy file."""
+"""From a TensorFlow network and its blueprint to a verified policy file."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from rlserve_exporters.destination import Format
 from rlserve_exporters.from_tensorflow import tracing
 from rlserve_exporters.from_tensorflow.saved_model import write_saved_model
 from rlserve_exporters.verification import trajectory
-from rlserve_exporters.verification.verify import prove
+from rlserve_exporters.verification.verify import verify_export
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format import reference
 from rlserve_runtime.support.arrays import Array
@@ -47,5 +47,5 @@ def export_network(step: tracing.NetworkStep, blueprint: Blueprint, out: Path, f
             staged.write_bytes(seal(policy_model(*convert(network), blueprint), manifest))
         else:
             write_saved_model(policy, manifest, staged)
-        prove(staged, source, blueprint)
+        verify_export(staged, source, blueprint)
         atomic.commit(staged, out)

@@ -87,9 +87,9 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
         # A stddev may be a variable that does not depend on the observation, and so has no batch axis.
         unbatched = {
             spread
-            for tap in out_of.taps
-            if isinstance(spread := tap.spec.stddev or tap.spec.log_stddev, str)
-            and theirs[io_map.require_key("output", spread, theirs)].shape in ([], [tap.head.width])
+            for output_slice in out_of.slices
+            if isinstance(spread := output_slice.spec.stddev or output_slice.spec.log_stddev, str)
+            and theirs[io_map.require_key("output", spread, theirs)].shape in ([], [output_slice.head.width])
         }
         return kept | io_ops.network_outputs(_OPS, into, out_of, theirs, unbatched)
 

@@ -1,4 +1,4 @@
-"""The sampler in numpy and float64, which an adopted policy is proved against.
+"""The sampler in numpy and float64, which an adopted policy is verified against.
 
 It is the rule of `onnx_graph/sampler.py`, in its textbook form. They share no arithmetic.
 """
@@ -19,7 +19,7 @@ def sample(heads: Sequence[Head], network: Mapping[str, Array], inputs: Mapping[
     """The actions, `log_prob`, the heads' extras and the state that keeps an action."""
     rows = len(next(iter(inputs.values())))
     temperature, epsilon = (
-        inputs.get(knob, np.zeros(rows))[:, None].astype(float) for knob in ("temperature", "epsilon")
+        inputs.get(setting, np.zeros(rows))[:, None].astype(float) for setting in ("temperature", "epsilon")
     )
     all_noise = inputs.get("noise", np.zeros((rows, 0))).astype(float)
     outputs, log_prob, column = {}, np.zeros(rows), 0
@@ -28,10 +28,10 @@ def sample(heads: Sequence[Head], network: Mapping[str, Array], inputs: Mapping[
         column += head.noise_columns
         parameters = np.broadcast_arrays(*(network[name].astype(float) for name in head.parameters))
         if action.sizes:
-            knobs = (0 * temperature, 0 * epsilon) if head.greedy else (temperature, epsilon)
+            sampling = (0 * temperature, 0 * epsilon) if head.greedy else (temperature, epsilon)
             noise = np.full((rows, action.size), 0.5) if head.greedy else noise
             unscaled, log_probs, probs = _choose(
-                parameters[0], inputs[MASK + action.tensor], action.sizes, noise, *knobs
+                parameters[0], inputs[MASK + action.tensor], action.sizes, noise, *sampling
             )
             outputs[PROBS + action.tensor], flat = probs, unscaled + action.start
         else:

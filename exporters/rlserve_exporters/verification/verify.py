@@ -1,4 +1,4 @@
-"""Proves a written policy against its source, through the runtime that will load it."""
+"""Verifies a written policy against its source, through the runtime that will load it."""
 
 import dataclasses
 from pathlib import Path
@@ -14,7 +14,7 @@ _STEPS = 24
 _ROWS = 5
 
 
-def prove(
+def verify_export(
     path: Path,
     source: trajectory.SourcePolicy,
     blueprint: Blueprint,

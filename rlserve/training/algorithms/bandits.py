@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rlserve.training.algorithms.replay_buffer import Replay
+from rlserve.training.algorithms.replay_buffer import ReplayBuffer
 from rlserve.training.config import DEFAULT_EPSILON, BanditConfig
 from rlserve.training.nn import layers, normalizer
 from rlserve.training.nn.compiled import compiled
 from rlserve.training.nn.encoder import encode, is_image
-from rlserve.training.nn.heads import lone_discrete_head
+from rlserve.training.nn.heads import single_discrete_head
 from rlserve.training.nn.network import Network
 from rlserve.training.nn.optimizer import LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import STATISTIC, Variables, Weights, constant, lookup, reader
@@ -37,7 +37,7 @@ _SMALLEST_CHANCE = 1e-6
 
 
 def network(config: BanditConfig, spaces: Spaces) -> Network:
-    head = lone_discrete_head("bandit", spaces.actions)
+    head = single_discrete_head("bandit", spaces.actions)
     if config.is_linear and (config.sequences or any(map(is_image, spaces.observations))):
         raise InputError(
             f"agent={config.agent!r} is linear, and cannot learn to encode images or sequences. "
@@ -108,7 +108,7 @@ def _play(collector: Collector, config: BanditConfig, blueprint: Blueprint, epsi
     return rollout
 
 
-class LinearBandit:
+class LinearLearner:
     """A ridge regression for each arm: LinUCB (Li et al., 2010) or Thompson sampling (Agrawal and Goyal, 2013)."""
 
     def __init__(self, config: BanditConfig, network: Network, variables: Variables) -> None:
@@ -147,14 +147,14 @@ class LinearBandit:
         return {LOSS: error}
 
 
-class NeuralBandit:
+class NeuralLearner:
     """A network that predicts each arm's reward, explored by epsilon-greedy or Boltzmann sampling."""
 
     def __init__(self, config: BanditConfig, network: Network, variables: Variables) -> None:
         self._config, self._blueprint, self._variables = config, network.blueprint, variables
         self._optimizer = Adam(variables, config.max_grad_norm)
         self.saved: dict[str, Any] = {"optimizer": self._optimizer}
-        self._replay = Replay(config.replay_size, config.envs)
+        self._replay = ReplayBuffer(config.replay_size, config.envs)
         self._read, self._limit = reader(variables), normalizer.RewardLimit()
         self._observe = compiled(self._observe_warmup, jit=False)
         self._update = compiled(self._update_on_batches, config.jit)

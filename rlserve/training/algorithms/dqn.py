@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from rlserve.training.algorithms.parameter_noise import ParameterNoise
-from rlserve.training.algorithms.replay_buffer import Replay
+from rlserve.training.algorithms.replay_buffer import ReplayBuffer
 from rlserve.training.config import DQNConfig
 from rlserve.training.nn import layers, normalizer
 from rlserve.training.nn.compiled import compiled
 from rlserve.training.nn.encoder import encode
-from rlserve.training.nn.heads import lone_discrete_head
+from rlserve.training.nn.heads import single_discrete_head
 from rlserve.training.nn.network import Network
 from rlserve.training.nn.optimizer import LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import Variables, Weights, lookup, reader
@@ -27,7 +27,7 @@ from rlserve_runtime.support.arrays import Array
 
 def network(config: DQNConfig, spaces: Spaces) -> Network:
     """Its scores are Q-values. An export acts greedily by default, or at soft-Q's temperature."""
-    head = lone_discrete_head("dqn", spaces.actions)
+    head = single_discrete_head("dqn", spaces.actions)
     extras = {
         "return_probs": TensorType("float32", (head.width, config.atoms)),
         "return_atoms": TensorType("float32", (config.atoms,)),
@@ -91,7 +91,7 @@ class DQN:
             "target": self._target,
             "noise_scale": self._noise.scale,
         }
-        self._replay = Replay(config.replay_size, config.envs)
+        self._replay = ReplayBuffer(config.replay_size, config.envs)
         self._read = reader(variables)
         self._observe = compiled(lambda inputs: normalizer.observe_inputs(variables, inputs), jit=False)
         self._sync = compiled(self._copy_to_target, jit=False)

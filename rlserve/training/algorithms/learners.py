@@ -45,4 +45,4 @@ def build_learner(config: AnyConfig, network: Network, variables: Variables) -> 
         case DQNConfig():
             return dqn.DQN(config, network, variables)
         case BanditConfig():
-            return (bandits.LinearBandit if config.is_linear else bandits.NeuralBandit)(config, network, variables)
+            return (bandits.LinearLearner if config.is_linear else bandits.NeuralLearner)(config, network, variables)

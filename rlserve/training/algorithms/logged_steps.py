@@ -64,7 +64,7 @@ class LoggedSteps:
             steps = reading.blaming_line(lines, self._converted)
             steps[REWARD] = values
             self.pulls += np.bincount(steps[ARM][:, 0], minlength=len(self.pulls))
-            self.exploration.update(map(_knobs, lines))
+            self.exploration.update(map(_sampling, lines))
             hashes = np.frombuffer(b"".join(map(_hash, lines)), "<u8")
             is_new = np.searchsorted(learnt, hashes) == np.searchsorted(learnt, hashes, side="right")
             scratch.write(steps[is_new].tobytes())
@@ -99,6 +99,6 @@ def _hash(line: Line) -> bytes:
     return hashlib.blake2b(text.encode(), digest_size=8).digest()
 
 
-def _knobs(line: Line) -> tuple[float, ...]:
+def _sampling(line: Line) -> tuple[float, ...]:
     values = (line.record.get(name) for name in ("epsilon", "temperature"))
     return tuple(value if isinstance(value, int | float) else 0.0 for value in values)

@@ -9,7 +9,7 @@ import warnings
 
 import numpy as np
 
-from rlserve.training.algorithms.bandits import LinearBandit, NeuralBandit
+from rlserve.training.algorithms.bandits import LinearLearner, NeuralLearner
 from rlserve.training.algorithms.logged_steps import ARM, REWARD, LoggedSteps
 from rlserve.training.checkpoints.run_state import RunState
 from rlserve.training.checkpoints.run_writer import Job, RunWriter
@@ -44,7 +44,7 @@ def run(job: Job, steps: LoggedSteps) -> None:
         warnings.warn(f"The log has no reward for the arms {unseen}. Log with a higher epsilon.", stacklevel=1)
     state = RunState(config, job.spaces, job.resume_from)
     learner, start = state.learner, int(state.step)
-    assert isinstance(learner, LinearBandit | NeuralBandit)
+    assert isinstance(learner, LinearLearner | NeuralLearner)
     total = used if config.is_linear else max(used, config.steps)
     size = _LINEAR_BATCH if config.is_linear else config.envs * config.rollout_steps
     total += 0 if config.is_linear else -total % size
@@ -68,7 +68,7 @@ def run(job: Job, steps: LoggedSteps) -> None:
             ended = np.ones(rewards.shape, np.bool_)
             rollout = Rollout(shaped, {}, {DRAW + action.tensor: arms}, rewards, ended, ended)
             before, done = done, done + rewards.size
-            if isinstance(learner, LinearBandit):
+            if isinstance(learner, LinearLearner):
                 statistics.add(learner.learn(rollout))
             else:
                 statistics.add(learner.learn(rollout, rng, start + before, before / total))

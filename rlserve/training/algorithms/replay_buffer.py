@@ -6,7 +6,7 @@ from rlserve.training.rollout.collector import NEXT, Rollout
 from rlserve_runtime.support.arrays import Array
 
 
-class Replay:
+class ReplayBuffer:
     def __init__(self, capacity: int, envs: int) -> None:
         self._rows, self._envs = max(1, capacity // envs), envs
         self._columns: dict[str, Array] = {}

@@ -1,4 +1,4 @@
-"""Proves that a checkpoint fits the live objects before any is changed. TensorFlow skips what does not match."""
+"""Verifies that a checkpoint fits the live objects before any is changed. TensorFlow skips what does not match."""
 
 import re
 from collections import deque

@@ -42,7 +42,7 @@ def head_for(action: Action, distribution: str) -> Head:
     )
 
 
-def lone_discrete_head(algorithm: str, actions: Sequence[Action]) -> Head:
+def single_discrete_head(algorithm: str, actions: Sequence[Action]) -> Head:
     """For algorithms that score every possible action."""
     if len(actions) > 1 or len(actions[0].sizes or ()) != 1:
         found = ", ".join(f"{each.name!r} ({each.kind}, shape {list(each.shape)})" for each in actions)

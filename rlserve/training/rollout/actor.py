@@ -1,7 +1,7 @@
 """Acts for a trainer, through the same ONNX sampler that an export ships.
 
 A call into TensorFlow costs over 200 µs, ten times what onnxruntime needs for a small policy's whole step.
-So the network is converted once, with its weights as inputs. That also proves, before training starts, that
+So the network is converted once, with its weights as inputs. That also verifies, before training starts, that
 it can be exported.
 """
 

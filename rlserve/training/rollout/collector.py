@@ -87,13 +87,13 @@ class Collector:
         """Takes `steps` steps in each environment."""
         manifest = self.actor.manifest
         noise = self._rng.random((steps, self._count, manifest.noise), np.float32).clip(min=NOISE_MARGIN)
-        knobs = {"temperature": temperature, "epsilon": epsilon}
-        act = self.actor.bind(self._count, {name: value for name, value in knobs.items() if value in (0, 1)})
+        sampling = {"temperature": temperature, "epsilon": epsilon}
+        act = self.actor.bind(self._count, {name: value for name, value in sampling.items() if value in (0, 1)})
         rows = []
         for t in range(steps):
             self._before_step()
             inputs = self._obs | self._state
-            outputs = act({**inputs, **knobs, "noise": noise[t]})
+            outputs = act({**inputs, **sampling, "noise": noise[t]})
             if not all_finite(outputs["log_prob"]):
                 raise Error(f"At step {self.step:,} the policy computed NaN or infinity. Lower learning_rate.")
             rows.append((inputs, *self._advance(outputs)))

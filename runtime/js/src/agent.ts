@@ -1,5 +1,5 @@
 import { checkKeys } from "./errors.js";
-import type { Knobs } from "./manifest.js";
+import type { Sampling } from "./manifest.js";
 import type { AgentId } from "./noise.js";
 import type { Roster } from "./roster.js";
 import type { Live } from "./step.js";
@@ -31,7 +31,7 @@ export class Agent<A = unknown> {
   }
 
   /** Decides on one raw observation, and advances the state and the noise. A failed call changes neither. */
-  async act(obs: Observation, call: Knobs & { mask?: Mask } = {}): Promise<Decision<A>> {
+  async act(obs: Observation, call: Sampling & { mask?: Mask } = {}): Promise<Decision<A>> {
     checkKeys("The second argument of act", call, CALL_KEYS);
     const { action, logProb, extras, policyId, t } = await this.#roster.act(obs, call);
     return { action: action as A, logProb: logProb[0], extras, policyId, seed: this.seed, id: this.id, t: t[0] };

@@ -1,7 +1,7 @@
 /** The breaking rules of `rlserve check --against`, under the same ids. Its warnings and notes are left to it. */
 
 import { brief, checkKeys, IncompatibleModelError, InputError, isRecord } from "./errors.js";
-import { type Action, KNOBS, type Knobs, type Manifest, sizeOf } from "./manifest.js";
+import { type Action, SAMPLING_KEYS, type Sampling, type Manifest, sizeOf } from "./manifest.js";
 import { processingFindings, type Wiring } from "./processing.js";
 import { differ, type Finding, isClose, listOf, matchEntries, sameValue } from "./values.js";
 import { waivedRules } from "./waivers.js";
@@ -11,7 +11,7 @@ export interface Contract extends Wiring {
   observations?: object[];
   actions?: object[];
   extras?: string[];
-  defaults?: Knobs;
+  defaults?: Sampling;
   control_period?: number;
   recurrent?: boolean;
   formats?: number[];
@@ -90,9 +90,9 @@ function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
     if (!manifest.extras.includes(name)) yield ["EXTRA_REMOVED", "extras", name];
   }
   checkKinds("The contract's defaults", contract.defaults ?? {}, KINDS.defaults);
-  for (const knob of KNOBS) {
-    const wanted = contract.defaults?.[knob];
-    if (wanted != null && manifest.defaults[knob] === undefined) yield ["KNOB_REMOVED", `defaults.${knob}`, wanted];
+  for (const setting of SAMPLING_KEYS) {
+    const wanted = contract.defaults?.[setting];
+    if (wanted != null && manifest.defaults[setting] === undefined) yield ["KNOB_REMOVED", `defaults.${setting}`, wanted];
   }
   if (contract.recurrent === false && manifest.state.length) yield ["STATE_NOT_ACCEPTED", "state", false, true];
   if (listOf(contract.formats)?.includes(manifest.model_format_version) === false) {

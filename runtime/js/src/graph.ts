@@ -23,7 +23,7 @@ let queue: Promise<unknown> = Promise.resolve();
 const ignore = () => {};
 
 /** onnxruntime-web holds its WebAssembly stack across awaits, so calls on any of its sessions must not overlap. */
-export function inTurn<T>(work: () => Promise<T>): Promise<T> {
+export function serialised<T>(work: () => Promise<T>): Promise<T> {
   const result = queue.then(work);
   queue = result.then(ignore, ignore);
   return result;

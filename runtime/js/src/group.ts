@@ -51,7 +51,7 @@ export class Group<A = unknown> {
     this.#roster.create(ids, options.t ?? undefined);
   }
 
-  /** Adds a snapshot's agents, which go on with their own seed, `t`, knobs and state. */
+  /** Adds a snapshot's agents, which go on with their own seed, `t`, sampling settings and state. */
   addSnapshot(snapshot: Uint8Array, options: { state?: StateChoice } = {}): void {
     checkKeys("The second argument of addSnapshot", options, ["state"]);
     this.#roster.join(carried(decode(snapshot), this.#roster.graph.manifest, options.state));

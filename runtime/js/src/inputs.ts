@@ -6,7 +6,7 @@ import {
   choicesOf,
   type Entry,
   inputType,
-  KNOB_LIMITS,
+  SAMPLING_LIMITS,
   type Manifest,
   sizeOf,
   takesInfinity,
@@ -15,7 +15,7 @@ import type { AgentId } from "./noise.js";
 
 const LARGEST = 3.4028234663852886e38; // Of float32.
 
-/** The acting agents. A lone agent's arrays have no row axis. */
+/** The acting agents. A single agent's arrays have no row axis. */
 export interface Rows {
   ids: AgentId[];
   lone: boolean;
@@ -71,15 +71,15 @@ export function resets(value: unknown, rows: Rows): ArrayLike<number> {
 }
 
 /** A temperature or epsilon for each row, from one number or, in a group, one for each. */
-export function knob(manifest: Manifest, name: keyof typeof KNOB_LIMITS, value: unknown, rows: Rows): number[] {
+export function setting(manifest: Manifest, name: keyof typeof SAMPLING_LIMITS, value: unknown, rows: Rows): number[] {
   const values = typeof value === "object" && !rows.lone ? flatten(() => name, value, [], rows) : undefined;
   const byRow = values ? Array.from(values) : rows.ids.map(() => value as number);
-  for (const each of values ? byRow : [value]) checkKnob(manifest, name, each);
+  for (const each of values ? byRow : [value]) checkSetting(manifest, name, each);
   return byRow;
 }
 
-export function checkKnob(manifest: Manifest, name: keyof typeof KNOB_LIMITS, value: unknown): void {
-  if (typeof value !== "number" || !(value >= 0 && value <= KNOB_LIMITS[name])) {
+export function checkSetting(manifest: Manifest, name: keyof typeof SAMPLING_LIMITS, value: unknown): void {
+  if (typeof value !== "number" || !(value >= 0 && value <= SAMPLING_LIMITS[name])) {
     const expected = name === "epsilon" ? "from 0 to 1" : "finite and at least 0";
     throw new InputError(`${name} is ${brief(value)}, but must be a number, ${expected}.`);
   }

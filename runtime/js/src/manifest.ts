@@ -44,7 +44,7 @@ export interface Network {
   extra_sources: Record<string, string>;
 }
 
-export interface Knobs {
+export interface Sampling {
   temperature?: number;
   epsilon?: number;
 }
@@ -68,7 +68,7 @@ export interface Manifest {
   actions: Action[];
   state: { name: string; tensor: string; shape: number[] }[];
   noise: number;
-  defaults: Knobs;
+  defaults: Sampling;
   extras: string[];
   control_period?: number;
   terms?: string[];
@@ -79,8 +79,8 @@ export interface Manifest {
   reference: { steps: { inputs: Record<string, StoredTensor>; outputs: Record<string, StoredTensor> }[] };
 }
 
-export const KNOBS = ["temperature", "epsilon"] as const;
-export const KNOB_LIMITS = { temperature: 1e30, epsilon: 1 };
+export const SAMPLING_KEYS = ["temperature", "epsilon"] as const;
+export const SAMPLING_LIMITS = { temperature: 1e30, epsilon: 1 };
 
 export function sizeOf(shape: readonly number[]): number {
   return shape.reduce((product, size) => product * size, 1);
@@ -108,7 +108,7 @@ export function inputShapes(manifest: Manifest): Map<string, number[]> {
   for (const entry of manifest.state) shapes.set(`state__${entry.tensor}`, entry.shape);
   for (const action of manifest.actions) if (action.sizes) shapes.set(`mask__${action.tensor}`, [choicesOf(action)]);
   if (manifest.noise) shapes.set("noise", [manifest.noise]);
-  for (const knob of KNOBS) if (manifest.defaults[knob] !== undefined) shapes.set(knob, []);
+  for (const setting of SAMPLING_KEYS) if (manifest.defaults[setting] !== undefined) shapes.set(setting, []);
   return shapes;
 }
 

@@ -2,7 +2,7 @@ import { Agent } from "./agent.js";
 import { type Contract, requireFit } from "./contract.js";
 import { brief, checkKeys, InputError } from "./errors.js";
 import { readBytes, readManifest, type Source } from "./file.js";
-import { type Graph, inTurn, openGraph } from "./graph.js";
+import { type Graph, serialised, openGraph } from "./graph.js";
 import { Group } from "./group.js";
 import type { Manifest } from "./manifest.js";
 import { type AgentId, checkedCounter, freshSeed } from "./noise.js";
@@ -25,7 +25,7 @@ export async function load(source: Source, options: { expect?: Contract; verify?
   const bytes = await readBytes(source);
   const manifest = readManifest(bytes, { verify, name });
   if (expect !== undefined) requireFit(name, expect, manifest);
-  return new Policy(await inTurn(() => openGraph(bytes, manifest, name, verify)));
+  return new Policy(await serialised(() => openGraph(bytes, manifest, name, verify)));
 }
 
 /** Made by `load`. Any number of agents and groups may share it. */
@@ -73,7 +73,7 @@ export class Policy {
   async release(): Promise<void> {
     if (this.#graph.released) return;
     this.#graph.released = true;
-    await inTurn(() => this.#graph.session.release());
+    await serialised(() => this.#graph.session.release());
   }
 
   #roster(kind: Roster["kind"], ids: unknown, options: Options): Roster {
@@ -82,8 +82,8 @@ export class Policy {
       throw new InputError("deterministic is true or false, and means temperature 0 and epsilon 0. Pass it or them.");
     }
     if (!Array.isArray(extras)) throw new InputError(`extras is ${brief(extras)}, but must be a list of names.`);
-    const knobs = deterministic ? { temperature: 0, epsilon: 0 } : { temperature, epsilon };
-    const roster = new Roster(this.#graph, kind, checkedCounter("seed", seed), { ...knobs, extras: [...extras] });
+    const sampling = deterministic ? { temperature: 0, epsilon: 0 } : { temperature, epsilon };
+    const roster = new Roster(this.#graph, kind, checkedCounter("seed", seed), { ...sampling, extras: [...extras] });
     roster.create(ids, t);
     return roster;
   }

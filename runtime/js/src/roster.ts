@@ -1,11 +1,11 @@
 /** Agents by id, with their options. `Agent` and `Group` are two faces of this. */
 
 import { brief, InputError } from "./errors.js";
-import { type Graph, inTurn } from "./graph.js";
-import { checkKnob } from "./inputs.js";
-import { KNOBS, type Knobs } from "./manifest.js";
+import { type Graph, serialised } from "./graph.js";
+import { checkSetting } from "./inputs.js";
+import { SAMPLING_KEYS, type Sampling } from "./manifest.js";
 import { type AgentId, agentKey, checkedCounter, checkedId } from "./noise.js";
-import { encode, type Member, type Wishes, zeroState } from "./snapshot.js";
+import { encode, type Member, type RequestedOptions, zeroState } from "./snapshot.js";
 import { accept, type Call, feedsFor, type Live, noResults } from "./step.js";
 import type { GroupDecision } from "./types.js";
 
@@ -23,14 +23,14 @@ export class Roster {
     readonly graph: Graph,
     readonly kind: "agent" | "group",
     readonly seed: number,
-    readonly wishes: Wishes,
+    readonly wishes: RequestedOptions,
   ) {
     const offered = graph.manifest.extras;
     const unknown = wishes.extras.find((name) => !offered.includes(name));
     if (unknown !== undefined) {
       throw new InputError(`The policy has no extra named ${brief(unknown)}. Choose from: ${offered.join(", ")}.`);
     }
-    this.#checkKnobs(wishes);
+    this.#checkSampling(wishes);
     this.#fetches = [...new Set([...graph.outputs, ...wishes.extras])];
   }
 
@@ -43,7 +43,7 @@ export class Roster {
     this.#acting = true;
     try {
       results = members.length
-        ? await inTurn(() => this.graph.session.run(feeds, this.#fetches))
+        ? await serialised(() => this.graph.session.run(feeds, this.#fetches))
         : noResults(this.graph, this.#fetches);
     } catch (error) {
       throw new InputError(`The policy's graph failed on these observations: ${error}`, rows.ids);
@@ -85,7 +85,7 @@ export class Roster {
     if (present.length) {
       throw new InputError(`The group already has the ids ${brief(present)}. Remove them first.`, present);
     }
-    for (const member of members) this.#checkKnobs(member);
+    for (const member of members) this.#checkSampling(member);
     for (const member of members) this.members.set(member.id, { ...member, key: agentKey(member.seed, member.id) });
   }
 
@@ -112,8 +112,8 @@ export class Roster {
     if (this.#acting) throw new InputError(`The ${this.kind} is in the middle of a step. Await act() first.`);
   }
 
-  #checkKnobs(knobs: Knobs): void {
-    for (const name of KNOBS) if (knobs[name] !== undefined) checkKnob(this.graph.manifest, name, knobs[name]);
+  #checkSampling(sampling: Sampling): void {
+    for (const name of SAMPLING_KEYS) if (sampling[name] !== undefined) checkSetting(this.graph.manifest, name, sampling[name]);
   }
 }
 

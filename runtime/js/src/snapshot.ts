@@ -3,15 +3,15 @@
 import { sha256 } from "@noble/hashes/sha2.js";
 import { brief, IncompatibleModelError, InputError } from "./errors.js";
 import { allFinite } from "./inputs.js";
-import { KNOB_LIMITS, KNOBS, type Knobs, type Manifest, sizeOf } from "./manifest.js";
+import { SAMPLING_LIMITS, SAMPLING_KEYS, type Sampling, type Manifest, sizeOf } from "./manifest.js";
 import { type AgentId, checkedCounter, checkedId } from "./noise.js";
 
-/** What the caller asked for. It outlives a policy: a knob that is left out takes each policy's default. */
-export interface Wishes extends Knobs {
+/** What the caller asked for. It outlives a policy: a sampling setting that is left out takes each policy's default. */
+export interface RequestedOptions extends Sampling {
   extras: string[];
 }
 
-export interface Member extends Knobs {
+export interface Member extends Sampling {
   id: AgentId;
   seed: number;
   t: number;
@@ -23,7 +23,7 @@ export interface Snapshot {
   kind: "agent" | "group";
   policyId: string;
   seed: number;
-  wishes: Wishes;
+  wishes: RequestedOptions;
   shapes: [tensor: string, shape: number[]][];
   members: Member[];
   /** How far the ids that a group removed had come. */
@@ -131,9 +131,9 @@ function decodeBody(body: Uint8Array, view: DataView, start: number): Snapshot {
   const members: Member[] = ids.map((id: unknown, row: number) => {
     const at = start + row * RECORD;
     const [seed, t] = [at, at + 8].map((i) => checkedCounter("A seed or t", Number(view.getBigInt64(i, true))));
-    const [temperature, epsilon] = KNOBS.map((knob, index) => {
+    const [temperature, epsilon] = SAMPLING_KEYS.map((setting, index) => {
       const value = view.getFloat64(at + 16 + 8 * index, true);
-      if (value < 0 || value > KNOB_LIMITS[knob]) throw new Error(`an agent's ${knob} is out of range.`);
+      if (value < 0 || value > SAMPLING_LIMITS[setting]) throw new Error(`an agent's ${setting} is out of range.`);
       return Number.isNaN(value) ? undefined : value;
     });
     return { id: checkedId(id), seed, t, temperature, epsilon, state: [] };
@@ -149,6 +149,6 @@ function decodeBody(body: Uint8Array, view: DataView, start: number): Snapshot {
   }
   for (const t of departed ? [...departed.t, departed.first_t] : []) checkedCounter("A removed agent's t", t);
   const { temperature, epsilon, extras = [] } = wishes;
-  const wished = { temperature: temperature ?? undefined, epsilon: epsilon ?? undefined, extras: [...extras] };
-  return { kind, policyId, seed: checkedCounter("seed", seed), wishes: wished, shapes, members, departed };
+  const requested = { temperature: temperature ?? undefined, epsilon: epsilon ?? undefined, extras: [...extras] };
+  return { kind, policyId, seed: checkedCounter("seed", seed), wishes: requested, shapes, members, departed };
 }

@@ -4,7 +4,7 @@ import { Tensor } from "onnxruntime-web";
 import type { InputError } from "./errors.js";
 import type { Graph } from "./graph.js";
 import * as inputs from "./inputs.js";
-import { KNOBS, sizeOf } from "./manifest.js";
+import { SAMPLING_KEYS, sizeOf } from "./manifest.js";
 import { fillNoise, type Word } from "./noise.js";
 import type { Member } from "./snapshot.js";
 import { pack, unpack } from "./structure.js";
@@ -44,10 +44,10 @@ export function feedsFor(graph: Graph, members: Live[], rows: inputs.Rows, obs: 
   for (const [index, mask] of inputs.masks(graph.discrete, call.mask, rows).entries()) {
     feed(nameOf("mask__", graph.discrete[index].tensor), mask);
   }
-  for (const name of KNOBS) {
+  for (const name of SAMPLING_KEYS) {
     const [given, usual] = [call[name], manifest.defaults[name]];
     const values =
-      given == null ? members.map((each) => each[name] ?? usual ?? 0) : inputs.knob(manifest, name, given, rows);
+      given == null ? members.map((each) => each[name] ?? usual ?? 0) : inputs.setting(manifest, name, given, rows);
     if (usual !== undefined) feed(name, new Float32Array(values));
   }
   const resets = call.reset == null ? [] : inputs.resets(call.reset, rows);

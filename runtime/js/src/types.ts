@@ -1,4 +1,4 @@
-import type { Knobs } from "./manifest.js";
+import type { Sampling } from "./manifest.js";
 import type { AgentId } from "./noise.js";
 
 /** Nested arrays of the right shape, or one flat array in C order. */
@@ -14,7 +14,7 @@ export type Flat = Float32Array | Int32Array;
 
 export type StateChoice = "reset" | "keep";
 
-export interface Options extends Knobs {
+export interface Options extends Sampling {
   /** Left out, one is picked, and `.seed` shows it. */
   seed?: number;
   /** The number of the first decision. */

@@ -9,7 +9,7 @@ from rlserve_runtime.acting.log import DecisionLog
 from rlserve_runtime.acting.swap import StateChoice, Successor, carried_state, checked_successor, clears_state
 from rlserve_runtime.engines import Stepper
 from rlserve_runtime.engines.decision import Decision
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, override, resolve
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, override, resolve
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import snapshot
@@ -78,13 +78,13 @@ class Agent:
                 if decision is not None:
                     self._t = t + 1
                     return decision
-            knobs = self._options.knobs
+            sampling = self._options.sampling
             if temperature is not None or epsilon is not None:
-                knobs = override(knobs, temperature, epsilon, None)
+                sampling = override(sampling, temperature, epsilon, None)
             if self._log is None:
-                decision = self._stepper.act_one(obs, mask, knobs, self._seed, self._id, self._number, t)
+                decision = self._stepper.act_one(obs, mask, sampling, self._seed, self._id, self._number, t)
             else:
-                decision = self._act_and_log(self._log, obs, mask, knobs)
+                decision = self._act_and_log(self._log, obs, mask, sampling)
             self._t = t + 1
             return decision
         finally:
@@ -148,13 +148,13 @@ class Agent:
 
     def _use(self, verified: VerifiedPolicy, options: ResolvedOptions, stepper: Stepper) -> None:
         self._verified, self._options, self._stepper = verified, options, stepper
-        self._fast_act = stepper.fast_act(options.knobs) if self._log is None else None
+        self._fast_act = stepper.fast_act(options.sampling) if self._log is None else None
 
-    def _act_and_log(self, log: DecisionLog, obs: Any, mask: Any, knobs: Knobs) -> Decision:
+    def _act_and_log(self, log: DecisionLog, obs: Any, mask: Any, sampling: Sampling) -> Decision:
         before = [state.copy() for state in self._stepper.read_state(_ROW)]
-        decision = self._stepper.act_one(obs, mask, knobs, self._seed, self._id, self._number, self._t)
+        decision = self._stepper.act_one(obs, mask, sampling, self._seed, self._id, self._number, self._t)
         try:
-            log.write_decision(self._verified, decision, obs, mask, knobs, before, [self._was_reset])
+            log.write_decision(self._verified, decision, obs, mask, sampling, before, [self._was_reset])
         except BaseException:
             self._stepper.write_state(_ROW, before)
             raise
@@ -162,16 +162,16 @@ class Agent:
         return decision
 
     def _snapshot(self) -> Snapshot:
-        shapes, wishes = self._verified.manifest.state_shapes, self._options.wishes
+        shapes, requested = self._verified.manifest.state_shapes, self._options.requested
         header = Header(
             kind="agent",
             policy_id=self._verified.manifest.id,
             seed=self._seed,
-            wishes=wishes,
+            requested=requested,
             state=shapes,
             ids=(self._id,),
         )
-        records = new_records(1, self._seed, self._t, wishes)
+        records = new_records(1, self._seed, self._t, requested)
         return Snapshot(header, records, dict(zip(shapes, self._stepper.read_state(_ROW), strict=True)))
 
 
@@ -184,7 +184,7 @@ def restore_agent(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice
 
 def _carried_over(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice) -> tuple[ResolvedOptions, Stepper]:
     carried = carried_state(saved, verified.manifest, choice)
-    options = resolve(verified.manifest, saved.header.wishes)
+    options = resolve(verified.manifest, saved.header.requested)
     stepper = verified.stepper(options, None)
     stepper.write_state(_ROW, carried)
     return options, stepper

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlserve_runtime.engines.inputs import write_mask, write_observation
 from rlserve_runtime.engines.members import Members, keys_of
-from rlserve_runtime.engines.options import Knobs, resolve
+from rlserve_runtime.engines.options import Sampling, resolve
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Entry
@@ -23,7 +23,7 @@ class BatchInputs:
     """All that some decisions depend on, with a row for each. Unlike a group's, ids may repeat.
 
     Attributes:
-        knobs: For each knob that the graph takes: one number, or one for each row.
+        sampling: For each sampling setting that the graph takes: one number, or one for each row.
         state: `[rows, ...]` for each of the manifest's state entries, after any reset.
         obs: `[rows, ...]` for each of its observations.
         masks: `[rows, choices]` by action name, for the actions that have one.
@@ -32,7 +32,7 @@ class BatchInputs:
     seeds: Sequence[int]
     ids: Sequence[AgentId]
     t: Sequence[int]
-    knobs: Knobs
+    sampling: Sampling
     state: Sequence[Array]
     obs: Sequence[Array]
     masks: Mapping[str, Array]
@@ -63,7 +63,7 @@ class BatchRunner:
         members = Members(seeds, keys_of(seeds, rows.ids), np.array(rows.t, np.int64))
         stepper.write_state(slice(count), rows.state)
         obs = pack(signature.observation_layout, rows.obs)
-        made = stepper.act_many(obs, rows.masks or None, rows.knobs, members, rows.ids, None, None, False)
+        made = stepper.act_many(obs, rows.masks or None, rows.sampling, members, rows.ids, None, None, False)
         next_state = [state.copy() for state in stepper.read_state(slice(count))]
         return BatchOutputs(
             leaves(signature.action_layout, made.action, "action"), made.log_prob, next_state, made.extras
@@ -87,7 +87,7 @@ def stacked_masks(action: Action, values: Sequence[Any]) -> Array:
     return _stacked(write_mask, action, given, np.empty((len(values), action.choices), np.bool_))
 
 
-def knob_column(values: Sequence[float]) -> float | Array:
+def setting_column(values: Sequence[float]) -> float | Array:
     """One number where all rows agree, which lets the runtime prune the graph."""
     return values[0] if len(set(values)) == 1 else np.array(values)
 

@@ -13,7 +13,7 @@ from rlserve_runtime.acting.roster import Roster, listed
 from rlserve_runtime.acting.swap import StateChoice, Successor, carried_state, checked_successor, clears_state
 from rlserve_runtime.engines.decision import Decision
 from rlserve_runtime.engines.inputs import Ids, checked_resets
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, knobs_by_row, override, resolve
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, override, resolve, sampling_by_row
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import noise, snapshot
@@ -44,8 +44,8 @@ class Group:
         self._stepper, self._lock = verified.stepper(options, 0), threading.RLock()
         self._roster = Roster(departed)
         self._were_reset: set[AgentId] = set()  # Those whose next line in the log is to say so.
-        self._knobs_differ = False  # Agents that joined from snapshots may have brought their own.
-        self._settled: tuple[Ids, Knobs] | None = None  # For a call of all, while nobody joins or leaves.
+        self._sampling_differs = False  # Agents that joined from snapshots may have brought their own.
+        self._settled: tuple[Ids, Sampling] | None = None  # For a call of all, while nobody joins or leaves.
         self._calls_with_gaps = 0
 
     @property
@@ -92,16 +92,16 @@ class Group:
         """
         with self._lock:
             if ids is None and self._settled:
-                (acting, knobs), rows = self._settled, None
+                (acting, sampling), rows = self._settled, None
             else:
-                acting, rows, knobs = self._select(ids)
+                acting, rows, sampling = self._select(ids)
             if temperature is not None or epsilon is not None:
-                knobs = override(knobs, temperature, epsilon, acting)
+                sampling = override(sampling, temperature, epsilon, acting)
             if self._log is None:
-                return self._stepper.act_many(obs, mask, knobs, self._roster.members, acting, rows, reset, on_device)
+                return self._stepper.act_many(obs, mask, sampling, self._roster.members, acting, rows, reset, on_device)
             if on_device:
                 raise InputError("A log needs the results on the host. Leave out on_device, or the log.")
-            return self._act_and_log(self._log, obs, mask, knobs, acting, rows, reset)
+            return self._act_and_log(self._log, obs, mask, sampling, acting, rows, reset)
 
     def reset(self, ids: Iterable[AgentId] | None = None) -> None:
         """Starts a new episode for every agent, or for `ids` alone."""
@@ -115,7 +115,7 @@ class Group:
 
         Args:
             ids: New agents, each at the start of an episode. Or a snapshot of an agent or a group, whose members go
-                on with their own seed, `t`, knobs and state.
+                on with their own seed, `t`, sampling settings and state.
             t: The number of their first decision. It is 0 by default, but an id that was removed goes on from where
                 it was, and so does not repeat its noise.
             state: For a snapshot that another policy made, as in `Policy.restore`.
@@ -130,7 +130,7 @@ class Group:
             given = listed(ids)
             _check_room(self._verified.manifest, len(self) + len(given))
             new = tuple(map(noise.checked_id, given))
-            records = new_records(len(new), self._seed, 0, self._options.wishes)
+            records = new_records(len(new), self._seed, 0, self._options.requested)
             records["t"] = self._roster.unused_t(new) if t is None else noise.checked_counter("t", t)
             self._append(new, records, None)
 
@@ -154,15 +154,15 @@ class Group:
         with self._lock:
             verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
             saved, manifest, count = self._snapshot(None), verified.manifest, len(self)
-            options = resolve(manifest, self._options.wishes)
+            options = resolve(manifest, self._options.requested)
             _check_room(manifest, count)
             carried = carried_state(saved, manifest, state)
-            knobs = knobs_by_row(manifest, options, saved.records, self.ids)
+            sampling = sampling_by_row(manifest, options, saved.records, self.ids)
             stepper = verified.stepper(options, count)
             stepper.write_state(slice(count), carried)
             self._verified, self._options, self._stepper = verified, options, stepper
             self._roster.close_gaps()
-            self._knobs_differ, self._settled = knobs is not options.knobs, None
+            self._sampling_differs, self._settled = sampling is not options.sampling, None
             if clears_state(manifest, state):
                 self._note_resets(self.ids)
             return report
@@ -181,11 +181,11 @@ class Group:
         return f"<rlserve.Group of {len(self)} seed={self._seed} policy={self._verified.manifest.id}>"
 
     def _act_and_log(
-        self, log: DecisionLog, obs: Any, mask: Any, knobs: Knobs, acting: Ids, rows: Array | None, reset: Any
+        self, log: DecisionLog, obs: Any, mask: Any, sampling: Sampling, acting: Ids, rows: Array | None, reset: Any
     ) -> Decision:
         places = np.arange(len(acting)) if rows is None else rows
         before = self._stepper.read_state(places)
-        decision = self._stepper.act_many(obs, mask, knobs, self._roster.members, acting, rows, reset, False)
+        decision = self._stepper.act_many(obs, mask, sampling, self._roster.members, acting, rows, reset, False)
         try:
             resets, start = (
                 np.array([each in self._were_reset for each in acting], np.bool_),
@@ -195,7 +195,7 @@ class Group:
                 resets[checked_resets(reset, acting)] = True
             for state in start:
                 state[resets] = 0
-            log.write_decision(self._verified, decision, obs, mask, knobs, start, resets.tolist())
+            log.write_decision(self._verified, decision, obs, mask, sampling, start, resets.tolist())
         except BaseException:
             self._stepper.write_state(places, before)
             self._roster.members.advance(places, by=-1)
@@ -207,20 +207,20 @@ class Group:
         if self._log is not None:
             self._were_reset.update(ids)
 
-    def _select(self, ids: Iterable[AgentId] | None) -> tuple[Ids, Array | None, Knobs]:
-        """The acting agents, their rows (None for the first ones, in order) and their knobs."""
+    def _select(self, ids: Iterable[AgentId] | None) -> tuple[Ids, Array | None, Sampling]:
+        """The acting agents, their rows (None for the first ones, in order) and their sampling settings."""
         if ids is None:
             self._calls_with_gaps += 1
             if self._calls_with_gaps > _MOST_CALLS_WITH_GAPS and len(self) < self._roster.size:
                 self._close_gaps()
         acting, rows = self._find_or_all(ids)
-        knobs = self._options.knobs
-        if self._knobs_differ:
-            knobs = knobs_by_row(self._verified.manifest, self._options, self._roster.records(rows), acting)
+        sampling = self._options.sampling
+        if self._sampling_differs:
+            sampling = sampling_by_row(self._verified.manifest, self._options, self._roster.records(rows), acting)
         if not isinstance(rows, slice):
-            return acting, rows, knobs
-        self._settled, self._knobs_differ = (acting, knobs), knobs is not self._options.knobs
-        return acting, None, knobs
+            return acting, rows, sampling
+        self._settled, self._sampling_differs = (acting, sampling), sampling is not self._options.sampling
+        return acting, None, sampling
 
     def _close_gaps(self) -> None:
         self._stepper = self._stepper.holding(np.arange(self._roster.size)[self._roster.everyone()], len(self))
@@ -233,7 +233,7 @@ class Group:
             kind="group",
             policy_id=self._verified.manifest.id,
             seed=self._seed,
-            wishes=self._options.wishes,
+            requested=self._options.requested,
             state=shapes,
             ids=chosen,
             departed=self._roster.departed if ids is None else None,
@@ -244,9 +244,9 @@ class Group:
     def _take_in(self, saved: Snapshot, choice: StateChoice) -> None:
         manifest, ids = self._verified.manifest, saved.header.ids
         _check_room(manifest, len(self) + len(ids))
-        knobs = knobs_by_row(manifest, self._options, saved.records, ids)
+        sampling = sampling_by_row(manifest, self._options, saved.records, ids)
         self._append(ids, saved.records, carried_state(saved, manifest, choice))
-        self._knobs_differ |= knobs is not self._options.knobs
+        self._sampling_differs |= sampling is not self._options.sampling
         if clears_state(manifest, choice):
             self._note_resets(ids)
 
@@ -271,7 +271,7 @@ class Group:
 
 def restore_group(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice, log: DecisionLog | None) -> Group:
     header = saved.header
-    group = Group(verified, resolve(verified.manifest, header.wishes), header.seed, log, header.departed)
+    group = Group(verified, resolve(verified.manifest, header.requested), header.seed, log, header.departed)
     group._take_in(saved, choice)
     return group
 

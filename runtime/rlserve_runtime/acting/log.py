@@ -15,7 +15,7 @@ import numpy as np
 from rlserve_runtime.acting.batch import BatchInputs, BatchOutputs, leaves
 from rlserve_runtime.acting.recent import RecentDecisions
 from rlserve_runtime.engines.decision import Decision, decision_id
-from rlserve_runtime.engines.options import Knobs
+from rlserve_runtime.engines.options import Sampling
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.format.manifest import Entry, Manifest, unprocessed
@@ -70,7 +70,7 @@ class DecisionLog:
         decision: Decision,
         obs: Any,
         mask: Any,
-        knobs: Knobs,
+        sampling: Sampling,
         state: Sequence[Array],
         resets: Sequence[bool],
     ) -> None:
@@ -82,7 +82,7 @@ class DecisionLog:
             seeds=np.ravel(decision.seed).tolist(),
             ids=ids,
             t=np.ravel(decision.t).tolist(),
-            knobs=knobs,
+            sampling=sampling,
             state=state,
             obs=[given[name] for name in signature.observations],
             masks={action.name: given[name] for name, action in signature.masks.items() if name in given},
@@ -180,7 +180,7 @@ def _records(
         "seed": rows.seeds,
         "id": rows.ids,
         "t": rows.t,
-        **{name: np.broadcast_to(value, count).tolist() for name, value in rows.knobs.items()},
+        **{name: np.broadcast_to(value, count).tolist() for name, value in rows.sampling.items()},
         "reset": resets,
     }
     if manifest.state:

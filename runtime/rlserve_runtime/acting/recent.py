@@ -46,10 +46,10 @@ class RecentDecisions:
 def _hashes_of_inputs(manifest: Manifest, rows: BatchInputs) -> list[int]:
     count = len(rows.ids)
     masks = [rows.masks.get(action.name, np.ones((count, action.choices))) != 0 for action in manifest.discrete_actions]
-    knobs = [np.full(count, value, np.float64) for value in rows.knobs.values()]
+    sampling = [np.full(count, value, np.float64) for value in rows.sampling.values()]
     parts = (
         np.ascontiguousarray(each).reshape(count, -1).view(np.uint8)
-        for each in (*rows.obs, *rows.state, *masks, *knobs)
+        for each in (*rows.obs, *rows.state, *masks, *sampling)
     )
     packed = np.concatenate(list(parts), axis=1)
     return list(map(hash, packed.view(f"V{packed.shape[1]}").ravel().tolist()))

@@ -85,7 +85,7 @@ def _other_answers(old: Manifest, new: VerifiedPolicy) -> Iterator[Finding]:
         rows = len(next(iter(step.inputs.values())))
         results = {name: np.zeros((rows, *new.types[name].shape), new.types[name].dtype) for name in program.outputs}
         run_once(program, _greedy_inputs(step, names, new.manifest, rows), results)
-        was_greedy = step.has(dict.fromkeys(old.knobs, 0.0))
+        was_greedy = step.has(dict.fromkeys(old.sampling, 0.0))
         for name, actual in results.items():
             if names.get(name) not in recorded or not (was_greedy or name in parameters):
                 continue

@@ -11,7 +11,7 @@ from rlserve_runtime.compatibility.entries import compare_entries, same_number
 from rlserve_runtime.compatibility.report import Finding, Report, checked_waivers, found, judged
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError
-from rlserve_runtime.format.manifest import Entry, Manifest, Network, unprocessed
+from rlserve_runtime.format.manifest import Entry, Manifest, NetworkRecord, unprocessed
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec, SpecSource, read_spec
 from rlserve_runtime.support import schema
 
@@ -44,7 +44,7 @@ def read_contract(source: SpecSource) -> Spec:
 
 def contract_of(manifest: Manifest) -> Spec:
     """All that a caller of this policy may rely on."""
-    interface, network = _interface_of(manifest), manifest.network or Network()
+    interface, network = _interface_of(manifest), manifest.network or NetworkRecord()
     sent = {
         entry.name: dataclasses.replace(stated, **processing.relied_on(entry))
         for stated, entry in zip(interface.observations, manifest.observations, strict=True)
@@ -85,11 +85,11 @@ def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
         rule = Rule.CONTROL_PERIOD_CHANGED if new.control_period else Rule.KEY_MISSING
         yield found(rule, "control_period", period, new.control_period)
     yield from (found(Rule.EXTRA_REMOVED, "extras", name) for name in contract.extras if name not in new.extras)
-    for knob, default in schema.plain(contract.defaults).items():
-        if knob not in new.knobs:
-            yield found(Rule.KNOB_REMOVED, f"defaults.{knob}", default)
-        elif not same_number(default, new.knobs[knob]):
-            yield found(Rule.DEFAULT_CHANGED, f"defaults.{knob}", default, new.knobs[knob])
+    for setting, default in schema.plain(contract.defaults).items():
+        if setting not in new.sampling:
+            yield found(Rule.KNOB_REMOVED, f"defaults.{setting}", default)
+        elif not same_number(default, new.sampling[setting]):
+            yield found(Rule.DEFAULT_CHANGED, f"defaults.{setting}", default, new.sampling[setting])
     if contract.recurrent is False and new.state:
         yield found(Rule.STATE_NOT_ACCEPTED, "state", None, new.state_shapes)
     if contract.formats is not None and new.model_format_version not in contract.formats:

@@ -7,7 +7,7 @@ from typing import Any
 from rlserve_runtime.compatibility.entries import match_entries, same_value
 from rlserve_runtime.compatibility.report import Finding, found
 from rlserve_runtime.compatibility.rules import Rule
-from rlserve_runtime.format.manifest import Action, Entry, Manifest, Network, Observation
+from rlserve_runtime.format.manifest import Action, Entry, Manifest, NetworkRecord, Observation
 from rlserve_runtime.format.processing import ActionProcessing, HistorySpec, ObservationProcessing
 from rlserve_runtime.format.spec import Spec
 from rlserve_runtime.support import schema
@@ -76,7 +76,7 @@ def _value(entry: Entry, key: str) -> Any:
 
 
 def _stated_keys(contract: Spec, new: Manifest) -> Iterator[Difference]:
-    network = new.network or Network()
+    network = new.network or NetworkRecord()
     sent = [each for each in contract.observations if not each.feedback]
     fed_back = [each for each in contract.observations if each.feedback]
     names = {}

@@ -128,7 +128,7 @@ class Rule(Enum):
     EXTRA_REMOVED = "breaking", "An extra went away.", "Stop asking for it, or waive this if nothing does."
     EXTRA_SHAPE_CHANGED = "breaking", "An extra has another shape.", "Update the code that reads it."
     EXTRA_ADDED = "note", "There is a new extra.", _NOTHING
-    KNOB_REMOVED = "breaking", "Setting this knob above 0 is now an error.", "Waive this if no call does."
+    KNOB_REMOVED = "breaking", "Setting this sampling setting above 0 is now an error.", "Waive this if no call does."
     DEFAULT_CHANGED = (
         "warning",
         "The policy explores differently unless told.",

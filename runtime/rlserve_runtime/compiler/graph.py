@@ -12,7 +12,7 @@ from rlserve_runtime.support.arrays import Array
 FLOAT, BOOL, INT64 = np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64)
 UNBOUNDED = (-math.inf, math.inf)
 
-Role = Literal["observation", "mask", "knob", "state", "noise", "action", "log_prob", "extra", "next_state"]
+Role = Literal["observation", "mask", "setting", "state", "noise", "action", "log_prob", "extra", "next_state"]
 
 
 @dataclass(frozen=True)

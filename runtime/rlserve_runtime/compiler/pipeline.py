@@ -21,7 +21,13 @@ MOST_VALUES = 2**22
 """That one row computes. It bounds the memory that a file can make a target use."""
 
 # By name, or by its prefix. Any other input is an observation, and any other output an extra.
-_INPUTS: dict[str, Role] = {"noise": "noise", "temperature": "knob", "epsilon": "knob", MASK: "mask", STATE: "state"}
+_INPUTS: dict[str, Role] = {
+    "noise": "noise",
+    "temperature": "setting",
+    "epsilon": "setting",
+    MASK: "mask",
+    STATE: "state",
+}
 _OUTPUTS: dict[str, Role] = {"log_prob": "log_prob", ACTION: "action", NEXT_STATE: "next_state"}
 
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol, Self
 from rlserve_runtime.engines.decision import Decision
 from rlserve_runtime.engines.inputs import Ids
 from rlserve_runtime.engines.members import Members
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.engines.signature import Signature
 from rlserve_runtime.format.manifest import Manifest, TensorType
 from rlserve_runtime.format.noise import AgentId
@@ -54,11 +54,11 @@ class Stepper(Protocol):
 
     capacity: int
 
-    def act_one(self, obs: Any, mask: Any, knobs: Knobs, seed: int, id: AgentId, number: int, t: int) -> Decision:
+    def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         """Acts on the first row, with arrays that have no row axis. `number` stands for `id` in the noise."""
 
-    def fast_act(self, knobs: Knobs) -> Callable[[int, AgentId, int, int, Any], Decision | None] | None:
-        """Perhaps a quicker `act_one` for these knobs and no mask. It takes `(seed, id, number, t, obs)`, and may
+    def fast_act(self, sampling: Sampling) -> Callable[[int, AgentId, int, int, Any], Decision | None] | None:
+        """Perhaps a quicker `act_one` for these sampling settings and no mask. It takes `(seed, id, number, t, obs)`, and may
         decline with None."""
         return None
 
@@ -66,7 +66,7 @@ class Stepper(Protocol):
         self,
         obs: Any,
         mask: Any,
-        knobs: Knobs,
+        sampling: Sampling,
         members: Members,
         ids: Ids,
         rows: Array | None,

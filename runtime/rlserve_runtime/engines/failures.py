@@ -25,7 +25,7 @@ def explain(
     """Runs the step again with its results kept, to see which rows are at fault.
 
     Args:
-        given: Its observations, masks and knobs, by tensor name, which have passed their checks.
+        given: Its observations, masks and sampling settings, by tensor name, which have passed their checks.
         states: What the acting rows started from, before `resets`.
     """
     manifest = programs.manifest

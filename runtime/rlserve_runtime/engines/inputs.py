@@ -1,6 +1,6 @@
 """Checks what a caller passes, and copies it into the graph's buffers.
 
-A buffer has a leading row axis for a group and none for a lone agent; `ids` has an id for each row, and
+A buffer has a leading row axis for a group and none for a single agent; `ids` has an id for each row, and
 is empty for a value that belongs to no agent.
 """
 
@@ -12,7 +12,7 @@ import numpy as np
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Entry, Observation
 from rlserve_runtime.format.noise import AgentId
-from rlserve_runtime.format.snapshot import KNOB_LIMITS
+from rlserve_runtime.format.snapshot import SAMPLING_LIMITS
 from rlserve_runtime.support.arrays import Array, all_finite
 from rlserve_runtime.support.messages import brief, suggest
 
@@ -96,9 +96,9 @@ def write_mask(action: Action, value: Any, out: Array, ids: Ids) -> None:
     out[...] = array
 
 
-def checked_knob(name: str, value: Any, ids: Ids | None) -> float | Array:
+def checked_setting(name: str, value: Any, ids: Ids | None) -> float | Array:
     """A temperature or epsilon: one number or, given a group's `ids`, one for each row."""
-    top = KNOB_LIMITS[name]
+    top = SAMPLING_LIMITS[name]
     if type(value) is float and 0.0 <= value <= top:
         return value
     expected = "from 0 to 1" if name == "epsilon" else "finite and at least 0"

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlserve_runtime.engines import inputs
 from rlserve_runtime.engines.inputs import Ids
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.format.manifest import MASK, OBSERVATION, Manifest
 from rlserve_runtime.format.nesting import layout_of, unpack
 from rlserve_runtime.support.arrays import Array
@@ -45,24 +45,24 @@ class Signature:
                     given[name] = value
         return given
 
-    def specialization(self, masks: Iterable[Any], knobs: Knobs) -> Specialization:
-        """For a call with these knobs, and a mask or None for each discrete action."""
+    def specialization(self, masks: Iterable[Any], sampling: Sampling) -> Specialization:
+        """For a call with these sampling settings, and a mask or None for each discrete action."""
         fixed = []
         for each, mask in zip(self._all_allowed, masks, strict=True):
             if mask is None:
                 fixed.append(each)
-        for name, value in knobs.items():
+        for name, value in sampling.items():
             if type(value) is float and (name, value) in _PRUNABLE:
                 fixed.append((name, value))
         return tuple(fixed)
 
     def usual(self, options: ResolvedOptions) -> Specialization:
-        """For a call that has the options' knobs, and only the masks that it must."""
-        return self.specialization([action.masked or None for action in self._discrete], options.knobs)
+        """For a call that has the options' sampling settings, and only the masks that it must."""
+        return self.specialization([action.masked or None for action in self._discrete], options.sampling)
 
     def implied(self, options: ResolvedOptions) -> list[Specialization]:
-        """For the calls that have the options' knobs: the usual one, and one with every mask."""
-        return [self.usual(options), self.specialization(self._discrete, options.knobs)]
+        """For the calls that have the options' sampling settings: the usual one, and one with every mask."""
+        return [self.usual(options), self.specialization(self._discrete, options.sampling)]
 
     def write(self, name: str, value: Any, out: Array, ids: Ids) -> None:
         """Checks an observation or a mask, and copies it."""

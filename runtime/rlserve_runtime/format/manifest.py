@@ -139,14 +139,14 @@ class State:
 
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
-    """The exploration knobs. One that is None has no graph input."""
+    """The exploration sampling settings. One that is None has no graph input."""
 
     temperature: NonNegative | None = None
     epsilon: Fraction | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Network(ModelWiring):
+class NetworkRecord(ModelWiring):
     """The network inside a policy.
 
     Attributes:
@@ -177,7 +177,7 @@ class Manifest:
     control_period: Positive | None = None
     terms: tuple[str, ...] | None = None
     wrappers: tuple[str, ...] | None = None
-    network: Network | None = None
+    network: NetworkRecord | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     reference: dict[str, Any] = field(default_factory=dict)
 
@@ -195,8 +195,8 @@ class Manifest:
         limits.TENSOR.check(row, "one decision, in all its inputs and outputs,", SchemaError)
 
     @property
-    def knobs(self) -> dict[str, float]:
-        """The knobs that the graph takes, with their default values."""
+    def sampling(self) -> dict[str, float]:
+        """The sampling settings that the graph takes, with their default values."""
         return {name: value for name, value in vars(self.defaults).items() if value is not None}
 
     @property
@@ -216,7 +216,7 @@ class Manifest:
         types |= {MASK + a.tensor: TensorType("float32", (a.choices,)) for a in self.discrete_actions}
         if self.noise:
             types["noise"] = TensorType("float32", (self.noise,))
-        return types | dict.fromkeys(self.knobs, TensorType("float32", ()))
+        return types | dict.fromkeys(self.sampling, TensorType("float32", ()))
 
     @property
     def outputs(self) -> dict[str, TensorType]:

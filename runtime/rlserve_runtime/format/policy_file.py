@@ -1,4 +1,4 @@
-"""Reads a policy file and proves it whole, without running it."""
+"""Reads a policy file and verifies it whole, without running it."""
 
 import os
 import re

@@ -1,6 +1,6 @@
 """Trajectories: steps of inputs with the outputs that the source framework gave, and their replay.
 
-An export is proved against a long one, and its manifest carries a short one for `load` to replay.
+An export is verified against a long one, and its manifest carries a short one for `load` to replay.
 """
 
 import base64

@@ -18,10 +18,10 @@ from rlserve_runtime.support.schema import Count, Fraction, NonNegative, Range, 
 
 VERSION = 1
 
-KNOB_LIMITS = {"temperature": 1e30, "epsilon": 1.0}
+SAMPLING_LIMITS = {"temperature": 1e30, "epsilon": 1.0}
 
 RECORD = np.dtype([("seed", "<i8"), ("t", "<i8"), ("temperature", "<f8"), ("epsilon", "<f8")])
-"""What each agent has beside its id and state. A knob is NaN where the policy's default applies."""
+"""What each agent has beside its id and state. A sampling setting is NaN where the policy's default applies."""
 
 _MAGIC = b"RLSS"
 _PREFIX = struct.Struct("<4sII")  # The magic, the version and the header's length.
@@ -30,7 +30,7 @@ _DIGEST = 32
 
 @dataclass(frozen=True)
 class RequestedOptions:
-    """What the caller asked for. It outlives a policy: a knob that is None takes each policy's default."""
+    """What the caller asked for. It outlives a policy: a sampling setting that is None takes each policy's default."""
 
     temperature: NonNegative | None = None
     epsilon: Fraction | None = None
@@ -58,14 +58,14 @@ class Header:
     """The JSON part of a snapshot.
 
     Attributes:
-        seed, wishes: The agent's, or those that a group gives to its new members.
+        seed, requested: The agent's, or those that a group gives to its new members.
         state: The shape of each state entry by `tensor` key, in the order of the data.
     """
 
     kind: Literal["agent", "group"]
     policy_id: str
     seed: int
-    wishes: RequestedOptions
+    requested: RequestedOptions
     state: dict[str, tuple[Count, ...]]
     ids: tuple[AgentId, ...]
     departed: Departed | None = None
@@ -89,9 +89,9 @@ class Snapshot:
     state: dict[str, Array]
 
 
-def new_records(count: int, seed: int, t: int, wishes: RequestedOptions) -> Array:
-    knobs = (math.nan if knob is None else knob for knob in (wishes.temperature, wishes.epsilon))
-    return np.full(count, np.array((seed, t, *knobs), RECORD))
+def new_records(count: int, seed: int, t: int, requested: RequestedOptions) -> Array:
+    sampling = (math.nan if setting is None else setting for setting in (requested.temperature, requested.epsilon))
+    return np.full(count, np.array((seed, t, *sampling), RECORD))
 
 
 def encode(snapshot: Snapshot) -> bytes:
@@ -140,7 +140,7 @@ def _with_arrays(header: Header, data: bytes) -> Snapshot:
         key: part.copy().view("<f4").astype(np.float32).reshape(count, *shape)
         for (key, shape), part in zip(header.state.items(), rest, strict=True)
     }
-    for key, top in (("seed", LIMIT - 1), ("t", LIMIT - 1), *KNOB_LIMITS.items()):
+    for key, top in (("seed", LIMIT - 1), ("t", LIMIT - 1), *SAMPLING_LIMITS.items()):
         if ((records[key] < 0) | (records[key] > top)).any():
             raise SchemaError(f"an agent's {key} is out of range.")
     if not all(map(all_finite, state.values())):

@@ -151,12 +151,12 @@ def test_a_policy_is_not_adopted_twice(adopt):
         adopt(adopt(mlp(), {"actions": [MEAN]})[1])
 
 
-def test_a_slip_in_rewriting_fails_the_proof(refused, monkeypatch):
+def test_a_slip_in_rewriting_fails_verification(refused, monkeypatch):
     monkeypatch.setitem(rules.RULES, "Tanh", lambda rows, node: rows.relabel(node))
     refused(mlp(), {"actions": [MEAN]}, "does not act as the model does: at step 0, output action__action is off")
 
 
-def test_a_slip_in_tracing_fails_the_proof(refused, monkeypatch):
+def test_a_slip_in_tracing_fails_verification(refused, monkeypatch):
     monkeypatch.setattr(discrete, "_peel", lambda *_: ("h", True))
     model = mlp("n = Neg(h) out = Multinomial<dtype=7>(n)", outputs="int64[1,1] out")
     refused(model, {"actions": [{}]}, "'out' .* does not follow from the parameters")

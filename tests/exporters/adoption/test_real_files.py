@@ -338,11 +338,11 @@ def test_mjlab_gives_labelled_joint_targets(name):
     np.testing.assert_allclose(player.ours(policy.group(1))[0]["continuous"][0], targets, atol=1e-5)
 
 
-@pytest.mark.parametrize("knob", ["temperature", "epsilon"])
+@pytest.mark.parametrize("setting", ["temperature", "epsilon"])
 @pytest.mark.parametrize("name", ["isaaclab/b2w_lstm.onnx", "mlagents/v3_visual_gridworld.onnx", "tfagents/cartpole"])
-def test_a_knob_is_an_error_where_the_original_has_no_distribution(name, knob):
-    with pytest.raises(rlserve.InputError, match=f"{knob} has no effect"):
-        rlserve.load(adopted(name)).agent(**{knob: 0.5})
+def test_a_sampling_setting_is_an_error_where_the_original_has_no_distribution(name, setting):
+    with pytest.raises(rlserve.InputError, match=f"{setting} has no effect"):
+        rlserve.load(adopted(name)).agent(**{setting: 0.5})
 
 
 def test_an_original_that_never_explores_does_not_by_default():

@@ -147,7 +147,7 @@ def test_a_saved_model_takes_its_saved_normaliser_and_labels(adopt, tmp_path):
         adopt(tmp_path / "model.zip")
 
 
-def test_a_predict_that_does_something_else_fails_the_proof(adopt, monkeypatch):
+def test_a_predict_that_does_something_else_fails_verification(adopt, monkeypatch):
     model = PPO("MlpPolicy", "Pendulum-v1", seed=0)
     monkeypatch.setattr(model, "predict", lambda obs, *_, **__: (np.ones((len(obs), 1)), None))
     with pytest.raises(rlserve.InvalidModelError, match="does not act as the model's predict does"):

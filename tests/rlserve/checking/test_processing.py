@@ -98,7 +98,7 @@ def test_a_file_that_records_no_processing_is_compared_by_its_answers(old, tmp_p
         assert "PROCESSING_CHANGED" in dict(failures(rlserve.check(policy, earlier)))
 
 
-def test_there_is_no_alarm_for_new_weights_or_for_the_same_policy_made_again(old, tmp_path):
+def test_there_is_no_finding_for_new_weights_or_for_the_same_policy_made_again(old, tmp_path):
     folder = FROZEN / "adopted"
     again = rlserve.adopt(folder / "original.onnx", tmp_path / "again.onnx", folder / "spec.toml")
     retrained, earlier = walker(tmp_path / "new.onnx", seed=1), as_release_0_1(old, tmp_path / "earlier.onnx")

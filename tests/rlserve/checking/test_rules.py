@@ -181,7 +181,7 @@ def test_strict_fails_on_warnings_a_waiver_passes_and_load_warns(cli, exported):
         rlserve.load(exported("beta"), expect={"actions": [{"distribution": "gaussian"}]})
 
 
-def test_there_is_no_alarm_between_the_two_formats_of_one_policy(exported):
+def test_there_is_no_finding_between_the_two_formats_of_one_policy(exported):
     onnx, saved = exported("recurrent"), exported("recurrent", "savedmodel")
     assert rlserve.check(onnx, saved).findings == rlserve.check(saved, onnx.read_bytes()).findings == ()
 

@@ -69,15 +69,15 @@ def test_chunks_and_a_large_offset_cost_no_precision(sizes, offset):
 
 
 @pytest.mark.parametrize(
-    ("knobs", "count", "doubt"),
+    ("sampling", "count", "doubt"),
     [
         ({}, 1000, "without exploration"),
         ({"epsilon": 1e-6}, 1000, "weights average"),
         ({"epsilon": 1}, 50, "sample size"),
     ],
 )
-def test_a_log_that_cannot_support_an_answer_says_so(novice, cli, tmp_path, knobs, count, doubt):
-    result = cli("eval", novice, *write_log(rlserve.load(novice), tmp_path, 0, count, **knobs), "--epsilon", 0.5)
+def test_a_log_that_cannot_support_an_answer_says_so(novice, cli, tmp_path, sampling, count, doubt):
+    result = cli("eval", novice, *write_log(rlserve.load(novice), tmp_path, 0, count, **sampling), "--epsilon", 0.5)
     assert (result.status, doubt in result.out) == (1, True), result.out
 
 
@@ -115,10 +115,10 @@ def test_unmatched_and_duplicate_ids_are_counted_and_shown(exported, loaded, cli
     assert "No reward matches" in cli("eval", *flags).err
 
 
-def test_an_id_that_is_reused_with_other_knobs_is_no_retry(exported, loaded, cli, tmp_path):
+def test_an_id_that_is_reused_with_other_sampling_settings_is_no_retry(exported, loaded, cli, tmp_path):
     log, rewards = tmp_path / "log", tmp_path / "rewards"
-    knobs = ({}, {}, {"epsilon": 0.5}, {"temperature": 0})
-    log_apart(loaded("ten_classes"), log, [{"obs": [0] * 10, "id": "a", **each} for each in knobs])
+    sampling = ({}, {}, {"epsilon": 0.5}, {"temperature": 0})
+    log_apart(loaded("ten_classes"), log, [{"obs": [0] * 10, "id": "a", **each} for each in sampling])
     rewards.write_text("id,reward\na,1\n")
     found = report(cli, exported("ten_classes"), "--logs", log, "--rewards", rewards)
     assert (found["duplicate_decisions"]["count"], found["conflicting_decisions"]["count"]) == (1, 2)

@@ -20,7 +20,7 @@ from rlserve.serving import snapshots
 from rlserve.serving.app import make_app
 from rlserve.serving.errors import Refusal
 from rlserve.serving.reload import Watcher, logger
-from rlserve.serving.served_policy import Model
+from rlserve.serving.served_policy import ServedPolicy
 from rlserve.serving.settings import Settings
 from tests.support.inputs import batch, single
 from tests.support.server import replace, until
@@ -86,7 +86,7 @@ def test_any_replica_goes_on_as_the_embedded_agent_does_and_a_retry_changes_noth
     assert_decided(replicas[0].post("/act", json=given | carried).json(), restored.act(**given))
 
 
-def test_an_embedded_agents_snapshot_brings_its_own_seed_and_knobs(exported, loaded):
+def test_an_embedded_agents_snapshot_brings_its_own_seed_and_sampling_settings(exported, loaded):
     agent, rng = loaded("recurrent").agent(99, id=3, temperature=2.0), np.random.default_rng(0)
     agent.act(**fields(rng))
     client, snapshot = TestClient(app_for(exported("recurrent"), temperature=0.0)), text(agent.snapshot())
@@ -325,7 +325,7 @@ def test_the_name_of_an_encoding_has_no_case(exported):
 
 
 def test_a_fault_of_the_servers_own_is_an_error_object_too(exported, monkeypatch, caplog):
-    monkeypatch.setattr(Model, "decide", lambda *_: 1 / 0)
+    monkeypatch.setattr(ServedPolicy, "decide", lambda *_: 1 / 0)
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     reply = infer(TestClient(app_for(exported("ten_classes"))), tensor("obs__obs", "FP32", [TEN]))
     assert (reply.status_code, list(reply.json())) == (500, ["error", "field"])

@@ -11,7 +11,7 @@ from scipy import stats
 from rlserve.training.algorithms import returns
 from rlserve.training.algorithms.bandits import chance_of_being_best
 from rlserve.training.algorithms.dqn import project
-from rlserve.training.algorithms.replay_buffer import Replay
+from rlserve.training.algorithms.replay_buffer import ReplayBuffer
 from rlserve.training.nn import layers, normalizer, weights
 from rlserve.training.nn.optimizer import LOSS, Adam, scheduled
 from rlserve.training.rollout.collector import Rollout
@@ -88,7 +88,7 @@ def test_n_step_samples_stop_at_episode_ends_and_at_the_newest_step():
     rollout = Rollout(
         {"x": steps}, {"x": steps + 100}, {}, steps.astype(np.float32), steps == 3, (steps == 3) | (steps == 5)
     )
-    replay = Replay(capacity=7, envs=1)
+    replay = ReplayBuffer(capacity=7, envs=1)
     replay.add(rollout)
 
     sample = replay.sample(np.random.default_rng(0), (200,), n_steps=3, gamma=0.5)

@@ -8,7 +8,7 @@ from hypothesis.extra import numpy as arrays
 
 from rlserve_runtime.compiler import builder
 from rlserve_runtime.compiler.graph import Node
-from rlserve_runtime.compiler.passes.memory import Block, place_by_size, place_in_order
+from rlserve_runtime.compiler.passes.memory import Allocation, place_by_size, place_in_order
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support.cli import python
@@ -64,7 +64,7 @@ def test_views_add_no_node_and_nothing_is_computed_twice():
 
 def test_ports_carry_their_roles_and_a_fixed_input_has_none():
     graph = step_of("masked_lstm", {"epsilon": 0.0})
-    assert sorted(port.role for port in graph.inputs) == ["knob", "mask", "noise", "observation", "state"]
+    assert sorted(port.role for port in graph.inputs) == ["setting", "mask", "noise", "observation", "state"]
     assert [port.role for port in graph.outputs] == ["action", "log_prob", "next_state"]
 
 
@@ -100,7 +100,7 @@ def test_a_chain_of_layout_ops_selects_what_numpy_does(data):
 @pytest.mark.parametrize("place", [place_in_order, place_by_size])
 @given(drawn=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 4), st.integers(1, 9)), max_size=12))
 def test_blocks_that_are_alive_together_do_not_overlap(place, drawn):
-    blocks = {key: Block(first, first + life, size) for key, (first, life, size) in enumerate(drawn)}
+    blocks = {key: Allocation(first, first + life, size) for key, (first, life, size) in enumerate(drawn)}
     starts, total = place(blocks)
     used = np.zeros((14, total), int)
     for key, block in blocks.items():

@@ -86,7 +86,7 @@ def test_agents_and_groups_decide_as_on_onnxruntime(name):
             obs, mask = random_inputs(manifest, rng, rows)
             call = {"mask": mask if masked or step > 2 else None, "ids": ids, "reset": rng.random(rows) < 0.3}
             if step > 3:
-                call |= {knob: rng.choice([0, 0.5, 1], rows) for knob in manifest.knobs}
+                call |= {setting: rng.choice([0, 0.5, 1], rows) for setting in manifest.sampling}
             assert_alike(*(group.act(obs, **call) for group in groups))
             if rows:
                 call = {key: first_row(call[key]) for key in call.keys() - {"ids", "reset"}}

@@ -34,7 +34,7 @@ def recurrent_state(probe: Probe) -> tuple[StateSpec, ...]:
 
 
 def refuse_faulty_export(probe: Probe, tensors: Iterable[str], name: str) -> None:
-    """Such a graph runs, and would pass the proof, but is not the policy that was trained."""
+    """Such a graph runs, and would pass verification, but is not the policy that was trained."""
     for node in probe.upstream(tensors):
         if _has_frozen_state(probe, node):
             raise InvalidModelError(

@@ -177,16 +177,16 @@ def runner(model: onnx.ModelProto, tensors: Iterable[str]) -> Callable[[Mapping[
     """Runs the graph as it is written, with no optimisation and no regard for the shapes that it declares."""
     import onnxruntime as ort  # After rlserve_runtime, which turns its telemetry off.
 
-    names, loose = list(dict.fromkeys(tensors)), onnx.ModelProto()
-    loose.CopyFrom(model)
-    del loose.graph.output[:], loose.graph.value_info[:]
-    loose.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    for value in loose.graph.input:
+    names, unshaped = list(dict.fromkeys(tensors)), onnx.ModelProto()
+    unshaped.CopyFrom(model)
+    del unshaped.graph.output[:], unshaped.graph.value_info[:]
+    unshaped.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    for value in unshaped.graph.input:
         value.type.tensor_type.ClearField("shape")
     options = session_options(1)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = cpu_session(loose, options)
+        session = cpu_session(unshaped, options)
     except Exception as error:
         raise RunError(str(error).strip()) from error
 

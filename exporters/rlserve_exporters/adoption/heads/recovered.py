@@ -9,7 +9,7 @@ from rlserve_runtime.support.arrays import Array
 
 @dataclass(frozen=True)
 class Recovered:
-    """Tracing only proposes. `holds` is tested on every step of the proof.
+    """Tracing only proposes. `holds` is tested on every step of verification.
 
     Attributes:
         spec: The action, now reading tensors from inside the graph.

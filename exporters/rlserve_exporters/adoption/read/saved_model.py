@@ -44,7 +44,7 @@ def read_saved_model(folder: Path) -> Original:
     model = convert_session(session, list(inputs.values()), list(outputs.values()))
     _use_keys_as_names(model.graph, list(inputs), list(outputs))
 
-    def twin(feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def framework_run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         try:
             return {
                 key: np.asarray(each)
@@ -64,7 +64,7 @@ def read_saved_model(folder: Path) -> Original:
         files=tuple(path for path in folder.rglob("*") if path.is_file()),
         changes=("Converted the SavedModel to ONNX.",),
         family=family,
-        twin=twin,
+        framework_run=framework_run,
     )
 
 

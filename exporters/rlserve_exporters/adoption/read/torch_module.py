@@ -34,11 +34,11 @@ def read_module(module: torch.nn.Module, spec: Spec) -> Original:
     if spec.noise:
         raise InputError("A module needs no `noise` in its spec. Have it draw its own, or return the parameters.")
     examples = _examples(spec)
-    lone = next((each.source for each in spec.actions if each.source), "action")
+    default_name = next((each.source for each in spec.actions if each.source), "action")
     parameters = _parameters(module)
 
     def step_through(form: Callable[[dict[str, Any]], Any]) -> Step:
-        return lambda tensors: _named(form(tensors), lone)
+        return lambda tensors: _named(form(tensors), default_name)
 
     steps = [step_through(module)]
     if examples.keys() <= set(parameters):
@@ -99,7 +99,7 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
         with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             return dict(zip(names, trace(*tensors.values()), strict=True))
 
-    def twin(feeds: Mapping[str, Array]) -> dict[str, Array]:
+    def framework_run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         """The graph's draws cannot be matched with the module's. A trace's can: each call has the same stream."""
         results = dict(zip(names, _call(module, step, {**examples, **feeds}).values(), strict=True))
         for key, traced in _call(module, replay, {**examples, **feeds}).items():
@@ -108,7 +108,7 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
 
     model = read_onnx(file.getvalue(), name).model
     _restore_unused_inputs(model, examples)
-    return Original(name=name, model=model, twin=twin)
+    return Original(name=name, model=model, framework_run=framework_run)
 
 
 @contextlib.contextmanager
@@ -175,7 +175,7 @@ def _call(module: torch.nn.Module, step: Step, arrays: Mapping[str, Array]) -> d
     return {key: value.detach().cpu().numpy() for key, value in results.items()}
 
 
-def _named(result: Any, lone: str) -> dict[str, Any]:
+def _named(result: Any, default_name: str) -> dict[str, Any]:
     """A dict's tensors go by their keys, and a tuple's, nested or not, by `output_0`, `output_1` and so on."""
 
     def leaves(value: Any) -> list[Any]:
@@ -183,7 +183,7 @@ def _named(result: Any, lone: str) -> dict[str, Any]:
 
     if isinstance(result, tuple | list):
         result = {f"output_{i}": leaf for i, leaf in enumerate(leaves(result))}
-    tensors = result if isinstance(result, Mapping) else {lone: result}
+    tensors = result if isinstance(result, Mapping) else {default_name: result}
     named = {str(key): value for key, value in tensors.items() if isinstance(value, torch.Tensor)}
     if not named:
         raise TypeError(f"forward gave a {type(result).__name__}, but must give a tensor, or a dict or tuple of them")

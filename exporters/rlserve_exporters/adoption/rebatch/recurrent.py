@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from rlserve_exporters.adoption.analyse.probe import attribute
-from rlserve_exporters.adoption.rebatch.tensors import NoRule, Rows
+from rlserve_exporters.adoption.rebatch.tensors import BatchedTensors, NoRule
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_runtime.support.arrays import Array
 
@@ -16,7 +16,7 @@ _LONGEST_UNROLLED = 64
 _USUAL_ACTIVATIONS = {"LSTM": [b"Sigmoid", b"Tanh", b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"]}
 
 
-def recurrent(rows: Rows, node: onnx.NodeProto) -> None:
+def recurrent(rows: BatchedTensors, node: onnx.NodeProto) -> None:
     graph, usual = rows.graph, _USUAL_ACTIVATIONS[node.op_type]
     steps, inner_batch, width = rows.shape(node.input[0])
     if (

@@ -13,7 +13,7 @@ from onnx import helper
 
 from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.rebatch.rules import RULES
-from rlserve_exporters.adoption.rebatch.tensors import NoRule, Rows
+from rlserve_exporters.adoption.rebatch.tensors import BatchedTensors, NoRule
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_exporters.onnx_graph.canonical import import_graph
 
@@ -30,7 +30,7 @@ def add_batched(graph: GraphBuilder, network: Probe, inputs: Shaped) -> tuple[di
         A float32 tensor `[B, *row_shape]` for each output, and the ops that made a loop over rows necessary.
     """
     one_row, ends = _for_one_row(network)
-    rows, unruly = Rows(graph, one_row, inputs), set()
+    rows, unruly = BatchedTensors(graph, one_row, inputs), set()
     for node in one_row.upstream(ends.values()):
         try:
             if one_row.is_view(node):
@@ -43,7 +43,7 @@ def add_batched(graph: GraphBuilder, network: Probe, inputs: Shaped) -> tuple[di
             unruly.add(node.op_type)
             rows.pass_over(node)
     if unruly:  # What was added above goes unused, and is dropped with the other dead nodes.
-        rows = Rows(graph, one_row, inputs)
+        rows = BatchedTensors(graph, one_row, inputs)
         _scan(rows, list(ends.values()))
     return {name: rows.as_float(end, network.row_shape(name)) for name, end in ends.items()}, sorted(unruly)
 
@@ -72,7 +72,7 @@ def _for_one_row(network: Probe) -> tuple[Probe, dict[str, str]]:
     return one_row, ends
 
 
-def _scan(rows: Rows, outputs: list[str]) -> None:
+def _scan(rows: BatchedTensors, outputs: list[str]) -> None:
     probe, graph = rows.probe, rows.graph
 
     def element(name: str) -> int:

@@ -11,7 +11,7 @@ from onnx import helper
 
 from rlserve_exporters.adoption.analyse.probe import attribute
 from rlserve_exporters.adoption.rebatch.recurrent import recurrent
-from rlserve_exporters.adoption.rebatch.tensors import NoRule, Rows, Shape
+from rlserve_exporters.adoption.rebatch.tensors import BatchedTensors, NoRule, Shape
 
 Node = onnx.NodeProto
 
@@ -43,12 +43,12 @@ def _attributes(node: Node, *without: str) -> dict[str, Any]:
     return {each.name: helper.get_attribute_value(each) for each in node.attribute if each.name not in without}
 
 
-def _along(rows: Rows, node: Node, *axes: int) -> tuple[str, _Axes]:
+def _along(rows: BatchedTensors, node: Node, *axes: int) -> tuple[str, _Axes]:
     kept = _Axes(rows.shape(node.input[0]), axes)
     return rows.view(node.input[0], kept.of(rows.shape(node.input[0]))), kept
 
 
-def _elementwise(rows: Rows, node: Node) -> None:
+def _elementwise(rows: BatchedTensors, node: Node) -> None:
     shape = rows.shape(node.output[0])
     kept = _Axes(shape)
     if node.op_type == "Clip":
@@ -61,12 +61,12 @@ def _elementwise(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, kept.of(shape))
 
 
-def _cast(rows: Rows, node: Node) -> None:
+def _cast(rows: BatchedTensors, node: Node) -> None:
     tensor, kept = _along(rows, node)
     rows.put(node.output[0], rows.cast(tensor, rows.dtype(node.output[0])), kept.of(rows.shape(node.output[0])))
 
 
-def _expand(rows: Rows, node: Node) -> None:
+def _expand(rows: BatchedTensors, node: Node) -> None:
     rows.known(node, 1)
     kept = _Axes(rows.shape(node.output[0]))
     shape = kept.of(rows.shape(node.output[0]))
@@ -74,7 +74,7 @@ def _expand(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], rows.graph("Expand", tensor, [1, *shape]), shape)
 
 
-def _gemm(rows: Rows, node: Node) -> None:
+def _gemm(rows: BatchedTensors, node: Node) -> None:
     weights, bias = rows.known(node, 1), rows.known(node, 2)
     if attribute(node, "transA") or (bias is not None and bias.ndim == 2 and len(bias) > 1):
         raise NoRule
@@ -84,7 +84,7 @@ def _gemm(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, rows.shape(node.output[0])[1:])
 
 
-def _matmul(rows: Rows, node: Node) -> None:
+def _matmul(rows: BatchedTensors, node: Node) -> None:
     (left, right), graph = node.input, rows.graph
     first, second = rows.shape(left), rows.shape(right)
     if not rows.varies(right) and len(second) <= 2:
@@ -101,7 +101,7 @@ def _matmul(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], graph("MatMul", *operands), kept.of(shape))
 
 
-def _per_image(rows: Rows, node: Node) -> None:
+def _per_image(rows: BatchedTensors, node: Node) -> None:
     """An op that has a batch axis of its own, with which ours is merged."""
     if len(node.output) > 1 or attribute(node, "training_mode"):
         raise NoRule
@@ -111,7 +111,7 @@ def _per_image(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, rows.shape(node.output[0])[1:])
 
 
-def _softmax(rows: Rows, node: Node) -> None:
+def _softmax(rows: BatchedTensors, node: Node) -> None:
     tensor, kept = _along(rows, node, attribute(node, "axis", -1))
     graph, (axis,) = rows.graph, kept.along
     if node.op_type == "LogSoftmax":  # WebGPU has no kernel for it.
@@ -122,7 +122,7 @@ def _softmax(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, kept.of(rows.shape(node.output[0])))
 
 
-def _layer_normalization(rows: Rows, node: Node) -> None:
+def _layer_normalization(rows: BatchedTensors, node: Node) -> None:
     """Written out, since WebGPU's kernel loses its precision when the mean is large."""
     if any(node.output[1:]):
         raise NoRule
@@ -137,7 +137,7 @@ def _layer_normalization(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, [math.prod(features)])
 
 
-def _reduce(rows: Rows, node: Node) -> None:
+def _reduce(rows: BatchedTensors, node: Node) -> None:
     shape, picks = rows.shape(node.input[0]), node.op_type.startswith("Arg")
     axes = [attribute(node, "axis", 0)] if picks else list(rows.known(node, 1, []))
     if not shape or (not axes and attribute(node, "noop_with_empty_axes")):
@@ -150,19 +150,19 @@ def _reduce(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, [1 if i in kept.along else size for i, size in enumerate(kept.of(shape), 1)])
 
 
-def _cumulative_sum(rows: Rows, node: Node) -> None:
+def _cumulative_sum(rows: BatchedTensors, node: Node) -> None:
     tensor, kept = _along(rows, node, rows.known(node, 1).item())
     result = rows.graph("CumSum", tensor, kept.along[0], **_attributes(node))
     rows.put(node.output[0], result, kept.of(rows.shape(node.output[0])))
 
 
-def _concat(rows: Rows, node: Node) -> None:
+def _concat(rows: BatchedTensors, node: Node) -> None:
     kept = _Axes(rows.shape(node.output[0]), [attribute(node, "axis")])
     parts = [rows.view(name, kept.of(rows.shape(name))) for name in node.input if rows.probe.values[name].size]
     rows.put(node.output[0], rows.graph.concat(parts, kept.along[0]), kept.of(rows.shape(node.output[0])))
 
 
-def _split(rows: Rows, node: Node) -> None:
+def _split(rows: BatchedTensors, node: Node) -> None:
     rows.known(node, 1)
     axis, start = attribute(node, "axis", 0), 0
     tensor, kept = _along(rows, node, axis)
@@ -172,7 +172,7 @@ def _split(rows: Rows, node: Node) -> None:
         start = end
 
 
-def _slice(rows: Rows, node: Node) -> None:
+def _slice(rows: BatchedTensors, node: Node) -> None:
     starts, ends = rows.known(node, 1), rows.known(node, 2)
     axes, steps = rows.known(node, 3, range(len(starts))), rows.known(node, 4, np.ones(len(starts)))
     shape = rows.shape(node.input[0])
@@ -186,7 +186,7 @@ def _slice(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], rows.graph("Slice", tensor, *operands), kept.of(rows.shape(node.output[0])))
 
 
-def _gather(rows: Rows, node: Node) -> None:
+def _gather(rows: BatchedTensors, node: Node) -> None:
     (data, indices), graph = node.input, rows.graph
     shape, count = rows.shape(data), math.prod(rows.shape(indices))
     axis = attribute(node, "axis", 0) % len(shape)
@@ -201,14 +201,14 @@ def _gather(rows: Rows, node: Node) -> None:
         raise NoRule
 
 
-def _gather_elements(rows: Rows, node: Node) -> None:
+def _gather_elements(rows: BatchedTensors, node: Node) -> None:
     tensor, kept = _along(rows, node, attribute(node, "axis", 0))
     shape = kept.of(rows.shape(node.output[0]))
     result = rows.graph("GatherElements", tensor, rows.view(node.input[1], shape), axis=kept.along[0])
     rows.put(node.output[0], result, shape)
 
 
-def _one_hot(rows: Rows, node: Node) -> None:
+def _one_hot(rows: BatchedTensors, node: Node) -> None:
     """As a comparison, since WebGPU has no kernel for it."""
     graph, shape, (off, on) = rows.graph, rows.shape(node.output[0]), rows.known(node, 2).astype(np.float32)
     axis = attribute(node, "axis", -1) % len(shape)
@@ -219,7 +219,7 @@ def _one_hot(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, kept.of(shape), np.dtype(np.float32))
 
 
-def _transpose(rows: Rows, node: Node) -> None:
+def _transpose(rows: BatchedTensors, node: Node) -> None:
     shape = rows.shape(node.input[0])
     order: Sequence[int] = attribute(node, "perm", range(len(shape))[::-1])
     tensor, kept = _along(rows, node, *(axis for axis in order if shape[axis] > 1))
@@ -227,7 +227,7 @@ def _transpose(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, [size for size in rows.shape(node.output[0]) if size > 1])
 
 
-def _pad(rows: Rows, node: Node) -> None:
+def _pad(rows: BatchedTensors, node: Node) -> None:
     if rows.known(node, 3) is not None:
         raise NoRule
     pads = np.pad(rows.known(node, 1).reshape(2, -1), [(0, 0), (1, 0)]).ravel()
@@ -235,7 +235,7 @@ def _pad(rows: Rows, node: Node) -> None:
     rows.put(node.output[0], result, rows.shape(node.output[0]))
 
 
-RULES: dict[str, Callable[[Rows, Node], None]] = {
+RULES: dict[str, Callable[[BatchedTensors, Node], None]] = {
     **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
     **dict.fromkeys(_PER_IMAGE.split(), _per_image),
     **dict.fromkeys(["ArgMax", "ArgMin", *(f"Reduce{each}" for each in _REDUCTIONS.split())], _reduce),

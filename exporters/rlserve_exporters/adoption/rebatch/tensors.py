@@ -29,7 +29,7 @@ class _Held:
     views: dict[Shape, str] = field(default_factory=dict)
 
 
-class Rows:
+class BatchedTensors:
     """The batched counterpart of each tensor of a probed graph.
 
     A counterpart is reshaped only when an op needs it, so the squeezes and reshapes that exporters leave

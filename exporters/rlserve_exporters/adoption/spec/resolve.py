@@ -21,7 +21,7 @@ from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 
 
 @dataclass(frozen=True)
-class Plan:
+class ResolvedSpec:
     """All that building the policy and running the original have in common.
 
     Attributes:
@@ -38,11 +38,11 @@ class Plan:
     recovered: Mapping[int, Recovered]
     blueprint: Blueprint
 
-    def feed(self, ops: io_ops.Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def term(self, ops: io_ops.Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The graph's inputs, and the next state that does not come from the graph."""
         theirs, kept = io_ops.model_inputs(ops, self.inputs, ours, self.declared)
         for source, parts in _masks(self.outputs).items():
-            theirs[source] = ops.concat([ours[MASK + tap.head.action.tensor] for tap in parts])
+            theirs[source] = ops.concat([ours[MASK + output_slice.head.action.tensor] for output_slice in parts])
         return theirs, kept
 
 
@@ -55,7 +55,7 @@ def apply_settings(probe: Probe, spec: Spec) -> None:
     straighten.take_fixed_branches(probe)
 
 
-def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
+def resolve_spec(probe: Probe, spec: Spec, family: Family, name: str) -> ResolvedSpec:
     io_map.require_actions(spec)
     _check_inputs(probe, spec)
     stated = _with_sources(probe, spec)
@@ -86,12 +86,12 @@ def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
             "Name each as the source of an observation or state, or under constants."
         )
     inputs = io_map.plan_inputs(_with_kinds(probe, spec, declared), declared)
-    fed = [io_map.require_key("input", feed.source, declared) for feed in inputs.feeds]
+    fed = [io_map.require_key("input", term.source, declared) for term in inputs.terms]
     for key in declared.keys() - state - set(fed):
         raise io_map.unfed(key)
     outputs = io_map.plan_outputs(inputs, {key: probe.row_shape(key) for key in tensors})
     for source, parts in _masks(outputs).items():
-        if (count := sum(tap.head.width for tap in parts)) != probe.row_size(source):
+        if (count := sum(output_slice.head.width for output_slice in parts)) != probe.row_size(source):
             raise InputError(
                 f"The model's mask {source!r} has {probe.row_size(source)} columns, but the spec's actions have "
                 f"{count} choices. Check their sizes."
@@ -105,7 +105,7 @@ def make_plan(probe: Probe, spec: Spec, family: Family, name: str) -> Plan:
         source=family.source,
         trainer_version=family.trainer_version,
     )
-    return Plan(probe, declared, inputs, outputs, tensors, recovered, blueprint)
+    return ResolvedSpec(probe, declared, inputs, outputs, tensors, recovered, blueprint)
 
 
 def _marked_if_learnt(entry: Observation, family: Family) -> Observation:
@@ -131,9 +131,13 @@ def _check_inputs(probe: Probe, spec: Spec) -> None:
         raise InputError("The spec leaves the model no input that varies. Make one of them an observation.")
 
 
-def _masks(outputs: io_map.Outputs) -> dict[str, list[io_map.Tap]]:
-    sources = dict.fromkeys(tap.spec.mask for tap in outputs.taps)
-    return {source: [tap for tap in outputs.taps if tap.spec.mask == source] for source in sources if source}
+def _masks(outputs: io_map.Outputs) -> dict[str, list[io_map.OutputSlice]]:
+    sources = dict.fromkeys(output_slice.spec.mask for output_slice in outputs.slices)
+    return {
+        source: [output_slice for output_slice in outputs.slices if output_slice.spec.mask == source]
+        for source in sources
+        if source
+    }
 
 
 def _tensors_read(spec: Spec) -> Iterable[str]:
@@ -158,28 +162,28 @@ def _with_sources(probe: Probe, spec: Spec) -> Spec:
 
 
 def _with_kinds(probe: Probe, spec: Spec, declared: io_map.Shapes) -> Spec:
-    feeds = io_map.plan_inputs(spec, declared).feeds
-    observations = tuple(_with_kind(probe, feed) if feed.source in declared else feed.spec for feed in feeds)
+    terms = io_map.plan_inputs(spec, declared).terms
+    observations = tuple(_with_kind(probe, term) if term.source in declared else term.spec for term in terms)
     return dataclasses.replace(spec, observations=observations)
 
 
-def _with_kind(probe: Probe, feed: io_map.Feed) -> ObservationSpec:
+def _with_kind(probe: Probe, term: io_map.InputTerm) -> ObservationSpec:
     """An input of bytes is an image, and one that indexes a table is discrete, unless the spec says otherwise."""
-    own = feed.spec
-    if own.dtype is None and probe.values[feed.source].dtype == np.uint8:
+    own = term.spec
+    if own.dtype is None and probe.values[term.source].dtype == np.uint8:
         return dataclasses.replace(own, dtype="uint8")
     is_bare = not (own.dtype or own.sizes or own.low or own.high or own.feedback)
-    if is_bare and feed.entry.size == probe.row_size(feed.source):
-        return dataclasses.replace(own, sizes=input_roles.table_sizes(probe, feed.source))
+    if is_bare and term.entry.size == probe.row_size(term.source):
+        return dataclasses.replace(own, sizes=input_roles.table_sizes(probe, term.source))
     return own
 
 
 def _typical(probe: Probe, inputs: io_map.Inputs, family: Family) -> dict[str, Any]:
     """For the observations that are a whole input, and that the spec says nothing of."""
     found = {
-        feed.entry.name: family.typical.get(feed.source) or input_roles.normaliser(probe, feed.source)
-        for feed in inputs.feeds
-        if feed.entry.size == probe.row_size(feed.source)
-        and not (feed.spec.mean or feed.spec.stddev or feed.spec.scale)
+        term.entry.name: family.typical.get(term.source) or input_roles.normaliser(probe, term.source)
+        for term in inputs.terms
+        if term.entry.size == probe.row_size(term.source)
+        and not (term.spec.mean or term.spec.stddev or term.spec.scale)
     }
     return {name: typical for name, typical in found.items() if typical}

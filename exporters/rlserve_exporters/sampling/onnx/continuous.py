@@ -23,7 +23,7 @@ class Sample:
     Attributes:
         draw: In the distribution's own space, before any tanh.
         unscaled: After tanh and `clip`, before scale and offset.
-        log_probs: In the action's units. NaN where the parameters are unsound.
+        log_probs: In the action's units. NaN where the parameters are not finite.
     """
 
     draw: str

@@ -1,4 +1,4 @@
-"""Action distributions in TensorFlow. The trainer learns with them, and exports are proved against them.
+"""Action distributions in TensorFlow. The trainer learns with them, and exports are verified against them.
 
 Each is batched over rows, and has `sample(noise)`, `mode()`, `log_prob(draw)`, `entropy()` and `kl(other)`.
 A *draw* is `[B, n]`, in the distribution's own space: an index for each branch, or a value before any tanh

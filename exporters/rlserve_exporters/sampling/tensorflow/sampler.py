@@ -16,7 +16,7 @@ def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping
 
     Args:
         network: The tensor for each name in the heads' `parameters`.
-        inputs: The policy's inputs, for the noise, knobs and masks.
+        inputs: The policy's inputs, for the noise, sampling settings and masks.
     """
     outputs, log_probs, column = {}, [], 0
     for head in heads:
@@ -27,8 +27,8 @@ def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping
             noise = tf.clip_by_value(noise, NOISE_MARGIN, 1 - NOISE_MARGIN)
             column += head.noise_columns
         if action.sizes:
-            knobs = dict.fromkeys(("temperature", "epsilon"), tf.zeros([1])) if head.greedy else inputs
-            rule, soundness = _rule(parameters[0], action.sizes, inputs[MASK + action.tensor], knobs)
+            sampling = dict.fromkeys(("temperature", "epsilon"), tf.zeros([1])) if head.greedy else inputs
+            rule, soundness = _rule(parameters[0], action.sizes, inputs[MASK + action.tensor], sampling)
             index = rule.mode() if head.greedy else rule.sample(noise)
             unscaled, flat = tf.cast(index, tf.float32), index + np.array(action.start, np.int32)
             log_probs.append(rule.log_prob(index) + soundness)
@@ -50,7 +50,7 @@ def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping
 def _rule(
     scores: Tensor, sizes: Sequence[int], mask: Tensor, inputs: Mapping[str, Tensor]
 ) -> tuple[Categorical, Tensor]:
-    """The distribution under the knobs, and a `[B]` that is 0 for sound scores and NaN for others."""
+    """The distribution under the sampling settings, and a `[B]` that is 0 for sound scores and NaN for others."""
     warm, epsilon = inputs["temperature"] > 0, inputs["epsilon"][:, None, None]
     soft = Categorical.from_scores(scores, sizes, mask, tf.where(warm, inputs["temperature"], 1.0))
     best = distributions.first_maximum(tf.where(soft.allowed, distributions.to_grid(scores, sizes), -np.inf))

@@ -64,8 +64,8 @@ class Agent {
         }
         log_prob_ = add_output("log_prob", "");
         if (graph_->inputs.count("noise")) noise_ = add_input("noise", {});
-        add_knob("temperature", options.deterministic ? 0.0 : options.temperature, 1e30);
-        add_knob("epsilon", options.deterministic ? 0.0 : options.epsilon, 1);
+        add_setting("temperature", options.deterministic ? 0.0 : options.temperature, 1e30);
+        add_setting("epsilon", options.deterministic ? 0.0 : options.epsilon, 1);
     }
 
     std::int64_t seed() const { return seed_; }
@@ -239,14 +239,14 @@ class Agent {
         return output;
     }
 
-    void add_knob(const char *name, std::optional<double> wish, double most) {
-        if (wish && !(detail::is_finite(*wish) && *wish >= 0 && *wish <= most)) {
-            fail(name, " is ", *wish, ", but must be from 0 to ", most, ".");
+    void add_setting(const char *name, std::optional<double> requested, double most) {
+        if (requested && !(detail::is_finite(*requested) && *requested >= 0 && *requested <= most)) {
+            fail(name, " is ", *requested, ", but must be from 0 to ", most, ".");
         }
         if (graph_->inputs.count(name)) {
-            const double value = wish ? *wish : graph_->manifest.at("defaults").at(name).get<double>();
+            const double value = requested ? *requested : graph_->manifest.at("defaults").at(name).get<double>();
             *static_cast<float *>(add_input(name, {}).data) = static_cast<float>(value);
-        } else if (wish.value_or(0)) {
+        } else if (requested.value_or(0)) {
             fail(name, " has no effect on this policy. Leave it out.");
         }
     }

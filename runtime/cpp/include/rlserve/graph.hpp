@@ -119,8 +119,8 @@ struct Graph {
             if (choices) in["mask__" + actions[i].tensor] = {float32, {1, choices}};
         }
         if (const std::int64_t columns = manifest.at("noise")) in["noise"] = {float32, {1, columns}};
-        for (const char *knob : {"temperature", "epsilon"}) {
-            if (manifest.contains(nlohmann::json::json_pointer("/defaults") / knob)) in[knob] = {float32, {1}};
+        for (const char *setting : {"temperature", "epsilon"}) {
+            if (manifest.contains(nlohmann::json::json_pointer("/defaults") / setting)) in[setting] = {float32, {1}};
         }
         const auto require = [&](const TensorTypes &these, const TensorTypes &among) {
             for (const auto &[tensor, type] : these) {

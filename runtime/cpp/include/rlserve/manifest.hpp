@@ -1,4 +1,4 @@
-// Reads a policy file's manifest and proves the file whole, without running it. docs/format.md defines both.
+// Reads a policy file's manifest and verifies the file whole, without running it. docs/format.md defines both.
 #pragma once
 
 #include <nlohmann/json.hpp>

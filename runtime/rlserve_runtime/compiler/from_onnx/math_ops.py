@@ -54,7 +54,7 @@ def _divide(a: Value, b: Value) -> Value:
         raise UnsupportedError("it divides an integer by zero")
     if not isinstance(a, Tensor):
         return np.asarray((a - np.fmod(a, as_constant(b))) // b)
-    reach = max(map(abs, v.bounds_of(mul(a, -1))))  # Which also proves that the quotient is exact.
+    reach = max(map(abs, v.bounds_of(mul(a, -1))))  # Which also verifies that the quotient is exact.
     quotient = _cast(div(v.reinterpret(a, FLOAT), v.reinterpret(b, FLOAT)), a.dtype)
     return v.clip(quotient, -int(reach), int(reach))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 _Key = TypeVar("_Key", bound=Hashable)
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     """It is alive from time `first` to time `last`, both included. The size includes any padding."""
 
     first: int
@@ -14,7 +14,7 @@ class Block(NamedTuple):
     size: int
 
 
-def place_in_order(blocks: Mapping[_Key, Block]) -> tuple[dict[_Key, int], int]:
+def place_in_order(blocks: Mapping[_Key, Allocation]) -> tuple[dict[_Key, int], int]:
     """Where each block starts, and the arena's size. It is quick, and what a step frees is soon used again."""
     starts: dict[_Key, int] = {}
     alive: list[_Key] = []
@@ -25,7 +25,7 @@ def place_in_order(blocks: Mapping[_Key, Block]) -> tuple[dict[_Key, int], int]:
     return starts, _end(starts, blocks)
 
 
-def place_by_size(blocks: Mapping[_Key, Block]) -> tuple[dict[_Key, int], int]:
+def place_by_size(blocks: Mapping[_Key, Allocation]) -> tuple[dict[_Key, int], int]:
     """Likewise, with the largest first. It takes longer, and leaves fewer holes."""
     starts: dict[_Key, int] = {}
     for key, (first, last, size) in sorted(blocks.items(), key=lambda item: -item[1].size):
@@ -47,5 +47,5 @@ def _lowest_gap(size: int, taken: list[tuple[int, int]]) -> int:
     return start
 
 
-def _end(starts: Mapping[_Key, int], blocks: Mapping[_Key, Block]) -> int:
+def _end(starts: Mapping[_Key, int], blocks: Mapping[_Key, Allocation]) -> int:
     return max((start + blocks[key].size for key, start in starts.items()), default=0)

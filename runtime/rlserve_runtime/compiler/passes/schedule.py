@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from rlserve_runtime.compiler.graph import Graph, Node, Tensor
 from rlserve_runtime.compiler.ops import OPS, Kind
-from rlserve_runtime.compiler.passes.memory import Block, place_by_size
+from rlserve_runtime.compiler.passes.memory import Allocation, place_by_size
 
 _SMALL_INPUT = 64  # Up to this size, an input is loaded beside others. A larger one waits for its first use.
 
@@ -54,7 +54,7 @@ class Schedule:
                 length = node.size // node.shape[0] if node.op == "cumsum" else node.size
                 self.phases[time].loops.setdefault(length, []).append(node)
             if (last := max((times[reader] for reader, _ in readers[node]), default=time)) > time:
-                blocks[node] = Block(time, last, node.size)
+                blocks[node] = Allocation(time, last, node.size)
         self.slots, self.size = place_by_size(blocks)
         self.phases[1:] = [phase for phase in self.phases[1:] if phase != Phase()]
 

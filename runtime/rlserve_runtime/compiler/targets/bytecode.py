@@ -12,7 +12,7 @@ import numpy as np
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.graph import Graph, Node, Tensor
 from rlserve_runtime.compiler.ops import OPS, Kind, named
-from rlserve_runtime.compiler.passes.memory import Block, place_in_order
+from rlserve_runtime.compiler.passes.memory import Allocation, place_in_order
 from rlserve_runtime.compiler.pipeline import MOST_VALUES
 from rlserve_runtime.support.arrays import Array
 
@@ -73,7 +73,7 @@ class Plan:
         # Each has room for a last vector that overruns.
         padded = [(size + 2 * SLACK - 2) // SLACK * SLACK for size in self._sizes]
         starts, slots = place_in_order(
-            {block: Block(uses[0], uses[-1], padded[block]) for block, uses in times.items()}
+            {block: Allocation(uses[0], uses[-1], padded[block]) for block, uses in times.items()}
         )
         shifts = np.array([starts.get(block, 0) - block * _BLOCK for block in range(len(padded))])
         rows, gathered = [], list[int]()

@@ -6,7 +6,7 @@ from typing import Any
 from rlserve_runtime.engines import Programs, Stepper
 from rlserve_runtime.engines.decision import Results, action_reader
 from rlserve_runtime.engines.inputs import Ids, checked_resets
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.format.manifest import ACTION
 from rlserve_runtime.format.nesting import Layout, pack
 from rlserve_runtime.support.arrays import Array
@@ -31,8 +31,8 @@ class GpuStepper(Stepper):
             given[RESET] = reset
         return given
 
-    def _specialization(self, given: Mapping[str, Any], knobs: Knobs) -> Specialization:
-        return self._signature.specialization(map(given.get, self._signature.masks), knobs)
+    def _specialization(self, given: Mapping[str, Any], sampling: Sampling) -> Specialization:
+        return self._signature.specialization(map(given.get, self._signature.masks), sampling)
 
     def _checked(self, given: Mapping[str, Any], ids: Ids) -> tuple[dict[str, Array], Array | None]:
         """Copies of the observations and masks, and the rows to reset."""

@@ -64,7 +64,7 @@ class Buffers:
         )
 
     def all_finite_test(self, side: int, rows: int) -> Callable[[], bool]:
-        """A quick test after a step. True proves `checked[side]` finite; False calls for a closer look."""
+        """A quick test after a step. True verifies `checked[side]` finite; False calls for a closer look."""
         span, memory = self._spans[side], self._memory
         if span.stop - span.start <= _FEW_FLOATS:
             # No numpy at all: the top byte of NaN or infinity is the sign and seven ones.

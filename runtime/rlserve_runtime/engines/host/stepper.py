@@ -12,7 +12,7 @@ from rlserve_runtime.engines.host.noise_blocks import NoiseBlocks
 from rlserve_runtime.engines.host.state import HostState
 from rlserve_runtime.engines.inputs import Ids
 from rlserve_runtime.engines.members import Members
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.errors import DeviceError
 from rlserve_runtime.format.manifest import ACTION, NEXT_STATE, OBSERVATION, STATE
 from rlserve_runtime.format.nesting import pack, unpack
@@ -53,10 +53,10 @@ class HostStepper(HostState):
         self._runs: dict[tuple[Specialization, int], list[Callable[[], None]]] = {}
         self._resize(self.capacity)
 
-        # The usual call has no mask and the options' knobs. If that leaves nothing to fill in, it is a fast path.
+        # The usual call has no mask and the options' sampling settings. If that leaves nothing to fill in, it is a fast path.
         self._usual = self._signature.usual(options)
-        all_fixed = len(self._usual) == len(self._discrete) + len(options.knobs)
-        self._usual_knobs = options.knobs if all_fixed else None
+        all_fixed = len(self._usual) == len(self._discrete) + len(options.sampling)
+        self._usual_sampling = options.sampling if all_fixed else None
         for each in self._signature.implied(options):  # Made now, so that no first decision stalls.
             programs.program(each, options.extras)
 
@@ -64,16 +64,16 @@ class HostStepper(HostState):
     def state(self) -> list[Array]:
         return self._states[self._side]
 
-    def act_one(self, obs: Any, mask: Any, knobs: Knobs, seed: int, id: AgentId, number: int, t: int) -> Decision:
+    def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         index = self._blocks.for_agent(seed, number, t)
-        action, log_prob, extras = self._step(obs, mask, knobs, (id,), (self._blocks.block, index))
+        action, log_prob, extras = self._step(obs, mask, sampling, (id,), (self._blocks.block, index))
         return Decision(action, log_prob, extras, self._manifest.id, seed, id, t)
 
     def act_many(
         self,
         obs: Any,
         mask: Any,
-        knobs: Knobs,
+        sampling: Sampling,
         members: Members,
         ids: Ids,
         rows: Array | None,
@@ -81,11 +81,11 @@ class HostStepper(HostState):
         on_device: bool,
     ) -> Decision:
         index = self._blocks.for_members(members, rows)
-        action, log_prob, extras = self._step_rows(obs, mask, knobs, ids, (self._blocks.block, index), rows, reset)
+        action, log_prob, extras = self._step_rows(obs, mask, sampling, ids, (self._blocks.block, index), rows, reset)
         seeds, t = members.advance(rows)
         return Decision(action, log_prob, extras, self._manifest.id, seeds, ids, t)
 
-    def _step(self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: _Noise) -> Results:
+    def _step(self, obs: Any, mask: Any, sampling: Sampling, ids: Ids, noise: _Noise) -> Results:
         """Acts on the first `len(ids)` rows."""
         if len(ids) != self._rows:
             self._resize(len(ids))
@@ -96,7 +96,9 @@ class HostStepper(HostState):
                 buffer[...] = value  # NaN is looked for below, in one pass with the results.
             else:
                 inputs.write_observation(entry, value, buffer, ids)
-        fixed = self._usual if mask is None and knobs is self._usual_knobs else self._write_rule(mask, knobs, ids)
+        fixed = (
+            self._usual if mask is None and sampling is self._usual_sampling else self._write_rule(mask, sampling, ids)
+        )
         if fixed is not self._fixed:
             self._select(fixed)
         block, index = noise
@@ -125,44 +127,44 @@ class HostStepper(HostState):
         return actions[0] if layout == 0 else pack(layout, actions), log_prob, extras
 
     def _step_rows(
-        self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: _Noise, rows: Array | None, reset: Any
+        self, obs: Any, mask: Any, sampling: Sampling, ids: Ids, noise: _Noise, rows: Array | None, reset: Any
     ) -> Results:
         resets = None if reset is None else inputs.checked_resets(reset, ids)
         if rows is not None:
-            return self._step_gathered(obs, mask, knobs, ids, noise, rows, resets)
+            return self._step_gathered(obs, mask, sampling, ids, noise, rows, resets)
         if resets is None or not resets.size:
-            return self._step(obs, mask, knobs, ids, noise)
+            return self._step(obs, mask, sampling, ids, noise)
         before = [(state, state[resets]) for state in self.state]
         try:
             self.clear_state(resets)
-            return self._step(obs, mask, knobs, ids, noise)
+            return self._step(obs, mask, sampling, ids, noise)
         except BaseException:
             for state, values in before:
                 state[resets] = values
             raise
 
     def _step_gathered(
-        self, obs: Any, mask: Any, knobs: Knobs, ids: Ids, noise: _Noise, rows: Array, resets: Array | None
+        self, obs: Any, mask: Any, sampling: Sampling, ids: Ids, noise: _Noise, rows: Array, resets: Array | None
     ) -> Results:
         scratch = self._scratch = self._scratch or HostStepper(self._programs, self._options, self.capacity)
         for state, gathered in zip(self.state, scratch.state, strict=True):
             state.take(rows, axis=0, out=gathered[: len(rows)], mode="clip")  # "raise" would copy twice.
         if resets is not None:
             scratch.clear_state(resets)
-        results = scratch._step(obs, mask, knobs, ids, noise)
+        results = scratch._step(obs, mask, sampling, ids, noise)
         for state, advanced in zip(self.state, scratch.state, strict=True):
             state[rows] = advanced[: len(rows)]
         return results
 
-    def _write_rule(self, mask: Any, knobs: Knobs, ids: Ids) -> Specialization:
-        """Fills the masks and knobs that vary, and returns those that do not."""
+    def _write_rule(self, mask: Any, sampling: Sampling, ids: Ids) -> Specialization:
+        """Fills the masks and sampling settings that vary, and returns those that do not."""
         masks = inputs.masks_by_action(self._discrete, mask)
         for name, value in zip(self._signature.masks, masks, strict=True):
             if value is not None:
                 self._signature.write(name, value, self._views[name], ids)
-        for name, value in knobs.items():
+        for name, value in sampling.items():
             self._views[name][...] = value
-        result = self._signature.specialization(masks, knobs)
+        result = self._signature.specialization(masks, sampling)
         return self._fixed if result == self._fixed else result
 
     def _resize(self, rows: int) -> None:

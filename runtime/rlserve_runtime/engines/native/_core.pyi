@@ -11,7 +11,7 @@ def instruction_sets() -> tuple[str, ...]:
     """Those that this processor can run, the fastest first."""
 
 class Runner:
-    """An encoded plan, proved in bounds, on one instruction set. Safe to share between threads."""
+    """An encoded plan, verified in bounds, on one instruction set. Safe to share between threads."""
 
     def __init__(self, plan: bytes, constants: tuple[Array, ...], instruction_set: str, threads: int, /) -> None: ...
     def run(self, inputs: tuple[Array, ...], outputs: tuple[Array, ...], rows: int, /) -> int:

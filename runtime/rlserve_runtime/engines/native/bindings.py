@@ -45,7 +45,7 @@ class Bindings:
     def __init__(self, manifest: Manifest, inputs: Sequence[Port], outputs: Sequence[Port], unbatched: bool) -> None:
         self._policy_id, self._inputs, self._outputs = manifest.id, inputs, outputs
         arguments = [name for prefix in (OBSERVATION, MASK) for name in manifest.inputs if name.startswith(prefix)]
-        positions = {name: position for position, name in enumerate([*arguments, *manifest.knobs])}
+        positions = {name: position for position, name in enumerate([*arguments, *manifest.sampling])}
         given = {port.name: _argument(port, positions[port.name]) for port in inputs if port.name in positions}
         self._arguments = 1 + max(each.position for each in given.values())
 
@@ -73,7 +73,7 @@ class Bindings:
 
 def _argument(port: Port, position: int) -> Binding:
     kinds = _MASKS if port.role == "mask" else _ACCEPTED[port.dtype]
-    return Binding("k" if port.role == "knob" else "a", position, kinds, port.shape)
+    return Binding("k" if port.role == "setting" else "a", position, kinds, port.shape)
 
 
 def _action(action: Action, unbatched: bool) -> Binding:

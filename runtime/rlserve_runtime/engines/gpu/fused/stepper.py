@@ -21,7 +21,7 @@ from rlserve_runtime.engines.gpu.fused.transfers import Transfers
 from rlserve_runtime.engines.gpu.stepper import RESET, GpuStepper
 from rlserve_runtime.engines.inputs import Ids, checked_resets
 from rlserve_runtime.engines.members import Members
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.format.manifest import TensorType
 from rlserve_runtime.format.noise import AgentId, draw
 from rlserve_runtime.support.arrays import Array
@@ -61,10 +61,10 @@ class FusedStepper(GpuStepper):
         if self.capacity:  # Built now, so that the first decision is as quick as the rest.
             self._kernel(self._signature.usual(options))
 
-    def act_one(self, obs: Any, mask: Any, knobs: Knobs, seed: int, id: AgentId, number: int, t: int) -> Decision:
+    def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         keys = draw(np.array([seed], np.uint64), np.array([number], np.uint64)).view(np.int64)
         members, row = Members(np.array([seed]), keys, np.array([t], np.int64)), np.zeros(1, np.intp)
-        results = self._step(self._by_tensor(obs, mask, None), knobs, members, (id,), row, False, False)
+        results = self._step(self._by_tensor(obs, mask, None), sampling, members, (id,), row, False, False)
         self._table.advance(row)
         return Decision(*results, self._manifest.id, seed, id, t)
 
@@ -72,7 +72,7 @@ class FusedStepper(GpuStepper):
         self,
         obs: Any,
         mask: Any,
-        knobs: Knobs,
+        sampling: Sampling,
         members: Members,
         ids: Ids,
         rows: Array | None,
@@ -80,10 +80,10 @@ class FusedStepper(GpuStepper):
         on_device: bool,
     ) -> Decision:
         given, results = self._by_tensor(obs, mask, reset), None
-        is_usual = on_device and rows is None and knobs is self._options.knobs
+        is_usual = on_device and rows is None and sampling is self._options.sampling
         if is_usual and self._repeated and self._records_epoch is members.epoch:
             results = self._repeated.run(given, self._table.steps)
-        results = results or self._step(given, knobs, members, ids, rows, on_device, is_usual)
+        results = results or self._step(given, sampling, members, ids, rows, on_device, is_usual)
         if rows is None:
             decision = DeferredDecision(results, self._manifest.id, ids, members.seeds, members.t, members.steps)
             self._table.advance_all(len(ids))
@@ -125,7 +125,7 @@ class FusedStepper(GpuStepper):
     def _step(
         self,
         given: Mapping[str, Any],
-        knobs: Knobs,
+        sampling: Sampling,
         members: Members,
         ids: Ids,
         rows: Array | None,
@@ -133,8 +133,8 @@ class FusedStepper(GpuStepper):
         is_usual: bool,
     ) -> Results:
         """With `is_usual`, later steps may repeat this one."""
-        cuda, kernel, count = self._cuda, self._kernel(self._specialization(given, knobs)), len(ids)
-        ports = self._ports | _numbers(knobs)
+        cuda, kernel, count = self._cuda, self._kernel(self._specialization(given, sampling)), len(ids)
+        ports = self._ports | _numbers(sampling)
         with cuda, self._kernels.transfers() as transfers:
             borrowed, stream = self._arrays.borrow(given, ids)
             ports |= _ports_of(borrowed)
@@ -142,9 +142,9 @@ class FusedStepper(GpuStepper):
             has_records = rows is None and self._records_epoch is members.epoch
             try:
                 agents = self._records_address
-                if on_host or not has_records or not knobs.keys() <= ports.keys():
+                if on_host or not has_records or not sampling.keys() <= ports.keys():
                     agents = self._send(
-                        transfers, ports, on_host, knobs, None if has_records else members, ids, rows, stream
+                        transfers, ports, on_host, sampling, None if has_records else members, ids, rows, stream
                     )
                 if on_device:
                     memory = self._arrays.results(self._device_types, count)
@@ -159,7 +159,7 @@ class FusedStepper(GpuStepper):
             finally:  # Whatever was queued must not outlive the arrays that it uses.
                 self._arrays.wait(stream)
             if transfers.flags.value:
-                raise self._failure(kernel, {**given, **self._arrays.on_host(borrowed)}, knobs, members, ids, rows)
+                raise self._failure(kernel, {**given, **self._arrays.on_host(borrowed)}, sampling, members, ids, rows)
             if is_usual and not on_host:
                 self._remember(kernel, given, ports, count)
             return self._arranged(memory.arrays_in(block)) if on_device else self._copied_out(fetched)
@@ -180,7 +180,7 @@ class FusedStepper(GpuStepper):
         transfers: Transfers,
         ports: _Ports,
         given: Mapping[str, Any],
-        knobs: Knobs,
+        sampling: Sampling,
         members: Members | None,
         ids: Ids,
         rows: Array | None,
@@ -188,13 +188,13 @@ class FusedStepper(GpuStepper):
     ) -> int:
         """Checks the host's arrays and queues them, with the records of any `members`. Returns the records' address."""
         count, types = len(ids), self._programs.types
-        names = [*given, *(name for name in knobs if name not in ports)]
+        names = [*given, *(name for name in sampling if name not in ports)]
         layout = layout_of_rows({name: _FLAG if name == RESET else types[name] for name in names}, count)
         staged = transfers.sent.lay_out({**layout, AGENTS: ((count if members else 0, AGENT.itemsize), "uint8")})
         ports |= transfers.sent.ports
         for name in layout:
-            if name in knobs:
-                staged[name][...] = knobs[name]
+            if name in sampling:
+                staged[name][...] = sampling[name]
             elif name == RESET:
                 staged[name][...] = False
                 staged[name][checked_resets(given[name], ids)] = True
@@ -214,17 +214,25 @@ class FusedStepper(GpuStepper):
         return self._records_address
 
     def _failure(
-        self, kernel: Kernel, given: Mapping[str, Any], knobs: Knobs, members: Members, ids: Ids, rows: Array | None
+        self,
+        kernel: Kernel,
+        given: Mapping[str, Any],
+        sampling: Sampling,
+        members: Members,
+        ids: Ids,
+        rows: Array | None,
     ) -> Exception:
         (arrays, resets), acting = self._checked(given, ids), slice(len(ids)) if rows is None else rows
         states, keys, t = self.read_state(acting), members.keys[acting], members.next_t(acting)
-        return explain(self._programs, kernel, {**arrays, **knobs}, states, resets, keys, t, ids)
+        return explain(self._programs, kernel, {**arrays, **sampling}, states, resets, keys, t, ids)
 
 
 def _ports_of(arrays: Mapping[str, Borrowed]) -> _Ports:
     return {name: (array.address, KINDS[array.dtype]) for name, array in arrays.items()}
 
 
-def _numbers(knobs: Knobs) -> _Ports:
-    """The knobs that are the same for every row."""
-    return {name: (int.from_bytes(_FLOAT.pack(x), "little"), NUMBER) for name, x in knobs.items() if type(x) is float}
+def _numbers(sampling: Sampling) -> _Ports:
+    """The sampling settings that are the same for every row."""
+    return {
+        name: (int.from_bytes(_FLOAT.pack(x), "little"), NUMBER) for name, x in sampling.items() if type(x) is float
+    }

@@ -18,7 +18,7 @@ from rlserve_runtime.engines.gpu.stepper import GpuStepper
 from rlserve_runtime.engines.host.noise_blocks import NoiseBlocks
 from rlserve_runtime.engines.inputs import Ids
 from rlserve_runtime.engines.members import Members
-from rlserve_runtime.engines.options import Knobs, ResolvedOptions, Specialization
+from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.errors import DeviceError
 from rlserve_runtime.format.noise import AgentId
 from rlserve_runtime.support.arrays import Array
@@ -38,16 +38,16 @@ class ProviderStepper(GpuStepper):
             self._table = StateTable(policy.device, self._manifest, self.capacity)
         self._session(self._signature.usual(options), CallVariant())  # A refusal comes now, not in a step.
 
-    def act_one(self, obs: Any, mask: Any, knobs: Knobs, seed: int, id: AgentId, number: int, t: int) -> Decision:
+    def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         step = self._blocks.for_agent(seed, number, t)
-        results = self._step(obs, mask, None, knobs, self._blocks.block[step], (id,), np.arange(1), False)
+        results = self._step(obs, mask, None, sampling, self._blocks.block[step], (id,), np.arange(1), False)
         return Decision(*results, self._manifest.id, seed, id, t)
 
     def act_many(
         self,
         obs: Any,
         mask: Any,
-        knobs: Knobs,
+        sampling: Sampling,
         members: Members,
         ids: Ids,
         rows: Array | None,
@@ -55,7 +55,7 @@ class ProviderStepper(GpuStepper):
         on_device: bool,
     ) -> Decision:
         step, acting = self._blocks.for_members(members, rows), np.arange(len(ids)) if rows is None else rows
-        results = self._step(obs, mask, reset, knobs, self._blocks.block[step], ids, acting, on_device)
+        results = self._step(obs, mask, reset, sampling, self._blocks.block[step], ids, acting, on_device)
         seeds, t = members.advance(rows)
         return Decision(*results, self._manifest.id, seeds, ids, t)
 
@@ -90,7 +90,7 @@ class ProviderStepper(GpuStepper):
         return self._variants[key]
 
     def _step(
-        self, obs: Any, mask: Any, reset: Any, knobs: Knobs, noise: Array, ids: Ids, rows: Array, on_device: bool
+        self, obs: Any, mask: Any, reset: Any, sampling: Sampling, noise: Array, ids: Ids, rows: Array, on_device: bool
     ) -> Results:
         arrays, count = self._arrays, len(ids)
         if on_device and not arrays:
@@ -99,12 +99,12 @@ class ProviderStepper(GpuStepper):
         with self._using():
             borrowed, stream = arrays.borrow(given, ids, own_stream=True) if arrays else ({}, 0)
         host, resets = self._checked({name: value for name, value in given.items() if name not in borrowed}, ids)
-        host |= {"noise": noise, **{name: np.full(count, value, np.float32) for name, value in knobs.items()}}
+        host |= {"noise": noise, **{name: np.full(count, value, np.float32) for name, value in sampling.items()}}
         fresh = self._table.fresh[rows]
         if resets is not None:
             fresh[resets] = True
         call = CallVariant(tuple((name, x.dtype) for name, x in borrowed.items()), on_device)
-        session = self._session(self._specialization(given, knobs), call)
+        session = self._session(self._specialization(given, sampling), call)
 
         with self._using():
             memory = arrays.results(session.results, count) if arrays and on_device else None

@@ -9,8 +9,8 @@ enum { FIELDS = 7 };
 
 /* What one port is bound to. The objects belong to the Act's `arguments`. */
 typedef struct {
-    enum { ARGUMENT = 'a', KNOB = 'k', STATE = 's', UNIFORMS = 'n', ARRAY = 'r', NUMBER = 'x' } role;
-    int position;         /* Of an ARGUMENT or KNOB among the call's. */
+    enum { ARGUMENT = 'a', SETTING = 'k', STATE = 's', UNIFORMS = 'n', ARRAY = 'r', NUMBER = 'x' } role;
+    int position;         /* Of an ARGUMENT or SETTING among the call's. */
     unsigned kinds;       /* That its array may have: a bit for each. */
     PyObject *shape;      /* Of one row. */
     PyObject *maker;      /* An ARRAY's dtype, or what turns a NUMBER's Python int into a result. */
@@ -66,7 +66,7 @@ static bool bind_input(const Act *self, const Call *call, size_t i, BufferViews 
     if (type != self->array_type) {
         bool is_integer = PyLong_CheckExact(value) || type == self->int64;
         bool whole = call->rows == UNBATCHED && binding->kinds >> INT64 & 1 && is_integer;
-        if (axes || width != 1 || !(whole || (binding->role == KNOB && PyFloat_CheckExact(value)))) return false;
+        if (axes || width != 1 || !(whole || (binding->role == SETTING && PyFloat_CheckExact(value)))) return false;
         *port = (Port){.kind = FLOAT64, .data = (char *)number}; /* With no stride, so that it serves every row. */
         *number = whole ? (double)PyLong_AsLongLong(value) : PyFloat_AsDouble(value);
         return *number != -1 || !PyErr_Occurred() || (PyErr_Clear(), false);
@@ -251,7 +251,7 @@ static bool read_binding(Act *self, PyObject *description, size_t width, const c
         return false;
     binding->role = role;
     self->is_noisy |= role == UNIFORMS;
-    if (role == ARGUMENT || role == KNOB) return binding->position >= 0 && binding->position < self->argument_count;
+    if (role == ARGUMENT || role == SETTING) return binding->position >= 0 && binding->position < self->argument_count;
     return role != STATE || (acquire(&self->states, now, true, self->capacity, width, &binding->now) &&
                              acquire(&self->states, next, true, self->capacity, width, &binding->next) &&
                              binding->now.kind == FLOAT32 && binding->next.kind == FLOAT32);

@@ -6,13 +6,13 @@
 enum {
     MOST_SUMS = REGISTERS * 3 / 4,
     PANEL_VECTORS = PANEL / LANES,
-    MOST_ROWS = MOST_SUMS / PANEL_VECTORS < 6 ? MOST_SUMS / PANEL_VECTORS : 6, /* Of a block of a loose tile. */
-    OUTPUTS = MOST_SUMS / TILE_VECTORS,                                       /* Of a block of a packed tile. */
+    MOST_ROWS = MOST_SUMS / PANEL_VECTORS < 6 ? MOST_SUMS / PANEL_VECTORS : 6, /* Of a block of a row-major tile. */
+    OUTPUTS = MOST_SUMS / TILE_VECTORS,                                       /* Of a block of a column-major tile. */
     DEPTH = 1024 / LANES, /* Inputs at a time: few enough to stay in the first cache, with a panel. */
 };
 
-/* Some rows of a loose tile, and vectors of the outputs of some panels. */
-INLINE void loose_block(float *out, const float *x, size_t apart, const float *panel, size_t n, int rows, int panels) {
+/* Some rows of a row-major tile, and vectors of the outputs of some panels. */
+INLINE void row_major_block(float *out, const float *x, size_t apart, const float *panel, size_t n, int rows, int panels) {
     Floats sums[MOST_SUMS];
     size_t next_panel = PANEL * (n + 1);
 #define EACH_SUM \
@@ -30,14 +30,14 @@ INLINE void loose_block(float *out, const float *x, size_t apart, const float *p
 }
 
 /* Panels `first` to `end`. */
-INLINE void loose_rows(float *out, const float *x, size_t apart, const float *weights, size_t n, size_t first,
+INLINE void row_major_rows(float *out, const float *x, size_t apart, const float *weights, size_t n, size_t first,
                        size_t end, int rows) {
     const int fit = (rows == 1 ? 8 : MOST_SUMS) / (rows * PANEL_VECTORS), together = fit > 4 ? 4 : fit == 3 ? 2 : fit;
     if (rows > MOST_ROWS) return;
     for (; first + together <= end; first += together)
-        loose_block(out + first * PANEL, x, apart, weights + first * PANEL * (n + 1), n, rows, together);
+        row_major_block(out + first * PANEL, x, apart, weights + first * PANEL * (n + 1), n, rows, together);
     for (; first < end; first++)
-        loose_block(out + first * PANEL, x, apart, weights + first * PANEL * (n + 1), n, rows, 1);
+        row_major_block(out + first * PANEL, x, apart, weights + first * PANEL * (n + 1), n, rows, 1);
 }
 
 static void dense_loose(const Step *s, float *out, const float *x, const float *weights, size_t rows, size_t apart) {
@@ -48,7 +48,7 @@ static void dense_loose(const Step *s, float *out, const float *x, const float *
         for (size_t row = 0, left = blocks, count; left; row += count, left--) {
             count = left == 1 ? rows - row : (rows - row) / left;
 #define ROWS(n_rows) \
-    case n_rows: loose_rows(out + row * apart, x + row * apart, apart, weights, s->n, first, end, n_rows); break;
+    case n_rows: row_major_rows(out + row * apart, x + row * apart, apart, weights, s->n, first, end, n_rows); break;
             switch (count) { ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) }
 #undef ROWS
         }
@@ -56,8 +56,8 @@ static void dense_loose(const Step *s, float *out, const float *x, const float *
     for (size_t row = 0; row < rows; row++) unary(s->activation, out + row * apart, out + row * apart, s->width);
 }
 
-/* Vectors of the rows of a packed tile, and some neighbours in a panel, for inputs `from` to `to`. */
-INLINE void packed_block(float *out, const float *x, const float *panel, size_t n, size_t from, size_t to, int outputs,
+/* Vectors of the rows of a column-major tile, and some neighbours in a panel, for inputs `from` to `to`. */
+INLINE void column_major_block(float *out, const float *x, const float *panel, size_t n, size_t from, size_t to, int outputs,
                          int vectors) {
     Floats sums[MOST_SUMS];
 #define EACH_SUM UNROLLED for (int j = 0; j < outputs; j++) UNROLLED for (int v = 0; v < vectors; v++)
@@ -80,7 +80,7 @@ INLINE void packed_block(float *out, const float *x, const float *panel, size_t 
 #undef EACH_SUM
 }
 
-INLINE void packed_rows(const Step *s, float *out, const float *x, const float *weights, int outputs, int vectors) {
+INLINE void column_major_rows(const Step *s, float *out, const float *x, const float *weights, int outputs, int vectors) {
     size_t n = s->n, width = s->width, lanes = vectors * LANES;
     for (size_t from = 0, to; from < n; from = to) {
         to = from + DEPTH < n ? from + DEPTH : n;
@@ -89,9 +89,9 @@ INLINE void packed_rows(const Step *s, float *out, const float *x, const float *
             size_t count = width - first < PANEL ? width - first : PANEL, j = 0;
             float *slots = out + first * lanes;
             for (; j + outputs <= count; j += outputs)
-                packed_block(slots + j * lanes, x, panel + j, n, from, to, outputs, vectors);
-            for (; j + 2 <= count; j += 2) packed_block(slots + j * lanes, x, panel + j, n, from, to, 2, vectors);
-            if (j < count) packed_block(slots + j * lanes, x, panel + j, n, from, to, 1, vectors);
+                column_major_block(slots + j * lanes, x, panel + j, n, from, to, outputs, vectors);
+            for (; j + 2 <= count; j += 2) column_major_block(slots + j * lanes, x, panel + j, n, from, to, 2, vectors);
+            if (j < count) column_major_block(slots + j * lanes, x, panel + j, n, from, to, 1, vectors);
             if (to == n) unary(s->activation, slots, slots, count * lanes);
         }
     }
@@ -99,8 +99,8 @@ INLINE void packed_rows(const Step *s, float *out, const float *x, const float *
 
 static void dense_packed(const Step *s, float *out, const float *x, const float *weights, size_t lanes) {
     switch (lanes / LANES) {
-    case 1: packed_rows(s, out, x, weights, 8, 1); break;
-    case 2: packed_rows(s, out, x, weights, OUTPUTS, 2); break;
-    case 3: packed_rows(s, out, x, weights, OUTPUTS, 3); break;
+    case 1: column_major_rows(s, out, x, weights, 8, 1); break;
+    case 2: column_major_rows(s, out, x, weights, OUTPUTS, 2); break;
+    case 3: column_major_rows(s, out, x, weights, OUTPUTS, 3); break;
     }
 }

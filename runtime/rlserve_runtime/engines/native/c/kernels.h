@@ -85,7 +85,7 @@ INLINE Mask faults(uint32_t op, const float *a, size_t count) {
 #define B (arena + s.b * lanes)
 #define C (arena + s.c * lanes)
 
-/* Any step but a dense one, on a packed tile or on one row of a loose one. */
+/* Any step but a dense one, on a column-major tile or on one row of a row-major one. */
 INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, Mask *flags) {
     const Plan *plan = batch->plan;
     size_t lanes = span.lanes, count = s.width * lanes;

@@ -1,4 +1,4 @@
-/* Decodes a plan and proves it in bounds. The kernels trust what passes, and check nothing again. */
+/* Decodes a plan and verifies it in bounds. The kernels trust what passes, and check nothing again. */
 #include "plan.h"
 
 #include <stdlib.h>
@@ -51,21 +51,21 @@ static bool in_bounds(const Plan *plan, const Step *s) {
     return false;
 }
 
-/* A packed tile pays to transpose its ports. A loose one pays for each step, and for vectors that it cannot fill. */
+/* A column-major tile pays to transpose its ports. A row-major one pays for each step, and for vectors that it cannot fill. */
 static void add_costs(Plan *plan, const Step *s) {
-    double width = s->width, whole = (s->width + PANEL - 1) / PANEL * PANEL, packed = 4 * width, loose = 4 * whole;
+    double width = s->width, whole = (s->width + PANEL - 1) / PANEL * PANEL, column_major = 4 * width, row_major = 4 * whole;
     switch (s->op) {
-        UNARY_OPS(AS_CASE) packed *= 4, loose *= 4; break;
+        UNARY_OPS(AS_CASE) column_major *= 4, row_major *= 4; break;
         REDUCING_OPS(AS_CASE)
     case OP_argmax:
-    case OP_cumsum: packed *= s->n, loose *= s->n; break;
-    case OP_dense: packed = width * (s->n + 16.0), loose = whole * (s->n + 16.0); break;
+    case OP_cumsum: column_major *= s->n, row_major *= s->n; break;
+    case OP_dense: column_major = width * (s->n + 16.0), row_major = whole * (s->n + 16.0); break;
     case OP_input:
-    case OP_output: packed *= 4; break;
-    case OP_gather_static: loose *= 4; break;
+    case OP_output: column_major *= 4; break;
+    case OP_gather_static: row_major *= 4; break;
     }
-    plan->cost += packed;
-    plan->loose_cost += loose + 200;
+    plan->cost += column_major;
+    plan->row_major_cost += row_major + 200;
 }
 
 static const char *first_fault(Plan *plan) {

@@ -1,7 +1,7 @@
 /* A plan: the steps that turn one row of inputs into one row of outputs. bytecode.py writes it.
  *
- * Steps read and write *slots*, each a float for every row of a tile. In a *packed* tile of n lanes, slot i is
- * arena[i * n ...], and a vector holds one slot of several rows. In a *loose* tile each row has its own slots,
+ * Steps read and write *slots*, each a float for every row of a tile. In a *column-major* tile of n lanes, slot i is
+ * arena[i * n ...], and a vector holds one slot of several rows. In a *row-major* tile each row has its own slots,
  * and a vector holds several of them. Either way a run of slots is a run of floats, and both do the same
  * arithmetic in the same order.
  */
@@ -57,7 +57,7 @@ typedef struct {
     const uint32_t *input_widths, *output_widths, *constant_sizes, *gathered;
     const Step *steps;
     const float **constants; /* The plan's owner points each at that many floats, before the plan runs. */
-    double cost, loose_cost; /* A guess at the time of one row of a packed and of a loose tile, in multiply-adds. */
+    double cost, row_major_cost; /* A guess at the time of one row of a column-major and of a row-major tile, in multiply-adds. */
 } Plan;
 
 /* A copy of the encoded plan that stays in bounds, or NULL and the reason. Release it with free(). */

@@ -37,8 +37,8 @@ static unsigned run_rows(const Batch *batch, float *arena, size_t first, size_t 
         span.rows = left <= most ? left : left <= most + lanes ? 2 * lanes : most; /* A small last tile is slow. */
         span.lanes = (span.rows + lanes - 1) & -lanes;
         size_t paid_for = span.lanes == lanes ? lanes * 3 / 2 : span.lanes; /* One vector waits for its weights. */
-        bool is_loose = span.rows == 1 || span.rows * plan->loose_cost < paid_for * plan->cost;
-        flags |= (is_loose ? kernels->run_loose : kernels->run_packed)(batch, arena, span);
+        bool is_row_major = span.rows == 1 || span.rows * plan->row_major_cost < paid_for * plan->cost;
+        flags |= (is_row_major ? kernels->run_loose : kernels->run_packed)(batch, arena, span);
     }
     return flags;
 }

@@ -44,7 +44,7 @@ enum { TILE_VECTORS = 3, MOST_LANES = 16 * TILE_VECTORS };
 /* Those that this processor can run, the fastest first, and then NULL. */
 const Kernels *kernels_available(size_t index);
 
-/* Floats from one row of a loose tile to the next: an odd number of cache lines, so that rows share no cache set. */
+/* Floats from one row of a row-major tile to the next: an odd number of cache lines, so that rows share no cache set. */
 static inline size_t row_room(const Plan *plan) { return ((plan->count.slots + SLACK + 15) / 16 | 1) * 16; }
 
 /* Room for any tile of this plan. Release it with free(). */
