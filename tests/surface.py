@@ -9,8 +9,8 @@ import re
 from pathlib import Path
 from unittest import mock
 
-import click
 import gymnasium as gym
+import typer
 from starlette.testclient import TestClient
 
 import rlserve
@@ -61,14 +61,15 @@ def python():
 
 
 def commands():
-    for name, command in {"": cli.app, **cli.app.commands}.items():
-        arguments = [each.metavar or each.name.upper() for each in command.params if isinstance(each, click.Argument)]
+    root = typer.main.get_command(cli.app)
+    for name, command in {"": root, **dict(sorted(root.commands.items()))}.items():
+        arguments = [each.metavar + "..." * (each.nargs < 0) for each in command.params if each.param_type_name == "argument"]
         yield " ".join(["rlserve", *name.split(), *arguments])
-        for option in (each for each in command.params if isinstance(each, click.Option)):
-            words = [f"rlserve {name}".strip(), *option.opts]
+        for option in (each for each in command.params if each.param_type_name == "option"):
+            words = [f"rlserve {name}".strip(), *option.opts, *option.secondary_opts]
             if not option.is_flag:
-                words.append(option.metavar or "|".join(getattr(option.type, "choices", ["TEXT"])))
-                words += [f"= {option.default}"] * isinstance(option.default, str | int | float | list)
+                words.append(option.metavar or "|".join(option.type_descriptor.choices))
+                words += [f"= {option.default}"] * (option.default is not None)
             yield " ".join(words + ["(repeats)"] * option.multiple + ["(required)"] * option.required)
 
 

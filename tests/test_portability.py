@@ -13,7 +13,7 @@ WITHOUT_POSIX = """
 import os, runpy, signal, socket, sys, time, warnings
 
 # These ask which system they are on, and so may use what it has.
-import click, ctypes, numpy, onnx, onnxruntime, pathlib, selectors, shutil, subprocess, tarfile, tempfile
+import ctypes, filelock, typer, numpy, onnx, onnxruntime, pathlib, selectors, shutil, subprocess, tarfile, tempfile
 
 for name in "fcntl grp posix pty pwd readline resource syslog termios tty".split():
     sys.modules[name] = None

@@ -9,7 +9,6 @@ import ctypes
 import os
 import shutil
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,8 +18,6 @@ from rlserve_runtime.support.file_lock import locked
 STAGING_PREFIX = ".rlserve-partial-"
 
 _SET_ASIDE = "set-aside"
-_IN_USE = (5, 32)  # What Windows answers when a file that is to be moved or replaced is open.
-_WAITS = (0.01, 0.05, 0.2, 0.5, 1.0)
 
 
 @contextlib.contextmanager
@@ -54,12 +51,12 @@ def commit(staged: Path, destination: Path) -> None:
     for path in [*(staged.rglob("*") if staged.is_dir() else ()), staged]:
         _flush(path)
     if not (staged.is_dir() and destination.is_dir()):
-        _move(staged, destination)
+        staged.replace(destination)
     elif not _exchange(staged, destination):  # No plain rename replaces a folder.
         aside = staged.parent / _SET_ASIDE
         aside.mkdir()
-        _move(destination, aside / destination.name)
-        _move(staged, destination)
+        destination.replace(aside / destination.name)
+        staged.replace(destination)
     _flush(destination.parent)
 
 
@@ -108,9 +105,9 @@ def _clear(folder: Path) -> None:
     with contextlib.suppress(OSError):  # Then it stays, for a later sweep.
         for old in list((folder / _SET_ASIDE).glob("*")):
             if not (folder.parent / old.name).exists():
-                _move(old, folder.parent / old.name)
+                old.replace(folder.parent / old.name)
             else:
-                _move(old, folder / "replaced")  # Half removed, it must not be put back.
+                old.replace(folder / "replaced")  # Half removed, it must not be put back.
         shutil.rmtree(folder)
 
 
@@ -131,18 +128,6 @@ def _flush(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def _move(source: Path, destination: Path) -> None:
-    """On Windows, it waits a little for a reader to finish, such as a server or a virus scanner."""
-    for seconds in (*_WAITS, None):
-        try:
-            source.replace(destination)
-            return
-        except OSError as error:
-            if seconds is None or getattr(error, "winerror", None) not in _IN_USE:
-                raise
-            time.sleep(seconds)
 
 
 def _exchange(one: Path, other: Path) -> bool:

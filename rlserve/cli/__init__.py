@@ -2,29 +2,58 @@
 
 import contextlib
 import io
-import signal
 import sys
 import traceback
 import warnings
+from typing import Annotated, Any
 
-import click
+import typer
+from typer.core import TyperGroup
 
 from rlserve.cli import adopt, bench, check, compile, devices, eval, export, inspect, replay, serve, train, vectors
 from rlserve.cli.output import COULD_NOT_RUN, print_error, printable
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format.versions import READABLE_FORMATS, RELEASE
 
-_VERSION = f"%(prog)s %(version)s (reads model format {', '.join(map(str, READABLE_FORMATS))})"
+_COMMANDS_BY_JOB = {
+    "Make a policy": {"train": train, "export": export, "adopt": adopt},
+    "Test it": {"inspect": inspect, "check": check, "eval": eval, "bench": bench, "replay": replay},
+    "Ship it": {"serve": serve, "compile": compile, "vectors": vectors, "devices": devices},
+}
 
 
-@click.group(
-    commands=[
-        module.command
-        for module in (train, export, adopt, compile, inspect, check, eval, bench, serve, replay, devices, vectors)
-    ]
+class _GroupedByJob(TyperGroup):
+    """Typer's own grouping needs its boxed help, which is slow to import and reads badly in a pipe."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for job, names in _COMMANDS_BY_JOB.items():
+            with formatter.section(job):
+                formatter.write_dl([(f"{name:7}", self.commands[name].get_short_help_str(100)) for name in names])
+
+
+app = typer.Typer(
+    cls=_GroupedByJob,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-@click.version_option(RELEASE, message=_VERSION)
-def app() -> None:
+for modules in _COMMANDS_BY_JOB.values():
+    for name, module in modules.items():
+        app.command(name)(module.command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"rlserve {RELEASE} (reads model format {', '.join(map(str, READABLE_FORMATS))})")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
     """Ship a reinforcement-learning policy as one file that acts the same everywhere.
 
     \b
@@ -33,6 +62,7 @@ def app() -> None:
       rlserve export models/ppo -o cartpole.onnx
       rlserve adopt theirs.onnx -o policy.onnx
       rlserve check policy.onnx --against contract.json
+      rlserve serve policy.onnx
     """
 
 
@@ -43,15 +73,13 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         try:
             try:
-                app(arguments, prog_name="rlserve", standalone_mode=False, max_content_width=120)
+                status = typer.main.get_command(app)(arguments, prog_name="rlserve", standalone_mode=False)
             finally:
                 _flush_output()
-            sys.exit(0)
-        except click.ClickException as error:
-            error.show()
+            sys.exit(status or 0)  # Typer gives 130 after Ctrl-C.
+        except typer.TyperException as error:  # A usage error.
+            error.show()  # type: ignore[attr-defined]
             sys.exit(COULD_NOT_RUN)
-        except click.Abort:  # Ctrl-C. Left to itself, click would exit with 1.
-            sys.exit(128 + signal.SIGINT)
         except (Error, OSError, MemoryError) as error:
             print_error(str(error) or type(error).__name__)
             sys.exit(COULD_NOT_RUN)

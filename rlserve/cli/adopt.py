@@ -1,8 +1,12 @@
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH
+from rlserve.cli.arguments import (
+    path_argument,
+    path_option,
+)
 from rlserve.cli.output import file_size, printable
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.policy_file import read_policy_file
@@ -10,23 +14,25 @@ from rlserve_runtime.format.policy_file import read_policy_file
 _DEVICES = {"cuda": "CUDA", "webgpu": "WebGPU"}
 
 
-@click.command("adopt")
-@click.argument("theirs", type=PATH)
-@click.option("--out", "-o", metavar="OUT", type=PATH, help="The policy file to write.")
-@click.option("--spec", metavar="FILE", type=PATH, help="What the file itself does not say.")
-@click.option("--print-spec", is_flag=True, help="Print a spec to start from, and write nothing.")
-def command(theirs: Path, out: Path | None, spec: Path | None, print_spec: bool) -> None:
-    """Turn another tool's policy into a policy file, verified against the original.
+def command(
+    context: typer.Context,
+    theirs: Annotated[Path, path_argument("THEIRS", "An ONNX file, a SavedModel or a K-Scale archive.")],
+    out: Annotated[Path | None, path_option("The policy file to write.", "--out", "-o", metavar="OUT")] = None,
+    spec: Annotated[Path | None, path_option("What the file itself does not say.")] = None,
+    print_spec: Annotated[bool, typer.Option("--print-spec", help="Print a draft spec, and write nothing.")] = False,
+) -> None:
+    """Turn another tool's policy into a policy file.
 
-    THEIRS is an ONNX file, a SavedModel or a K-Scale archive. Files from ML-Agents, Isaac Lab, mjlab, MuJoCo
-    Playground, TF-Agents and Tensorforce need no spec. For any other, a draft of one is printed.
+    Files from ML-Agents, Isaac Lab, mjlab, MuJoCo Playground, TF-Agents and
+    Tensorforce need no spec. For any other file, a draft spec is printed.
+    The result is verified against the original.
 
     \b
     Example:
       rlserve adopt 3DBall.onnx -o ball.onnx
     """
     if print_spec == (out is not None) or (print_spec and spec):
-        raise click.UsageError("Give either -o with the file to write, or --print-spec alone.")
+        context.fail("Give either -o with the file to write, or --print-spec alone.")
     from rlserve.adopting import adopt
     from rlserve_exporters.adoption.pipeline import draft
     from rlserve_exporters.adoption.read.by_kind import read_original

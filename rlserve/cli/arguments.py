@@ -1,15 +1,37 @@
-"""Arguments that several commands take."""
+"""Arguments and options that several commands take."""
 
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated, Any
 
-import click
+import typer
 
-PATH = click.Path(path_type=Path, readable=False)  # The code that opens a path has the better message.
+from rlserve_runtime.errors import InputError
 
-policy_path = click.argument("path", metavar="FILE", type=PATH)
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-ray_address = click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster, or on a `local` one.")
+
+def path_option(help: str, *names: str, metavar: str = "FILE") -> Any:
+    """Typer does not check the path, since the code that opens it has the better message."""
+    return typer.Option(*names, metavar=metavar, help=help, readable=False)
+
+
+def path_argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, readable=False)
+
+
+PolicyPath = Annotated[Path, path_argument("FILE", "A policy: an ONNX file, or a SavedModel's folder.")]
+OutFolder = Annotated[Path, path_option("The folder to write to.", "--out", "-o", metavar="DIR")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+RayAddress = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster, or on a local one.")]
+Deterministic = Annotated[bool, typer.Option("--deterministic", help="Do not sample: temperature 0 and epsilon 0.")]
+SamplingSetting = Annotated[float | None, typer.Option(metavar="X", help="Overrides the policy's default.")]
+
+
+def refuse_given(context: typer.Context, names: Iterable[str], reason: str) -> None:
+    """Raises `InputError` if any of these options was typed, even with its default value."""
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise InputError(f"--{name.replace('_', '-')} {reason}. Leave it out.")
 
 
 def find_local_modules() -> None:

@@ -1,11 +1,11 @@
 import time
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import click
 import numpy as np
+import typer
 
-from rlserve.cli.arguments import as_json, policy_path
+from rlserve.cli import completion
+from rlserve.cli.arguments import AsJson, PolicyPath
 from rlserve.cli.output import print_json, printable, table
 from rlserve_runtime.acting.policy import Policy, file_of, load
 from rlserve_runtime.errors import InputError
@@ -13,26 +13,28 @@ from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import OBSERVATION, Manifest
 from rlserve_runtime.format.nesting import layout_of, pack
 
+_BATCHES = [1, 64, 4096]
 
-@click.command("bench", context_settings={"show_default": True})
-@policy_path
-@click.option(
-    "--batch",
-    metavar="N",
-    type=click.IntRange(1),
-    multiple=True,
-    default=[1, 64, 4096],
-    help="Agents in one call. May be repeated.",
-)
-@click.option("--device", metavar="D", default="cpu", help="cpu, cuda[:N], webgpu or auto.")
-@click.option("--engine", metavar="E", default="auto", help="native, fused, onnxruntime, tensorflow or auto.")
-@click.option("--threads", metavar="N", type=int, default=1, help="Threads for one call.")
-@click.option("--seconds", metavar="S", type=click.FloatRange(0), default=1.0, help="Time for each batch size.")
-@as_json
+
 def command(
-    path: Path, batch: tuple[int, ...], device: str, engine: str, threads: int, seconds: float, as_json: bool
+    path: PolicyPath,
+    batch: Annotated[
+        list[int], typer.Option(metavar="N", min=1, help="Agents in one call. May be repeated.")
+    ] = _BATCHES,
+    device: Annotated[
+        str, typer.Option(metavar="D", help="cpu, cuda, cuda:N, webgpu or auto.", autocompletion=completion.devices)
+    ] = "cpu",
+    engine: Annotated[
+        str,
+        typer.Option(
+            metavar="E", help="native, fused, onnxruntime, tensorflow or auto.", autocompletion=completion.engines
+        ),
+    ] = "auto",
+    threads: Annotated[int, typer.Option(metavar="N", help="Threads for one call.")] = 1,
+    seconds: Annotated[float, typer.Option(metavar="S", min=0, help="Time for each batch size.")] = 1.0,
+    as_json: AsJson = False,
 ) -> None:
-    """Time `act`, with all its checks: p50, p99 and decisions per second.
+    """Time decisions: p50, p99 and decisions per second.
 
     \b
     Example:

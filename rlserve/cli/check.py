@@ -1,53 +1,63 @@
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH, find_local_modules
+from rlserve.cli import completion
+from rlserve.cli.arguments import (
+    find_local_modules,
+    path_argument,
+    path_option,
+)
 from rlserve.cli.output import COULD_NOT_RUN, FOUND_A_FAULT, print_error
 from rlserve_runtime.errors import Error, InputError
 
 
-@click.command("check")
-@click.argument("paths", metavar="FILE...", type=PATH, nargs=-1, required=True)
-@click.option("--against", metavar="OLD_OR_CONTRACT", type=PATH, help="An older policy, or a contract.")
-@click.option("--env", metavar="ID", help="A Gymnasium id that it must fit.")
-@click.option("--device", metavar="D", default="cpu", help="A GPU that it must run on: cuda[:N] or webgpu.")
-@click.option("--strict", is_flag=True, help="Fail on warnings too.")
-@click.option("--waive", metavar="RULE=REASON", multiple=True, help="Accept a rule's findings. May be repeated.")
-@click.option(
-    "--format",
-    type=click.Choice(["text", "json", "junit", "github"], case_sensitive=False),
-    default="text",
-    help="Of the report. The default is text.",
-)
-@click.option("--spec", metavar="FILE", type=PATH, help="The spec to export a checkpoint with.")
-@click.option("--drift", is_flag=True, help="Compare its behaviour with the older policy's, as set below.")
-@click.option("--observations", metavar="FILE.npz", type=PATH, help="Recorded observations to play.")
-@click.option("--episodes", metavar="N", type=int, help="Episodes for each policy (20).")
-@click.option("--seed", metavar="S", type=int, help="The first episode's seed (0).")
-@click.option("--max-steps", metavar="N", type=int, help="Where to cut an episode off (10000).")
-@click.option("--max-return-drop", metavar="X", type=float, help="As a share of the older return (0.05).")
-@click.option("--min-agreement", metavar="X", type=float, help="The share of equal discrete actions.")
-@click.option("--max-kl", metavar="X", type=float, help="The mean KL of discrete actions, in nats.")
-@click.option("--max-distance", metavar="X", type=float, help="A continuous element's mean gap, over its range.")
 def command(
-    paths: tuple[Path, ...],
-    against: Path | None,
-    env: str | None,
-    device: str,
-    strict: bool,
-    waive: tuple[str, ...],
-    format: str,
-    spec: Path | None,
-    drift: bool,
-    **drift_flags: Any,
+    paths: Annotated[list[Path], path_argument("FILE", "Policies, training runs or checkpoints.")],
+    against: Annotated[Path | None, path_option("An older policy, or a contract.", metavar="OLD_OR_CONTRACT")] = None,
+    env: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A Gymnasium id that it must fit.", autocompletion=completion.environments),
+    ] = None,
+    device: Annotated[
+        str,
+        typer.Option(metavar="D", help="Where it must run: cuda, cuda:N or webgpu.", autocompletion=completion.devices),
+    ] = "cpu",
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    waive: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RULE=REASON", help="Accept a rule's findings. May be repeated.", autocompletion=completion.waivers
+        ),
+    ] = None,
+    format: Annotated[
+        Literal["text", "json", "junit", "github"], typer.Option(case_sensitive=False, help="The report's format.")
+    ] = "text",
+    spec: Annotated[Path | None, path_option("The spec to export a checkpoint with.")] = None,
+    drift: Annotated[
+        bool, typer.Option("--drift", help="Compare its behaviour with the older policy's, as set below.")
+    ] = False,
+    observations: Annotated[Path | None, path_option("Recorded observations to play.", metavar="FILE.npz")] = None,
+    episodes: Annotated[int | None, typer.Option(metavar="N", help="Episodes for each policy (20).")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="The first episode's seed (0).")] = None,
+    max_steps: Annotated[int | None, typer.Option(metavar="N", help="Where to cut an episode off (10000).")] = None,
+    max_return_drop: Annotated[
+        float | None, typer.Option(metavar="X", help="As a share of the older return (0.05).")
+    ] = None,
+    min_agreement: Annotated[
+        float | None, typer.Option(metavar="X", help="The share of discrete actions that are equal.")
+    ] = None,
+    max_kl: Annotated[float | None, typer.Option(metavar="X", help="The mean KL of discrete actions, in nats.")] = None,
+    max_distance: Annotated[
+        float | None, typer.Option(metavar="X", help="The mean gap of a continuous action, over its range.")
+    ] = None,
 ) -> None:
-    """Check that each policy is whole, replays here, and fits its caller.
+    """Check that a policy is undamaged, and fits the code that calls it.
 
-    A FILE may also be a training run or a checkpoint. The exit status is 0 if all pass, 1 if one does
-    not, and 2 if the check could not run.
+    The exit status is 0 if every file passes, 1 if one fails, and 2 if the
+    check could not run.
 
     \b
     Example:
@@ -63,10 +73,20 @@ def command(
         "junit": check_formats.print_junit,
         "github": check_formats.print_github,
     }
+    drift_flags = {
+        "observations": observations,
+        "episodes": episodes,
+        "seed": seed,
+        "max_steps": max_steps,
+        "max_return_drop": max_return_drop,
+        "min_agreement": min_agreement,
+        "max_kl": max_kl,
+        "max_distance": max_distance,
+    }
     settings = {key: value for key, value in drift_flags.items() if value is not None}
     if settings and not drift:
         raise InputError(f"--{next(iter(settings)).replace('_', '-')} has no effect without --drift. Add it.")
-    waivers = {rule: reason for rule, _, reason in (each.partition("=") for each in waive)}
+    waivers = {rule: reason for rule, _, reason in (each.partition("=") for each in waive or ())}
     if env:
         find_local_modules()
     options: dict[str, Any] = {"env": env, "strict": strict, "waivers": waivers, "spec": spec, "device": device}

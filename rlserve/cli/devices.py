@@ -1,14 +1,10 @@
 import dataclasses
 
-import click
-
-from rlserve.cli.arguments import as_json
+from rlserve.cli.arguments import AsJson
 from rlserve.cli.output import print_json, printable, table
 
 
-@click.command("devices")
-@as_json
-def command(as_json: bool) -> None:
+def command(as_json: AsJson = False) -> None:
     """Show which devices can run a policy here, and why the others cannot.
 
     \b

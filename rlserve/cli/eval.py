@@ -2,13 +2,23 @@ import dataclasses
 import statistics
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH, as_json, find_local_modules, policy_path, ray_address
-from rlserve.cli.log_options import log_options, refuse_given, take_rewards
+from rlserve.cli import completion, log_options
+from rlserve.cli.arguments import (
+    AsJson,
+    Deterministic,
+    PolicyPath,
+    RayAddress,
+    SamplingSetting,
+    find_local_modules,
+    path_option,
+    refuse_given,
+)
 from rlserve.cli.output import FOUND_A_FAULT, print_json, printable, table
 from rlserve_runtime.acting.policy import file_of, load
 from rlserve_runtime.engines.options import requested_options, resolve
@@ -23,43 +33,66 @@ _FOR_EPISODES = ("env", "episodes", "seed", "max_steps", "video", "ray")
 _ESTIMATES = {"ips": "IPS", "snips": "self-normalised", "logged": "as logged", "gain": "gain over the log"}
 
 
-@click.command("eval")
-@policy_path
-@click.option("--env", metavar="ID", help="A Gymnasium id. The default is the one that it was trained on.")
-@click.option(
-    "--episodes", metavar="N", type=click.IntRange(1), default=20, show_default=True, help="How many to play."
-)
-@click.option("--seed", metavar="S", type=click.IntRange(0), default=0, help="Episode i is reset with seed S + i.")
-@click.option("--deterministic", is_flag=True, help="Do not sample.")
-@click.option("--temperature", metavar="X", type=float, help="In place of the policy's default.")
-@click.option("--epsilon", metavar="X", type=float, help="In place of the policy's default.")
-@click.option("--max-steps", metavar="N", type=click.IntRange(1), default=100_000, help="Cut an episode off here.")
-@click.option("--video", metavar="FILE.gif", type=PATH, help="Record the first episode.")
-@ray_address
-@log_options
-@as_json
 def command(
-    path: Path, deterministic: bool, temperature: float | None, epsilon: float | None, as_json: bool, **flags: Any
+    context: typer.Context,
+    path: PolicyPath,
+    env: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ID",
+            help="A Gymnasium id. The default is the one that it was trained on.",
+            autocompletion=completion.environments,
+        ),
+    ] = None,
+    episodes: Annotated[int, typer.Option(metavar="N", min=1, help="How many to play.")] = 20,
+    seed: Annotated[int, typer.Option(metavar="S", min=0, help="Episode i is reset with seed S + i.")] = 0,
+    deterministic: Deterministic = False,
+    temperature: SamplingSetting = None,
+    epsilon: SamplingSetting = None,
+    max_steps: Annotated[int, typer.Option(metavar="N", min=1, help="Where to cut an episode off.")] = 100_000,
+    video: Annotated[Path | None, path_option("Record the first episode.", metavar="FILE.gif")] = None,
+    ray: RayAddress = None,
+    logs: log_options.Logs = None,
+    rewards: log_options.RewardFiles = None,
+    id_column: log_options.IdColumn = None,
+    reward_column: log_options.RewardColumn = "reward",
+    decimal: log_options.Decimal = None,
+    duplicates: log_options.Duplicates = None,
+    missing_reward: log_options.MissingReward = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Play episodes and report the mean return, or estimate a one-step policy's value from a log.
+    """Measure a policy's return, by playing episodes or from a log.
 
     \b
     Example:
-      rlserve eval cartpole.onnx --episodes 100 --deterministic --video cartpole.gif
-      rlserve eval next.onnx --logs decisions.jsonl --rewards rewards.csv --epsilon 0.1
+      rlserve eval cartpole.onnx --episodes 100 --video cartpole.gif
+      rlserve eval next.onnx --logs decisions.jsonl --rewards rewards.csv
     """
     requested = requested_options(deterministic, temperature, epsilon, ())
-    rewards, logs = take_rewards(flags), flags.pop("logs")
-    if rewards:
-        refuse_given(_FOR_EPISODES, "is for episodes, and --logs plays none")
-        _estimate(path, requested, logs, rewards, as_json)
-    else:
-        _play(path, requested, deterministic=deterministic, as_json=as_json, **flags)
+    source = log_options.rewards_of(
+        context, logs, rewards, id_column, reward_column, decimal, duplicates, missing_reward
+    )
+    if logs and source:
+        refuse_given(context, _FOR_EPISODES, "is for episodes, and --logs plays none")
+        _estimate(path, requested, logs, source, as_json)
+        return
+    if ray is not None:
+        refuse_given(context, ["video"], "records in this process, and --ray plays elsewhere")
+    _play(
+        path,
+        requested,
+        env=env,
+        episodes=episodes,
+        seed=seed,
+        deterministic=deterministic,
+        max_steps=max_steps,
+        video=video,
+        ray=ray,
+        as_json=as_json,
+    )
 
 
-def _estimate(
-    path: Path, requested: RequestedOptions, logs: tuple[Path, ...], rewards: "Rewards", as_json: bool
-) -> None:
+def _estimate(path: Path, requested: RequestedOptions, logs: Sequence[Path], rewards: "Rewards", as_json: bool) -> None:
     from rlserve.logs.estimates import estimate
     from rlserve.logs.joining import Counts, joined
     from rlserve_runtime.engines.select import open_verified
@@ -101,8 +134,6 @@ def _play(
     ray: str | None,
     as_json: bool,
 ) -> None:
-    if ray is not None:
-        refuse_given(["video"], "records in this process, and --ray plays elsewhere")
     require_extra("gym", "rlserve eval")
     from rlserve.environments import policy_env
     from rlserve.evaluation.episodes import play, play_on_ray, require_playable

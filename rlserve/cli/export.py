@@ -1,25 +1,24 @@
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH
+from rlserve.cli.arguments import (
+    path_argument,
+    path_option,
+)
 from rlserve.cli.output import file_size, printable
 from rlserve_exporters.destination import Format
 from rlserve_runtime.format.policy_file import read_policy_file
 
 
-@click.command("export")
-@click.argument("run", metavar="RUN_OR_CHECKPOINT", type=PATH)
-@click.option("--out", "-o", metavar="OUT", type=PATH, required=True, help="The file or folder to write.")
-@click.option(
-    "--format",
-    type=click.Choice(["onnx", "savedmodel"], case_sensitive=False),
-    default="onnx",
-    help="One file (the default), or a folder.",
-)
-@click.option("--spec", metavar="FILE", type=PATH, help="Labels, units and the control period.")
-@click.option("--best", is_flag=True, help="Take the best checkpoint, not the last.")
-def command(run: Path, out: Path, format: Format, spec: Path | None, best: bool) -> None:
+def command(
+    run: Annotated[Path, path_argument("RUN_OR_CHECKPOINT", "A run's folder, or one of its checkpoints.")],
+    out: Annotated[Path, path_option("The file or folder to write.", "--out", "-o", metavar="OUT")],
+    format: Annotated[Format, typer.Option(case_sensitive=False, help="One file, or a folder.")] = "onnx",
+    spec: Annotated[Path | None, path_option("Labels, units and the control period.")] = None,
+    best: Annotated[bool, typer.Option("--best", help="Take the best checkpoint, not the last.")] = False,
+) -> None:
     """Turn a checkpoint into a policy file, verified against TensorFlow.
 
     \b

@@ -1,10 +1,13 @@
 import json
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from rlserve.cli.arguments import as_json, policy_path
+from rlserve.cli.arguments import (
+    AsJson,
+    PolicyPath,
+)
 from rlserve.cli.output import file_size, print_json, printable, table
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.engines.select import open_native
@@ -25,11 +28,11 @@ _PARAMETERS = {
 }
 
 
-@click.command("inspect")
-@policy_path
-@as_json
-@click.option("--contract", is_flag=True, help="Print a contract to commit, as JSON.")
-def command(path: Path, as_json: bool, contract: bool) -> None:
+def command(
+    path: PolicyPath,
+    as_json: AsJson = False,
+    contract: Annotated[bool, typer.Option("--contract", help="Print a contract to commit, as JSON.")] = False,
+) -> None:
     """Show a policy's inputs, outputs, versions, size and engine.
 
     \b

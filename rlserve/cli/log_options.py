@@ -2,53 +2,62 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
-import click
-from click.core import ParameterSource
+import typer
 
-from rlserve.cli.arguments import PATH
+from rlserve.cli.arguments import path_option, refuse_given
 from rlserve_runtime.errors import InputError
 
 if TYPE_CHECKING:
     from rlserve.logs.rewards import Rewards
 
-_OPTIONS = (
-    click.option("--logs", metavar="FILE", type=PATH, multiple=True, help="A decision log. May be repeated."),
-    click.option("--rewards", metavar="FILE", type=PATH, multiple=True, help="CSV or JSON Lines. May be repeated."),
-    click.option("--id-column", metavar="NAME", help="In the rewards. The default is decision_id, or else id."),
-    click.option("--reward-column", metavar="NAME", default="reward", help="The default is reward."),
-    click.option("--decimal", type=click.Choice([".", ","]), help="The rewards' decimal mark, where that is unclear."),
-    click.option(
-        "--duplicates",
-        type=click.Choice(["last", "first", "sum"], case_sensitive=False),
-        help="Which reward an id gets that has several.",
-    ),
-    click.option(
-        "--missing-reward", metavar="X", help="For a decision that has none: a number, or unknown to leave it out."
-    ),
-)
-_READING = ("id_column", "reward_column", "decimal", "duplicates", "missing_reward")
+
+Logs = Annotated[list[Path] | None, path_option("A decision log. May be repeated.")]
+RewardFiles = Annotated[list[Path] | None, path_option("CSV or JSON Lines. May be repeated.")]
+IdColumn = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The rewards' id column: decision_id or id by default.")
+]
+RewardColumn = Annotated[str, typer.Option(metavar="NAME", help="The column that holds the reward.")]
+Decimal = Annotated[Literal[".", ","] | None, typer.Option(help="The rewards' decimal mark, where that is unclear.")]
+Duplicates = Annotated[
+    Literal["last", "first", "sum"] | None,
+    typer.Option(case_sensitive=False, help="What to do with several rewards for one id."),
+]
+MissingReward = Annotated[
+    str | None, typer.Option(metavar="X", help="For a decision that has none: a number, or unknown to leave it out.")
+]
 
 
-def log_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
-
-
-def take_rewards(flags: dict[str, Any]) -> "Rewards | None":
-    """Takes the rewards' options out of a command's flags. It is None if there is no log to read."""
-    paths, values = flags.pop("rewards"), {name: flags.pop(name) for name in _READING}
-    if bool(paths) != bool(flags["logs"]):
+def rewards_of(
+    context: typer.Context,
+    logs: list[Path] | None,
+    files: list[Path] | None,
+    id_column: str | None,
+    reward_column: str,
+    decimal: Decimal,
+    duplicates: Duplicates,
+    missing_reward: str | None,
+) -> "Rewards | None":
+    """None if there is no log to read."""
+    if bool(files) != bool(logs):
         raise InputError("--logs and --rewards go together. Pass both.")
-    if not paths:
-        refuse_given(_READING, "is for --logs")
+    if not files:
+        refuse_given(
+            context, ("id_column", "reward_column", "decimal", "duplicates", "missing_reward"), "is for --logs"
+        )
         return None
     from rlserve.logs.rewards import Rewards
 
-    return Rewards(paths=paths, missing=_missing(values.pop("missing_reward")), **values)
+    return Rewards(
+        paths=tuple(files),
+        id_column=id_column,
+        reward_column=reward_column,
+        decimal=decimal,
+        duplicates=duplicates,
+        missing=_missing(missing_reward),
+    )
 
 
 def _missing(text: str | None) -> float | Literal["unknown"] | None:
@@ -60,9 +69,3 @@ def _missing(text: str | None) -> float | Literal["unknown"] | None:
         if math.isfinite(number := float(text)):
             return number
     raise InputError(f"--missing-reward is {text!r}, but must be a finite number, or unknown.")
-
-
-def refuse_given(names: Iterable[str], reason: str) -> None:
-    for name in names:
-        if click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE:
-            raise InputError(f"--{name.replace('_', '-')} {reason}. Leave it out.")

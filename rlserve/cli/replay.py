@@ -2,26 +2,24 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH, as_json, policy_path
+from rlserve.cli.arguments import (
+    AsJson,
+    PolicyPath,
+    path_argument,
+)
 from rlserve.cli.output import FOUND_A_FAULT, print_json, printable
 
 
-@click.command("replay")
-@policy_path
-@click.argument("logs", metavar="LOG...", type=PATH, nargs=-1, required=True)
-@click.option(
-    "--tolerance",
-    metavar="X",
-    type=click.FloatRange(0, 1),
-    default=1e-4,
-    show_default=True,
-    help="For numbers other than discrete actions.",
-)
-@as_json
-def command(path: Path, logs: tuple[Path, ...], tolerance: float, as_json: bool) -> None:
+def command(
+    path: PolicyPath,
+    logs: Annotated[list[Path], path_argument("LOG", "Decision logs.")],
+    tolerance: Annotated[float, typer.Option(metavar="X", min=0, max=1, help="For all but discrete actions.")] = 1e-4,
+    as_json: AsJson = False,
+) -> None:
     """Make a log's decisions again, and exit with 1 if any differs.
 
     \b

@@ -4,11 +4,17 @@ import sys
 import traceback
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH, policy_path, ray_address
+from rlserve.cli.arguments import (
+    Deterministic,
+    PolicyPath,
+    RayAddress,
+    SamplingSetting,
+    path_option,
+)
 from rlserve.cli.output import printable
 from rlserve.serving.settings import Settings
 from rlserve_runtime.engines.options import requested_options
@@ -16,73 +22,63 @@ from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.noise import LIMIT
 from rlserve_runtime.support.extras import require_extra
 
-_COUNT = click.IntRange(1)
+_DAY = 86400
 _TOKEN = "RLSERVE_TOKEN"
 
 
-@click.command("serve", context_settings={"show_default": True})
-@policy_path
-@click.option("--host", default="127.0.0.1", help="The address to listen on.")
-@click.option("--port", metavar="N", type=click.IntRange(0, 65535), default=8000, help="0 picks a free one.")
-@click.option("--seed", metavar="S", type=click.IntRange(0, LIMIT - 1), default=0, help="Give all replicas the same.")
-@click.option("--temperature", metavar="X", type=float, help="In place of the policy's default.")
-@click.option("--epsilon", metavar="X", type=float, help="In place of the policy's default.")
-@click.option("--deterministic", is_flag=True, help="Temperature 0 and epsilon 0.")
-@click.option("--log", metavar="FILE", type=PATH, help="Append every decision to this file.")
-@click.option(
-    "--state",
-    type=click.Choice(["refuse", "reset", "keep"], case_sensitive=False),
-    default=Settings.state,
-    help="For a snapshot that an earlier policy made in mid-episode.",
-)
-@click.option(
-    "--poll",
-    metavar="SECONDS",
-    type=click.FloatRange(0, 86400),
-    default=Settings.poll,
-    help="Between looks for a new file. 0 never swaps.",
-)
-@click.option("--token-file", metavar="FILE", type=PATH, help=f"Require this bearer token. Or set {_TOKEN}.")
-@click.option("--max-body", metavar="BYTES", type=_COUNT, default=Settings.max_body, help="Of one request.")
-@click.option(
-    "--read-timeout",
-    metavar="SECONDS",
-    type=click.FloatRange(0.1, 86400),
-    default=Settings.read_timeout,
-    help="For a request to arrive whole.",
-)
-@click.option("--max-batch", metavar="N", type=_COUNT, default=Settings.max_batch, help="Decisions in one batch.")
-@click.option("--max-queue", metavar="N", type=_COUNT, default=Settings.max_queue, help="Decisions that may wait.")
-@click.option("--threads", metavar="N", type=_COUNT, default=Settings.threads, help="For one batch.")
-@ray_address
-@click.option("--replicas", metavar="N", type=_COUNT, default=1, help="On Ray.")
 def command(
-    path: Path,
-    host: str,
-    port: int,
-    deterministic: bool,
-    token_file: Path | None,
-    ray: str | None,
-    replicas: int,
-    **flags: Any,
+    path: PolicyPath,
+    host: Annotated[str, typer.Option(metavar="TEXT", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free port.")] = 8000,
+    seed: Annotated[int, typer.Option(metavar="S", min=0, max=LIMIT - 1, help="Give every replica the same.")] = 0,
+    temperature: SamplingSetting = None,
+    epsilon: SamplingSetting = None,
+    deterministic: Deterministic = False,
+    log: Annotated[Path | None, path_option("Append every decision to this file.")] = None,
+    state: Annotated[
+        Literal["refuse", "reset", "keep"],
+        typer.Option(case_sensitive=False, help="For a snapshot that an earlier policy made in mid-episode."),
+    ] = Settings.state,
+    poll: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0, max=_DAY, help="How often to look for a new file. 0 is never.")
+    ] = Settings.poll,
+    token_file: Annotated[Path | None, path_option(f"Require this bearer token. Or set {_TOKEN}.")] = None,
+    max_body: Annotated[int, typer.Option(metavar="BYTES", min=1, help="The size of one request.")] = Settings.max_body,
+    read_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", min=0.1, max=_DAY, help="The time for a request to arrive.")
+    ] = Settings.read_timeout,
+    max_batch: Annotated[int, typer.Option(metavar="N", min=1, help="Decisions in one batch.")] = Settings.max_batch,
+    max_queue: Annotated[int, typer.Option(metavar="N", min=1, help="Decisions that may wait.")] = Settings.max_queue,
+    threads: Annotated[int, typer.Option(metavar="N", min=1, help="Threads for one batch.")] = Settings.threads,
+    ray: RayAddress = None,
+    replicas: Annotated[int, typer.Option(metavar="N", min=1, help="How many to run on Ray.")] = 1,
 ) -> None:
-    """Answer requests for decisions over HTTP, and follow the file when it is replaced.
+    """Serve decisions over HTTP, and reload the file when it is replaced.
 
     \b
     Example:
       rlserve serve cartpole.onnx --epsilon 0.1 --log decisions.jsonl
-      curl localhost:8000/act -d '{"obs": [0, 0.1, -0.05, 0.2], "id": "request-81"}'
+      curl localhost:8000/act -d '{"obs": [0, 0.1, 0, 0.2], "id": "request-81"}'
     """
     if replicas > 1 and ray is None:
         raise InputError("--replicas needs a cluster. Add --ray local, or --ray ADDRESS.")
     require_extra("serve", "rlserve serve")
-    requested = requested_options(deterministic, flags["temperature"], flags["epsilon"], ())
-    flags |= {
-        "temperature": requested.temperature,
-        "epsilon": requested.epsilon,
-        "log": flags["log"] and flags["log"].absolute(),
-    }
-    settings = Settings(name=path.absolute().stem, token=_token(token_file), **flags)
+    requested = requested_options(deterministic, temperature, epsilon, ())
+    settings = Settings(
+        name=path.absolute().stem,
+        seed=seed,
+        temperature=requested.temperature,
+        epsilon=requested.epsilon,
+        log=log and log.absolute(),
+        state=state,
+        token=_token(token_file),
+        max_body=max_body,
+        max_batch=max_batch,
+        max_queue=max_queue,
+        read_timeout=read_timeout,
+        poll=poll,
+        threads=threads,
+    )
     if not settings.token and not (host in ("localhost", "::1") or host.startswith("127.")):
         warnings.warn(f"Anyone who can reach {host} can ask for decisions. Set {_TOKEN}.", stacklevel=1)
     from rlserve.serving import local, reload

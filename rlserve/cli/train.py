@@ -1,50 +1,55 @@
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH, find_local_modules, ray_address
-from rlserve.cli.log_options import log_options, refuse_given, take_rewards
+from rlserve.cli import completion, log_options
+from rlserve.cli.arguments import RayAddress, find_local_modules, path_option, refuse_given
 from rlserve.cli.output import printable
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.support.config_files import parse_toml
 
 
-@click.command("train")
-@click.argument("algorithm", metavar="ppo|dqn|bandit")
-@click.option("--env", metavar="ID", help="A Gymnasium id, or module:Id.")
-@click.option("--steps", metavar="N", type=int, help="Environment steps in the whole run.")
-@click.option("--seed", metavar="S", type=int, help="The default is 0.")
-@click.option("--run-id", metavar="ID", help="The default is the algorithm's name.")
-@click.option("--config", metavar="FILE", type=PATH, help="Settings, as TOML or JSON.")
-@click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="One setting. May be repeated.")
-@click.option("--save-freq", metavar="N", type=int, help="Steps between checkpoints, and statistics with them.")
-@click.option("--summary-freq", metavar="N", type=int, help="Steps between further statistics.")
-@click.option("--resume", is_flag=True, help="Go on from the last checkpoint.")
-@click.option("--force", is_flag=True, help="Replace a run that has this id.")
-@click.option("--dir", metavar="FOLDER", type=PATH, default=".", help="Where models/ and summaries/ go.")
-@ray_address
-@log_options
-@click.option("--like", metavar="FILE", type=PATH, help="With --logs: the policy whose spaces to keep.")
 def command(
-    algorithm: str,
-    env: str | None,
-    run_id: str | None,
-    config: Path | None,
-    settings: tuple[str, ...],
-    resume: bool,
-    force: bool,
-    dir: Path,
-    ray: str | None,
-    like: Path | None,
-    **flags: Any,
+    context: typer.Context,
+    algorithm: Annotated[
+        str, typer.Argument(metavar="ppo|dqn|bandit", help="The algorithm.", autocompletion=completion.algorithms)
+    ],
+    env: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="A Gymnasium id, or module:Id.", autocompletion=completion.environments),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Environment steps in the whole run.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="The default is 0.")] = None,
+    run_id: Annotated[str | None, typer.Option(metavar="ID", help="The default is the algorithm's name.")] = None,
+    config: Annotated[Path | None, path_option("Settings, as TOML or JSON.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="One setting. May be repeated.", autocompletion=completion.settings
+        ),
+    ] = None,
+    save_freq: Annotated[int | None, typer.Option(metavar="N", help="Steps between checkpoints.")] = None,
+    summary_freq: Annotated[int | None, typer.Option(metavar="N", help="Steps between statistics.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace a run that has this id.")] = False,
+    dir: Annotated[Path, path_option("Where models/ and summaries/ go.", metavar="FOLDER")] = Path(),
+    ray: RayAddress = None,
+    logs: log_options.Logs = None,
+    rewards: log_options.RewardFiles = None,
+    id_column: log_options.IdColumn = None,
+    reward_column: log_options.RewardColumn = "reward",
+    decimal: log_options.Decimal = None,
+    duplicates: log_options.Duplicates = None,
+    missing_reward: log_options.MissingReward = None,
+    like: Annotated[Path | None, path_option("The policy whose spaces to keep.")] = None,
 ) -> None:
     """Train a policy into models/RUN_ID.
 
     \b
     Example:
-      rlserve train ppo --env CartPole-v1 --set memory=lstm --set 'hidden=[128,128]'
+      rlserve train ppo --env CartPole-v1 --set memory=lstm --set hidden=128
       rlserve train bandit --logs decisions.jsonl --rewards rewards.csv
     """
     from rlserve.training.checkpoints.run_folder import checkpoints
@@ -52,30 +57,31 @@ def command(
     from rlserve.training.monitoring.interrupts import Stopped
     from rlserve.training.train import Place, train, train_from_logs
 
-    rewards, logs = take_rewards(flags), flags.pop("logs")
+    source = log_options.rewards_of(
+        context, logs, rewards, id_column, reward_column, decimal, duplicates, missing_reward
+    )
+    flags = {"steps": steps, "seed": seed, "save_freq": save_freq, "summary_freq": summary_freq}
     given = {key: value for key, value in flags.items() if value is not None}
-    chosen = merged(read_settings(config), *map(_setting, settings), given)
+    chosen = merged(read_settings(config), *map(_setting, settings or ()), given)
     folder = Place.of(algorithm, run_id, dir, resume, force).folder
     before = checkpoints(folder) if resume else None
     find_local_modules()
     try:
-        if rewards is None:
-            refuse_given(["like"], "is for --logs")
+        if not (logs and source):
+            refuse_given(context, ["like"], "is for --logs")
             train(algorithm, env, config=chosen, run_id=run_id, dir=dir, resume=resume, force=force, ray=ray)
         elif config_class(algorithm).algorithm != "bandit":
             raise InputError(f"{algorithm} learns from whole episodes, so it needs --env. Only bandit takes --logs.")
         else:
-            refuse_given(["ray"], "spreads environments, and --logs steps none")
+            refuse_given(context, ["ray"], "spreads environments, and --logs steps none")
             chosen |= {"env": env} if env else {}
-            lines = train_from_logs(
-                logs, rewards, chosen, like=like, run_id=run_id, dir=dir, resume=resume, force=force
-            )
+            lines = train_from_logs(logs, source, chosen, like=like, run_id=run_id, dir=dir, resume=resume, force=force)
             print(*map(printable, lines), sep="\n", file=sys.stderr)
     except Stopped as stop:
         step = max(checkpoints(folder), default=0)
         print(printable(f"Stopped. {folder} is at step {step:,}. Go on with --resume."), file=sys.stderr)
         sys.exit(stop.status)
-    if checkpoints(folder) == before and rewards is None:
+    if checkpoints(folder) == before and not logs:
         print("The run has taken all its steps. To go further, raise --steps.", file=sys.stderr)
     print(printable(f"{folder} is at step {max(checkpoints(folder)):,}."))
 

@@ -1,18 +1,21 @@
-from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from rlserve.cli.arguments import PATH, policy_path
+from rlserve.cli.arguments import (
+    OutFolder,
+    PolicyPath,
+)
 from rlserve.cli.output import file_size, printable
 
 
-@click.command("vectors", context_settings={"show_default": True})
-@policy_path
-@click.option("--out", "-o", metavar="DIR", type=PATH, required=True, help="The folder to write to.")
-@click.option("--steps", metavar="N", type=click.IntRange(1), default=100, help="Decisions for each agent.")
-@click.option("--seed", metavar="S", type=int, default=0, help="For the observations and the noise.")
-def command(path: Path, out: Path, steps: int, seed: int) -> None:
-    """Write inputs and expected results as JSON, for a host in any language to test itself on.
+def command(
+    path: PolicyPath,
+    out: OutFolder,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Decisions for each agent.")] = 100,
+    seed: Annotated[int, typer.Option(metavar="S", help="For the observations and the noise.")] = 0,
+) -> None:
+    """Write test cases as JSON, for a host in any language.
 
     \b
     Example:

@@ -31,6 +31,10 @@ gym.register("rlserve/LinearBandit-v0", f"{__name__}.builtin.bandits:LinearBandi
 gym.register("rlserve/WheelBandit-v0", f"{__name__}.builtin.bandits:WheelBandit")
 
 
+def registered_ids() -> list[str]:
+    return sorted(gym.registry)
+
+
 def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
     """Any Gymnasium id, or `module:Id` to import the module that registers it first."""
     if not isinstance(env_id, str) or not env_id:

@@ -16,7 +16,6 @@ from typing import Any, Literal
 from rlserve.logs.reading import lines_of, opened
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.support import limits
-from rlserve_runtime.support.config_files import encoding_of
 from rlserve_runtime.support.messages import brief
 
 _ID_COLUMNS = ("decision_id", "id")
@@ -59,7 +58,7 @@ def read_rewards(source: Rewards) -> Iterator[tuple[str, float | None]]:
             if start.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
                 raise InputError(f"{path} is a workbook, an archive or Parquet. Export it as CSV or JSON Lines.")
             # A legacy code page's letters are harmless in other columns, and in an id they show as unmatched.
-            text = io.TextIOWrapper(file, encoding_of(start), errors="replace", newline="")
+            text = io.TextIOWrapper(file, json.detect_encoding(start), errors="replace", newline="")
             lines = lines_of(text, path, limits.REWARD_ROW)
             head = list(itertools.islice(lines, _HEADER_LINES))
             is_json = "".join(head).lstrip().startswith(("{", "[{", "[\n", "[\r")) or any(map(_JSON_LINE.match, head))

@@ -109,8 +109,8 @@ class _Service:
             raise Refusal("body", f"There is no field named {brief(unknown)}. {suggest(unknown, openapi.FIELDS)}")
         ask = model.ask(fields)
         batch, row = await self._batcher.submit(model, (ask,))
-        form, id, t, _, reset, _, _, _, extras = ask
-        seed = form.header.seed
+        header, id, t, _, reset, _, _, _, extras = ask
+        seed = header.seed
         reply = {
             "action": batch.actions[row],
             "log_prob": batch.log_probs[row],

@@ -1,5 +1,7 @@
 """One policy as the server runs it: from the fields of a request to rows, and from rows to decisions."""
 
+import binascii
+import functools
 import itertools
 import math
 import secrets
@@ -8,10 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlserve.serving import snapshots
 from rlserve.serving.errors import Refusal
 from rlserve.serving.settings import Settings
-from rlserve.serving.snapshots import Form
 from rlserve_runtime.acting.batch import (
     BatchInputs,
     BatchOutputs,
@@ -26,15 +26,16 @@ from rlserve_runtime.acting.recent import RecentDecisions, ReusedIdError
 from rlserve_runtime.engines.inputs import masks_by_action
 from rlserve_runtime.engines.options import override
 from rlserve_runtime.engines.verified import VerifiedPolicy
-from rlserve_runtime.errors import InputError
+from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.format import snapshot
 from rlserve_runtime.format.noise import LIMIT, AgentId, checked_counter, checked_id
-from rlserve_runtime.format.snapshot import RequestedOptions
-from rlserve_runtime.support.arrays import Array, all_finite
+from rlserve_runtime.format.snapshot import Header, RequestedOptions, Snapshot
+from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.messages import brief, suggest
 
 LONGEST_ID = 256
 
-_NO_OPTIONS = RequestedOptions()
+_MOST_HEADERS = 1024
 _OWN_FIELDS = frozenset({"id", "seed", "t"})
 
 
@@ -42,12 +43,12 @@ class DecisionRequest(NamedTuple):
     """One decision that is asked for. All but the numbers in `obs`, `masks` and `state` has been checked.
 
     Attributes:
-        form: That of the reply's snapshot, which has the seed.
+        header: That of the reply's snapshot, which has the seed.
         state: float32, the manifest's entries one after another.
         obs, masks: For each observation, and for each discrete action or else None.
     """
 
-    form: Form
+    header: Header
     id: AgentId
     t: int
     sampling: Mapping[str, Any]
@@ -65,7 +66,7 @@ class Responses(NamedTuple):
 
 
 class ServedPolicy:
-    """Raises `InputError` if the policy cannot take the settings' sampling settings."""
+    """Raises `InputError` if the policy cannot take the server's temperature or epsilon."""
 
     def __init__(self, verified: VerifiedPolicy, settings: Settings) -> None:
         self.manifest, self.types, self.document = verified.manifest, verified.types, verified.file.document
@@ -74,8 +75,9 @@ class ServedPolicy:
         self._sampling = override(self.manifest.sampling, settings.temperature, settings.epsilon, None)
         self._needs_mask = any(action.masked for action in self.discrete)
         self._shapes = tuple(self.manifest.state_shapes.items())
-        self._form = self._form_for(settings.seed, _NO_OPTIONS)
-        self._blank = bytes(self._form.size)
+        self._header_for = functools.lru_cache(_MOST_HEADERS)(self._new_header)
+        self._header = self._header_for(settings.seed)
+        self._blank = bytes(self._header.state_size)
         self._new_ids = map(f"{secrets.token_hex(8)}-{{}}".format, itertools.count())
         self._recent = RecentDecisions()
         self._plain, self._full = BatchRunner(verified), BatchRunner(verified, self.manifest.extras)
@@ -92,7 +94,7 @@ class ServedPolicy:
         if obs is None:
             raise Refusal("obs", "It is missing. Send the observation, as /openapi.json describes it.")
         obs = (obs,) if self.layout == 0 else _in("obs", leaves, self.layout, obs, "obs")
-        form, id, t, sampling, state = self._form, fields.get("id"), 0, self._sampling, self._blank
+        header, id, t, sampling, state = self._header, fields.get("id"), 0, self._sampling, self._blank
         reset, masks, extras = False, None, ()
         if id is not None and not (type(id) is str and id.isascii() and len(id) <= LONGEST_ID):
             id = _in("id", _checked_id, id)
@@ -101,13 +103,13 @@ class ServedPolicy:
                 raise Refusal("reset", f"It is {brief(flag)}, but must be true or false.")
             reset = flag is True
             if (text := fields.get("snapshot")) is not None:
-                form, id, t, state, reset = self._resumed(snapshots.read(text), fields, reset)
-                if form is not self._form:
-                    requested = form.header.requested
+                header, id, t, state, reset = self._resumed(_decoded(text), fields, reset)
+                if header is not self._header:
+                    requested = header.wishes
                     sampling = _in("snapshot", override, sampling, requested.temperature, requested.epsilon, None)
             else:
                 if (seed := fields.get("seed")) is not None:
-                    form = self._form_for(_in("seed", checked_counter, "It", seed), _NO_OPTIONS)
+                    header = self._header_for(_in("seed", checked_counter, "It", seed))
                 if fields.get("t") is not None:
                     t = _in("t", checked_counter, "It", fields["t"])
                 if t and self._blank and not (reset or has_state):
@@ -127,14 +129,14 @@ class ServedPolicy:
             if fields.get("extras") is not None:
                 extras = self._checked_extras(fields["extras"])
         return DecisionRequest(
-            form, next(self._new_ids) if id is None else id, t, sampling, reset, state, obs, masks, extras
+            header, next(self._new_ids) if id is None else id, t, sampling, reset, state, obs, masks, extras
         )
 
     def decide(self, asks: Sequence[DecisionRequest], log: DecisionLog | None) -> Responses:
         """For all of them, or else it raises and nothing is logged."""
-        forms, ids, t, sampling, resets, states, obs, masks, extras = zip(*asks, strict=True)
+        headers, ids, t, sampling, resets, states, obs, masks, extras = zip(*asks, strict=True)
         rows = BatchInputs(
-            seeds=[form.header.seed for form in forms],
+            seeds=[header.seed for header in headers],
             ids=ids,
             t=t,
             sampling={name: setting_column([each[name] for each in sampling]) for name in self._sampling},
@@ -156,37 +158,40 @@ class ServedPolicy:
         if self._blank:
             packed = np.concatenate([each.reshape(len(ids), -1) for each in outcome.next_state], axis=1, dtype="<f4")
             states = tuple(map(np.ndarray.tobytes, packed))
-        return Responses(rows, outcome, list(map(snapshots.write, forms, ids, [each + 1 for each in t], states)))
+        return Responses(rows, outcome, list(map(_next_snapshot, headers, ids, t, states)))
 
-    def _form_for(self, seed: int, requested: RequestedOptions) -> Form:
-        return snapshots.form_of(self.manifest.id, self._shapes, seed, requested)
+    def _new_header(self, seed: int, *options: Any) -> Header:
+        requested, shapes = RequestedOptions(*options), self.manifest.state_shapes
+        return Header(kind="agent", policy_id=self.manifest.id, seed=seed, wishes=requested, state=shapes)
 
     def _resumed(
-        self, saved: snapshots.Saved, fields: Mapping[str, Any], reset: bool
-    ) -> tuple[Form, AgentId, int, bytes, bool]:
-        form, id, t, state = saved
-        header = form.header
-        repeated = () if _OWN_FIELDS.isdisjoint(fields) else (("id", id), ("seed", header.seed), ("t", t))
-        for name, own in repeated:
+        self, saved: Snapshot, fields: Mapping[str, Any], reset: bool
+    ) -> tuple[Header, AgentId, int, bytes, bool]:
+        header, (id,), record, state, _ = saved
+        seed, t, temperature, epsilon = snapshot.PACKED_RECORD.unpack(record)
+        for name, own in () if _OWN_FIELDS.isdisjoint(fields) else (("id", id), ("seed", seed), ("t", t)):
             if fields.get(name) not in (None, own):
                 raise Refusal(name, f"It is {brief(fields[name])}, but the snapshot's is {brief(own)}. Leave it out.")
-        if form is not self._form:
-            fits = tuple(header.state.items()) == self._shapes
-            if not (fits and header.policy_id == self.manifest.id):
-                if reset or not np.frombuffer(state, "<f4").any():
-                    state = self._blank
-                elif self._settings.state == "reset":
-                    reset = True
-                elif self._settings.state == "refuse" or not fits:
-                    raise Refusal(
-                        "snapshot",
-                        f"Policy {brief(header.policy_id)} made it in mid-episode, and {self.manifest.id!r} is being "
-                        f"served{'' if fits else ', whose state has another shape'}. "
-                        "Send it again with reset set to true, or serve with --state reset.",
-                        409,
-                    )
-            form = self._form_for(header.seed, header.requested)
-        return form, id, t, self._blank if reset else state, reset
+        fits = tuple(header.state.items()) == self._shapes
+        if not (fits and header.policy_id == self.manifest.id):
+            if reset or not np.frombuffer(state, "<f4").any():
+                state = self._blank
+            elif self._settings.state == "reset":
+                reset = True
+            elif self._settings.state == "refuse" or not fits:
+                raise Refusal(
+                    "snapshot",
+                    f"Policy {brief(header.policy_id)} made it in mid-episode, and {self.manifest.id!r} is being "
+                    f"served{'' if fits else ', whose state has another shape'}. "
+                    "Send it again with reset set to true, or serve with --state reset.",
+                    409,
+                )
+        if math.isnan(temperature) and math.isnan(epsilon) and not header.wishes.extras:
+            header = self._header_for(seed)
+        else:
+            sampling = (None if math.isnan(each) else each for each in (temperature, epsilon))
+            header = self._header_for(seed, *sampling, header.wishes.extras)
+        return header, id, t, self._blank if reset else state, reset
 
     def _checked_extras(self, names: Any) -> Any:
         if type(names) is not list:
@@ -200,8 +205,6 @@ class ServedPolicy:
         if not self._blank:
             return []
         packed = np.frombuffer(b"".join(states), "<f4").reshape(len(states), -1)
-        if not all_finite(packed):
-            raise Refusal("snapshot", "Its state is not finite. Start a new agent.")
         ends = list(itertools.accumulate(math.prod(shape) for _, shape in self._shapes))
         return [
             packed[:, start:end].reshape(-1, *shape)
@@ -218,6 +221,23 @@ class ServedPolicy:
         }
 
 
+def _decoded(text: Any) -> Snapshot:
+    try:
+        saved = snapshot.decode(binascii.a2b_base64(text, strict_mode=True))
+    except Error as error:
+        raise Refusal("snapshot", str(error)) from None
+    except (TypeError, ValueError):
+        raise Refusal("snapshot", "It is not base64 text. Send it exactly as the last reply gave it.") from None
+    if len(saved.ids) != 1:
+        raise Refusal("snapshot", f"It holds {len(saved.ids)} agents, but must hold one. Use group.snapshot([id]).")
+    return saved
+
+
+def _next_snapshot(header: Header, id: AgentId, t: int, state: bytes) -> str:
+    saved = Snapshot(header, (id,), snapshot.new_record(header.seed, t + 1, header.wishes), state)
+    return binascii.b2a_base64(snapshot.encode(saved), newline=False).decode()
+
+
 def _checked_id(id: object) -> AgentId:
     if isinstance(id, str) and len(id) > LONGEST_ID:
         raise InputError(f"It has {len(id):,} characters, but may have {LONGEST_ID}.")
@@ -225,7 +245,7 @@ def _checked_id(id: object) -> AgentId:
 
 
 def _in(field: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls one of the runtime's checks, and lays what it finds at that field's door."""
+    """Calls one of the runtime's checks, and blames this field if it fails."""
     try:
         return function(*arguments)
     except InputError as error:

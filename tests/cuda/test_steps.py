@@ -216,7 +216,7 @@ exec "$@"
 def test_the_script_for_a_card_runs_over_the_shim(tmp_path):
     (tool := tmp_path / "compute-sanitizer").write_text(SANITIZER)
     tool.chmod(stat.S_IRWXU)
-    for name in ("tensorflow", "onnx", "click", "pytest"):  # A card's machine need not have these.
+    for name in ("tensorflow", "onnx", "typer", "filelock", "pytest"):  # A card's machine need not have these.
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     environment = {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     command = [ROOT / ".ci/on-gpu", "--shim", "--quick", "-o", tmp_path / "report.md"]

@@ -1,8 +1,5 @@
 import json
-import os
-import runpy
 import sys
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +7,6 @@ import pytest
 
 import rlserve
 from rlserve_runtime.engines.tensorflow import engine
-from rlserve_runtime.support import file_lock
 from tests.support.cli import ROOT, python
 from tests.support.policies import stored
 
@@ -54,7 +50,7 @@ done.set(), thread.join(), print(busy.t + 21)
 
 WITHOUT_POSIX = """
 import os, pathlib, sys
-import numpy, onnxruntime
+import filelock, numpy, onnxruntime
 sys.modules["fcntl"] = sys.modules["resource"] = None
 del os.fork, os.register_at_fork
 import rlserve
@@ -86,33 +82,6 @@ def test_acting_logging_and_writing_need_no_fcntl_and_no_fork(tmp_path):
     python(WITHOUT_POSIX, stored("gaussian"), tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["log", "p"]
     assert json.loads((tmp_path / "log").read_bytes())["t"] == 0
-
-
-def test_the_lock_for_windows_on_a_stand_in_for_its_c_library(tmp_path, monkeypatch):
-    holders = {}
-
-    def locking(descriptor, mode, _):
-        place = os.lseek(descriptor, 0, os.SEEK_CUR)
-        if mode == "unlock":
-            assert holders.pop(place) == descriptor
-        elif holders.setdefault(place, descriptor) != descriptor:
-            raise PermissionError
-
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "platform", "win32")
-        patch.setitem(sys.modules, "msvcrt", types.SimpleNamespace(locking=locking, LK_NBLCK="try", LK_UNLCK="unlock"))
-        locked = runpy.run_path(file_lock.__file__)["locked"]
-
-    def append(data, wait):
-        with (tmp_path / "log").open("a+b", buffering=0) as file, locked(file, wait=wait):
-            file.write(data)
-
-    with ThreadPoolExecutor(1) as pool, (tmp_path / "log").open("a+b", 0) as file, locked(file, wait=True):
-        waiting = pool.submit(append, b"second", True)
-        with pytest.raises(BlockingIOError):
-            append(b"never", False)
-        file.write(b"first ")
-    assert (waiting.result(), (tmp_path / "log").read_bytes(), holders) == (None, b"first second", {})
 
 
 @pytest.mark.parametrize(("engine", "threads"), [("auto", 2), ("onnxruntime", 1), ("onnxruntime", 2)])

@@ -2,13 +2,12 @@
 
 import errno
 import itertools
-from pathlib import Path
 
+import filelock
 import pytest
 
 from rlserve.training.checkpoints import run_folder
 from rlserve_exporters import atomic
-from rlserve_runtime.support import file_lock
 from tests.support.faults import as_kills_would_leave, contents, killed_at, leftovers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
@@ -100,29 +99,14 @@ def test_a_sweep_follows_no_link(tmp_path):
 
 @pytest.mark.parametrize("has_locks", [True, False])
 def test_a_live_writers_files_are_not_swept(tmp_path, monkeypatch, has_locks):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(errno.ENOLCK, "No locks available")
 
     if not has_locks:
-        monkeypatch.setattr(file_lock, "_lock", refuse)
+        monkeypatch.setattr(filelock, "lock_descriptor", refuse)
     with atomic.staging(tmp_path / "slow") as staging:
         (staging / "partial").write_bytes(b"slow")
         with run_folder.claimed(tmp_path):
             atomic.write_bytes(tmp_path / "quick", b"quick")
         atomic.commit(staging / "partial", tmp_path / "slow")
     assert contents(tmp_path) == {".lock": b"", "slow": b"slow", "quick": b"quick"}
-
-
-def test_a_file_that_windows_says_is_in_use_is_tried_again(tmp_path, monkeypatch):
-    replace, in_use = Path.replace, PermissionError(errno.EACCES, "Access is denied")
-    in_use.winerror = 5
-    refusals = [in_use] * 2
-
-    def reluctant(*paths):
-        if refusals:
-            raise refusals.pop()
-        return replace(*paths)
-
-    monkeypatch.setattr(Path, "replace", reluctant)
-    atomic.write_bytes(tmp_path / "p", b"new")
-    assert (contents(tmp_path), refusals) == ({"p": b"new"}, [])

@@ -2,12 +2,13 @@ import json
 import os
 import re
 import shlex
+import signal
 from importlib import resources, util
 
-import click
 import gymnasium as gym
 import numpy as np
 import pytest
+import typer
 from PIL import Image
 
 import rlserve
@@ -17,6 +18,7 @@ from rlserve_runtime.support.config_files import read_document
 from tests.support.cli import python
 from tests.support.editing import edited
 
+ROOT = typer.main.get_command(app)
 TINY = ["--steps", 64, "--set", "envs=2", "--set", "rollout_steps=16", "--set", "jit=False", "--set", "eval_freq=0"]
 
 
@@ -173,16 +175,53 @@ def test_a_missing_extra_is_named(cli, monkeypatch, arguments, extra):
     assert f"Install rlserve's [{extra}] extra" in cli(*arguments.split()).err
 
 
-@pytest.mark.parametrize("name", ["", *app.commands])
+@pytest.mark.parametrize("name", ["", *ROOT.commands])
 def test_help_has_examples_that_parse_and_explains_every_flag(cli, name):
-    result = cli(*name.split(), "--help")
-    examples = re.findall(r"^    rlserve (.*?)(?: > \S+)?$", result.out.partition("Example:\n")[2], re.MULTILINE)
-    assert (result.status, bool(examples)) == (0, True)
+    result = cli(*name.split(), "-h")
+    examples = re.findall(r"^    rlserve (.*?)(?: > \S+)?$", result.out.partition("Example:")[2], re.MULTILINE)
+    assert (result.status, bool(examples), result.out) == (0, True, cli(*name.split(), "--help").out)
     for command, *arguments in map(shlex.split, examples):
         assert command == name or not name
-        app.commands[command].make_context(command, arguments)  # It parses, and runs nothing.
-    options = [each for each in app.commands.get(name, app).params if isinstance(each, click.Option)]
-    assert [each.name for each in options if not each.help] == []
+        ROOT.commands[command].make_context(command, arguments)  # It parses, and runs nothing.
+    assert [each.name for each in ROOT.commands.get(name, ROOT).params if not each.help] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("chek", "Did you mean 'check'"),
+        ("check", "Missing argument"),
+        ("bench p --batch 0", "--batch"),
+        ("adopt p", "-o"),
+    ],
+)
+def test_a_usage_error_is_plain_text_with_status_2(cli, arguments, message):
+    result = cli(*arguments.split())
+    assert (result.status, result.out, message in result.err.partition("\nError: ")[2]) == (2, "", True)
+
+
+def test_ctrl_c_is_status_130(cli, monkeypatch):
+    monkeypatch.setattr("rlserve.cli.inspect.read_policy_file", lambda _: signal.raise_signal(signal.SIGINT))
+    assert cli("inspect", "p.onnx").status == 130
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("train ", ["ppo", "dqn", "bandit"]),
+        ("train ppo --set ep", ["epochs="]),
+        ("train bandit --set ep", ["epsilon="]),
+        ("train ppo --set memory=", ["memory=none", "memory=lstm", "memory=gru"]),
+        ("train ppo --env rlserve/M", ["rlserve/Maze-v0"]),
+        ("check p.onnx --waive GA", ["GAINS_CHANGED="]),
+        ("bench p.onnx --device c", ["cpu", "cuda"]),
+    ],
+)
+def test_the_shell_completes_values(cli, monkeypatch, typed, offered):
+    monkeypatch.setenv("_RLSERVE_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"rlserve {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(typed.count(" ") + 1))
+    assert cli().out.split() == offered
 
 
 def test_help_and_the_file_commands_import_neither_tensorflow_nor_onnx(cartpole):

@@ -175,7 +175,7 @@ import os, sys, numpy
 threads = len(os.listdir("/proc/self/task"))
 import rlserve
 rlserve.load(sys.argv[1]).agent().act([1] * 4)
-heavy = {"tensorflow", "onnx", "gymnasium", "click"} & set(sys.modules)
+heavy = {"tensorflow", "onnx", "gymnasium", "typer", "filelock"} & set(sys.modules)
 print(sorted(heavy), len(os.listdir("/proc/self/task")) - threads)
 """
     environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}

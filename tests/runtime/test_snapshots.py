@@ -92,7 +92,7 @@ def test_a_damaged_snapshot_is_refused(loaded, data):
         (lambda body: body[:-4] + struct.pack("<f", np.nan), "not finite"),
         (lambda body: body.replace(b"[10,11]", b"[10,10]"), "ids are repeated"),
         (lambda body: body.replace(b'"group"', b'"agent"'), "not one for an agent"),
-        (lambda body: body.replace(struct.pack("<q", 77), struct.pack("<q", -1)), "seed is out of range"),
+        (lambda body: body.replace(struct.pack("<q", 77), struct.pack("<q", -1)), "is out of range"),
     ],
 )
 def test_a_snapshot_that_another_host_wrote_wrongly_is_refused(loaded, change, message):

@@ -14,7 +14,7 @@ from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import snapshot
 from rlserve_runtime.format.noise import AgentId, number_of
-from rlserve_runtime.format.snapshot import Header, Snapshot, new_records
+from rlserve_runtime.format.snapshot import Header, Snapshot
 
 if TYPE_CHECKING:
     from rlserve_runtime.compatibility.report import Report
@@ -162,29 +162,24 @@ class Agent:
         return decision
 
     def _snapshot(self) -> Snapshot:
-        shapes, requested = self._verified.manifest.state_shapes, self._options.requested
+        manifest, requested = self._verified.manifest, self._options.requested
         header = Header(
-            kind="agent",
-            policy_id=self._verified.manifest.id,
-            seed=self._seed,
-            requested=requested,
-            state=shapes,
-            ids=(self._id,),
+            kind="agent", policy_id=manifest.id, seed=self._seed, wishes=requested, state=manifest.state_shapes
         )
-        records = new_records(1, self._seed, self._t, requested)
-        return Snapshot(header, records, dict(zip(shapes, self._stepper.read_state(_ROW), strict=True)))
+        state = snapshot.state_as_bytes(self._stepper.read_state(_ROW))
+        return Snapshot(header, (self._id,), snapshot.new_record(self._seed, self._t, requested), state)
 
 
 def restore_agent(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice, log: DecisionLog | None) -> Agent:
     header, t = saved.header, int(saved.records["t"][0])
-    agent = Agent(verified, *_carried_over(verified, saved, choice), header.seed, header.ids[0], t, log)
+    agent = Agent(verified, *_carried_over(verified, saved, choice), header.seed, saved.ids[0], t, log)
     agent._was_reset = clears_state(verified.manifest, choice)
     return agent
 
 
 def _carried_over(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice) -> tuple[ResolvedOptions, Stepper]:
     carried = carried_state(saved, verified.manifest, choice)
-    options = resolve(verified.manifest, saved.header.requested)
+    options = resolve(verified.manifest, saved.header.wishes)
     stepper = verified.stepper(options, None)
     stepper.write_state(_ROW, carried)
     return options, stepper

@@ -19,7 +19,7 @@ from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import noise, snapshot
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.format.noise import AgentId
-from rlserve_runtime.format.snapshot import Departed, Header, Snapshot, new_records
+from rlserve_runtime.format.snapshot import RECORD, Departed, Header, Snapshot
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.arrays import Array
 
@@ -130,7 +130,9 @@ class Group:
             given = listed(ids)
             _check_room(self._verified.manifest, len(self) + len(given))
             new = tuple(map(noise.checked_id, given))
-            records = new_records(len(new), self._seed, 0, self._options.requested)
+            records = np.frombuffer(snapshot.new_record(self._seed, 0, self._options.requested), RECORD).repeat(
+                len(new)
+            )
             records["t"] = self._roster.unused_t(new) if t is None else noise.checked_counter("t", t)
             self._append(new, records, None)
 
@@ -228,21 +230,15 @@ class Group:
 
     def _snapshot(self, ids: Iterable[AgentId] | None) -> Snapshot:
         chosen, rows = self._find_or_all(ids)
-        shapes = self._verified.manifest.state_shapes
+        manifest, requested = self._verified.manifest, self._options.requested
         header = Header(
-            kind="group",
-            policy_id=self._verified.manifest.id,
-            seed=self._seed,
-            requested=self._options.requested,
-            state=shapes,
-            ids=chosen,
-            departed=self._roster.departed if ids is None else None,
+            kind="group", policy_id=manifest.id, seed=self._seed, wishes=requested, state=manifest.state_shapes
         )
-        state = dict(zip(shapes, self._stepper.read_state(rows), strict=True))
-        return Snapshot(header, self._roster.records(rows), state)
+        records, state = self._roster.records(rows).tobytes(), snapshot.state_as_bytes(self._stepper.read_state(rows))
+        return Snapshot(header, chosen, records, state, self._roster.departed if ids is None else None)
 
     def _take_in(self, saved: Snapshot, choice: StateChoice) -> None:
-        manifest, ids = self._verified.manifest, saved.header.ids
+        manifest, ids = self._verified.manifest, saved.ids
         _check_room(manifest, len(self) + len(ids))
         sampling = sampling_by_row(manifest, self._options, saved.records, ids)
         self._append(ids, saved.records, carried_state(saved, manifest, choice))
@@ -271,7 +267,7 @@ class Group:
 
 def restore_group(verified: VerifiedPolicy, saved: Snapshot, choice: StateChoice, log: DecisionLog | None) -> Group:
     header = saved.header
-    group = Group(verified, resolve(verified.manifest, header.requested), header.seed, log, header.departed)
+    group = Group(verified, resolve(verified.manifest, header.wishes), header.seed, log, saved.departed)
     group._take_in(saved, choice)
     return group
 

@@ -48,9 +48,9 @@ def carried_state(snapshot: Snapshot, new: Manifest, choice: StateChoice) -> lis
     """
     if choice not in (None, "reset", "keep"):
         raise InputError(f"state is {brief(choice)}, but must be 'reset' or 'keep'.")
-    header, count = snapshot.header, len(snapshot.header.ids)
+    header, count, states = snapshot.header, len(snapshot.ids), snapshot.state
     running = np.zeros(count, np.bool_)
-    for state in snapshot.state.values():
+    for state in states.values():
         running |= state.any(axis=tuple(range(1, state.ndim)))
     if choice == "reset" or not running.any():
         return [np.zeros((count, *entry.shape), np.float32) for entry in new.state]
@@ -65,7 +65,7 @@ def carried_state(snapshot: Snapshot, new: Manifest, choice: StateChoice) -> lis
             f"{running.sum()} of {count} agents are in mid-episode, with state that policy {header.policy_id} made. "
             f"It may mean nothing to policy {new.id}. Pass state='reset' or state='keep', or let the episodes finish."
         )
-    return [snapshot.state[entry.tensor] for entry in new.state]
+    return [states[entry.tensor] for entry in new.state]
 
 
 def clears_state(new: Manifest, choice: StateChoice) -> bool:

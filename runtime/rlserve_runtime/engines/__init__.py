@@ -58,7 +58,7 @@ class Stepper(Protocol):
         """Acts on the first row, with arrays that have no row axis. `number` stands for `id` in the noise."""
 
     def fast_act(self, sampling: Sampling) -> Callable[[int, AgentId, int, int, Any], Decision | None] | None:
-        """Perhaps a quicker `act_one` for these sampling settings and no mask. It takes `(seed, id, number, t, obs)`, and may
+        """Perhaps a quicker `act_one` for this sampling and no mask. It takes `(seed, id, number, t, obs)`, and may
         decline with None."""
         return None
 

@@ -1,16 +1,18 @@
 """Agents as bytes, which docs/format.md lays out. Reading them runs no code."""
 
+import functools
 import hashlib
 import json
 import math
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
 from rlserve_runtime.errors import IncompatibleModelError, InputError
-from rlserve_runtime.format.noise import LIMIT, AgentId, checked_counter, checked_id
+from rlserve_runtime.format.noise import LIMIT, AgentId, checked_id
 from rlserve_runtime.format.versions import RELEASE
 from rlserve_runtime.support import limits, schema
 from rlserve_runtime.support.arrays import Array, all_finite
@@ -23,9 +25,14 @@ SAMPLING_LIMITS = {"temperature": 1e30, "epsilon": 1.0}
 RECORD = np.dtype([("seed", "<i8"), ("t", "<i8"), ("temperature", "<f8"), ("epsilon", "<f8")])
 """What each agent has beside its id and state. A sampling setting is NaN where the policy's default applies."""
 
+PACKED_RECORD = struct.Struct("<qqdd")
+
 _MAGIC = b"RLSS"
 _PREFIX = struct.Struct("<4sII")  # The magic, the version and the header's length.
 _DIGEST = 32
+_MOST_CACHED, _LONGEST_CACHED = 1024, 2048
+
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(frozen=True)
@@ -55,56 +62,85 @@ class Departed:
 
 @dataclass(frozen=True, kw_only=True)
 class Header:
-    """The JSON part of a snapshot.
+    """The JSON part of a snapshot, without the ids. Many snapshots share one, so it is parsed and written once.
 
     Attributes:
-        seed, requested: The agent's, or those that a group gives to its new members.
+        seed, wishes: The agent's seed and options, or those that a group gives to its new members.
         state: The shape of each state entry by `tensor` key, in the order of the data.
     """
 
     kind: Literal["agent", "group"]
     policy_id: str
-    seed: int
-    requested: RequestedOptions
+    seed: _Counter
+    wishes: RequestedOptions
     state: dict[str, tuple[Count, ...]]
-    ids: tuple[AgentId, ...]
-    departed: Departed | None = None
 
     def __post_init__(self) -> None:
         for shape in self.state.values():
             limits.check_shape(shape, "its state", SchemaError)
 
+    @functools.cached_property
+    def state_size(self) -> int:
+        """For one agent, in bytes."""
+        return 4 * sum(map(math.prod, self.state.values()))
 
-@dataclass(frozen=True)
-class Snapshot:
-    """Agents apart from any policy or engine.
+    @functools.cached_property
+    def opening(self) -> str:
+        """Its JSON, without the closing brace."""
+        return _to_json(schema.plain(self))[:-1]
+
+
+class Snapshot(NamedTuple):
+    """Agents apart from any policy or engine. The numbers stay as bytes, since the server only passes them on.
 
     Attributes:
-        records: A `RECORD` for each agent.
-        state: `[agents, ...]` for each state entry, by `tensor` key.
+        record_bytes: A `RECORD` for each agent.
+        state_bytes: float32 `[agents, ...]` for each state entry, one after another.
     """
 
     header: Header
-    records: Array
-    state: dict[str, Array]
+    ids: tuple[AgentId, ...]
+    record_bytes: bytes
+    state_bytes: bytes
+    departed: Departed | None = None
+
+    @property
+    def records(self) -> Array:
+        return np.frombuffer(self.record_bytes, RECORD)
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """By `tensor` key."""
+        shapes = {key: (len(self.ids), *shape) for key, shape in self.header.state.items()}
+        parts = np.split(
+            np.frombuffer(self.state_bytes, "<f4"), np.cumsum([*map(math.prod, shapes.values())], dtype=int)
+        )
+        return {key: part.reshape(shape) for (key, shape), part in zip(shapes.items(), parts, strict=False)}
 
 
-def new_records(count: int, seed: int, t: int, requested: RequestedOptions) -> Array:
-    sampling = (math.nan if setting is None else setting for setting in (requested.temperature, requested.epsilon))
-    return np.full(count, np.array((seed, t, *sampling), RECORD))
+def new_record(seed: int, t: int, requested: RequestedOptions) -> bytes:
+    temperature, epsilon = requested.temperature, requested.epsilon
+    return PACKED_RECORD.pack(
+        seed, t, math.nan if temperature is None else temperature, math.nan if epsilon is None else epsilon
+    )
+
+
+def state_as_bytes(state: Iterable[Array]) -> bytes:
+    return b"".join(np.ascontiguousarray(each, "<f4").ravel().data for each in state)
 
 
 def encode(snapshot: Snapshot) -> bytes:
-    header = json.dumps(schema.plain(snapshot.header), separators=(",", ":")).encode()
-    arrays = [snapshot.records, *(snapshot.state[key].astype("<f4") for key in snapshot.header.state)]
-    size = _PREFIX.size + len(header) + sum(array.nbytes for array in arrays) + _DIGEST
-    limits.SNAPSHOT.check(size, "The snapshot")
-    body = b"".join([_PREFIX.pack(_MAGIC, VERSION, len(header)), header, *(array.tobytes() for array in arrays)])
+    header, ids, records, state, departed = snapshot
+    more = f',"departed":{_to_json(schema.plain(departed))}' if departed else ""
+    listed = _to_json(ids[0]) if len(ids) == 1 else _to_json(ids)[1:-1]  # A string alone is encoded far sooner.
+    text = f'{header.opening},"ids":[{listed}]{more}}}'.encode()
+    limits.SNAPSHOT.check(_PREFIX.size + len(text) + len(records) + len(state) + _DIGEST, "The snapshot")
+    body = b"".join((_PREFIX.pack(_MAGIC, VERSION, len(text)), text, records, state))
     return body + hashlib.sha256(body).digest()
 
 
 def decode(data: object) -> Snapshot:
-    if not isinstance(data, bytes | bytearray | memoryview):
+    if not isinstance(data, (bytes, bytearray, memoryview)):
         raise InputError(f"A snapshot is the bytes that snapshot() returned, not a {type(data).__name__}.")
     limits.SNAPSHOT.check(memoryview(data).nbytes, "The snapshot")
     data = bytes(data)
@@ -115,37 +151,50 @@ def decode(data: object) -> Snapshot:
         raise IncompatibleModelError(
             f"The snapshot has version {version}, but rlserve {RELEASE} reads version {VERSION}. Upgrade rlserve."
         )
-    body = data[:-_DIGEST]
+    body, start = data[:-_DIGEST], _PREFIX.size + length
     if hashlib.sha256(body).digest() != data[-_DIGEST:]:
         raise _damaged("it does not match its checksum.")
-    start = _PREFIX.size + length
     try:
-        header = schema.parse(Header, json.loads(body[_PREFIX.size : start]), by_hand=False)
-        return _with_arrays(header, body[start:])
+        return _parsed(json.loads(body[_PREFIX.size : start].decode()), body, start)
     except (ValueError, RecursionError, InputError) as error:
         raise _damaged(str(error)) from None
 
 
-def _with_arrays(header: Header, data: bytes) -> Snapshot:
-    checked_counter("seed", header.seed)
-    count = len(header.ids)
-    if len(set(map(checked_id, header.ids))) != count or (header.kind == "agent" and count != 1):
+def _parsed(document: Any, body: bytes, start: int) -> Snapshot:
+    if type(document) is not dict or type(document.get("ids")) is not list:
+        raise SchemaError("its header has no list of ids.")
+    ids, departed = tuple(map(checked_id, document.pop("ids"))), document.pop("departed", None)
+    header, count = _header(document), len(ids)
+    if count != 1 and (header.kind == "agent" or len(set(ids)) != count):
         raise SchemaError("its ids are repeated, or are not one for an agent.")
-    sizes = [count * RECORD.itemsize, *(4 * count * math.prod(shape) for shape in header.state.values())]
-    if sum(sizes) != len(data):
-        raise SchemaError(f"it holds {len(data)} bytes of agents, but its header describes {sum(sizes)}.")
-    first, *rest = np.split(np.frombuffer(data, np.uint8), np.cumsum(sizes)[:-1])
-    records = first.copy().view(RECORD)
-    state = {
-        key: part.copy().view("<f4").astype(np.float32).reshape(count, *shape)
-        for (key, shape), part in zip(header.state.items(), rest, strict=True)
-    }
-    for key, top in (("seed", LIMIT - 1), ("t", LIMIT - 1), *SAMPLING_LIMITS.items()):
-        if ((records[key] < 0) | (records[key] > top)).any():
-            raise SchemaError(f"an agent's {key} is out of range.")
-    if not all(map(all_finite, state.values())):
+    middle, size = start + count * RECORD.itemsize, count * (RECORD.itemsize + header.state_size)
+    if len(body) - start != size:
+        raise SchemaError(f"it holds {len(body) - start} bytes of agents, but its header describes {size}.")
+    records, state = body[start:middle], body[middle:]
+    most_temperature, most_epsilon = SAMPLING_LIMITS.values()
+    for seed, t, temperature, epsilon in PACKED_RECORD.iter_unpack(records):  # NaN fails every comparison.
+        is_out_of_range = temperature < 0 or temperature > most_temperature or epsilon < 0 or epsilon > most_epsilon
+        if is_out_of_range or not (0 <= seed < LIMIT and 0 <= t < LIMIT):
+            raise SchemaError("an agent's seed, t, temperature or epsilon is out of range.")
+    if state and not all_finite(np.frombuffer(state, "<f4")):
         raise SchemaError("its state is not finite.")
-    return Snapshot(header, records, state)
+    return Snapshot(
+        header, ids, records, state, None if departed is None else schema.parse(Departed, departed, by_hand=False)
+    )
+
+
+_headers: dict[str, Header] = {}
+
+
+def _header(document: dict[str, Any]) -> Header:
+    """Checking a header against its schema takes longer than a whole request to the server."""
+    key = repr(document)
+    header = _headers.get(key) or schema.parse(Header, document, by_hand=False)
+    if len(_headers) >= _MOST_CACHED:
+        _headers.clear()
+    if len(key) <= _LONGEST_CACHED:
+        _headers[key] = header
+    return header
 
 
 def _damaged(fault: str) -> InputError:

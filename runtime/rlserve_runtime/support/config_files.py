@@ -1,6 +1,5 @@
 """Reads the TOML and JSON files that people type, however their editor saved them."""
 
-import codecs
 import json
 import os
 import re
@@ -66,17 +65,6 @@ def plain_document(value: Mapping[str, Any], what: str) -> Any:
     return _without_numpy(value)
 
 
-def encoding_of(start: bytes) -> str:
-    """A text file's encoding, from its first four bytes or more."""
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in start[:2]:  # UTF-16 without a byte-order mark; the first character is ASCII.
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
 def _without_numpy(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _without_numpy(item) for key, item in value.items()}
@@ -89,7 +77,7 @@ def _without_numpy(value: Any) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    return data.decode(encoding_of(data)).replace("\r\n", "\n").replace("\r", "\n")
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

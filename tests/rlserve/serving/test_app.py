@@ -16,9 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 import rlserve
-from rlserve.serving import snapshots
 from rlserve.serving.app import make_app
-from rlserve.serving.errors import Refusal
 from rlserve.serving.reload import Watcher, logger
 from rlserve.serving.served_policy import ServedPolicy
 from rlserve.serving.settings import Settings
@@ -157,16 +155,17 @@ def test_a_result_that_overflows_fails_alone(exported):
     assert [each.status_code for each in replies] == [200, 400, 200]
 
 
-@given(st.text(max_size=8) | st.integers(0, 2**53 - 1), st.integers(0, 2**53 - 1), st.integers(0, 10_000))
-def test_the_quick_codec_is_the_runtimes(loaded, id, t, place):
-    data = loaded("recurrent").agent(5, id=id, t=t, epsilon=0.25).snapshot()
-    for _ in range(2):  # The second time, its form is known.
-        saved = snapshots.read(text(data))
-        assert (*saved[1:3], snapshots.write(*saved)) == (id, t, text(data))
-    damaged = bytearray(data)
+@given(st.text(max_size=8) | st.integers(0, 2**53 - 1), st.integers(0, 2**53 - 2), st.integers(0, 10_000))
+def test_a_reply_has_the_snapshot_that_an_embedded_agent_would(exported, loaded, id, t, place):
+    agent, client = (
+        loaded("ten_classes").agent(5, id=id, t=t, epsilon=0.25),
+        TestClient(app_for(exported("ten_classes"))),
+    )
+    damaged = bytearray(data := agent.snapshot())
     damaged[place % len(data)] ^= 1
-    with pytest.raises(Refusal, match=r"^snapshot"):
-        snapshots.read(text(damaged))
+    agent.act(TEN)
+    replies = [client.post("/act", json={"obs": TEN, "snapshot": text(each)}).json() for each in (data, damaged)]
+    assert (replies[0]["snapshot"], replies[1]["field"]) == (text(agent.snapshot()), "snapshot")
 
 
 def test_limits_answer_413_and_429_and_then_recover(exported):
