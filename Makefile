@@ -8,7 +8,7 @@ C_SOURCES := $(wildcard runtime/rlserve_runtime/engines/native/c/* runtime/rlser
 JS := runtime/js
 PORT ?= 8000
 
-.PHONY: install demo page test test-slow test-cuda test-hosts lint
+.PHONY: install demo page test test-slow test-cuda test-hosts generate lint
 
 install: $(READY)
 
@@ -44,6 +44,13 @@ test-slow: $(READY)
 
 test-cuda: $(READY)
 	$(BIN)/python -m pytest -n 2 tests/cuda
+
+# Rewrites the files that are made from the code. Tests fail while one is out of date.
+generate: $(READY)
+	$(BIN)/python docs/make_rules.py
+	$(BIN)/python docs/make_schemas.py
+	$(BIN)/python $(JS)/make_rules.py
+	$(BIN)/python -m tests.surface
 
 lint: $(READY)
 	$(BIN)/ruff check .

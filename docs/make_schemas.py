@@ -22,7 +22,7 @@ RULES = {
     "Manifest.sha256": {"pattern": "^[0-9a-f]{64}$"},
     "Manifest.observations": {"minItems": 1},
     "Manifest.actions": {"minItems": 1},
-    **{f"{kind}.tensor": {"pattern": "^[a-z0-9_]+$"} for kind in ("Entry", "Action", "State")},
+    **{f"{kind}.tensor": {"pattern": "^[a-z0-9_]+$"} for kind in ("Observation", "Action", "State")},
 }
 
 

@@ -63,7 +63,9 @@ def python():
 def commands():
     root = typer.main.get_command(cli.app)
     for name, command in {"": root, **dict(sorted(root.commands.items()))}.items():
-        arguments = [each.metavar + "..." * (each.nargs < 0) for each in command.params if each.param_type_name == "argument"]
+        arguments = [
+            each.metavar + "..." * (each.nargs < 0) for each in command.params if each.param_type_name == "argument"
+        ]
         yield " ".join(["rlserve", *name.split(), *arguments])
         for option in (each for each in command.params if each.param_type_name == "option"):
             words = [f"rlserve {name}".strip(), *option.opts, *option.secondary_opts]

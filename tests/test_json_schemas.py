@@ -67,3 +67,8 @@ def test_a_schema_and_the_code_agree_on_every_value(cli, kind):
         assert validator.is_valid(each) == accepted, each
         verdicts.add(accepted)
     assert verdicts == {True, False}
+
+
+def test_the_javascript_hosts_rules_are_current():
+    made = runpy.run_path(str(ROOT / "runtime/js/make_rules.py"))["source"]()
+    assert (ROOT / "runtime/js/src/rules.ts").read_text() == made, "Run: python runtime/js/make_rules.py"

@@ -32,7 +32,7 @@ class Parity:
 
 
 def compare(path, gpu, *, steps=200, agents=11, to_device=np.asarray, from_device=None):
-    """Every step has new observations and resets. Some have masks, a subset of the agents, or a sampling setting for each row.
+    """Every step has new observations and resets. Some have masks, a subset of agents, or a temperature by row.
 
     Args:
         to_device: Applied to each array that the GPU's group is given.

@@ -1,8 +1,9 @@
 /** The breaking rules of `rlserve check --against`, under the same ids. Its warnings and notes are left to it. */
 
 import { brief, checkKeys, IncompatibleModelError, InputError, isRecord } from "./errors.js";
-import { type Action, SAMPLING_KEYS, type Sampling, type Manifest, sizeOf } from "./manifest.js";
+import { type Action, type Manifest, SAMPLING_KEYS, type Sampling, sizeOf } from "./manifest.js";
 import { processingFindings, type Wiring } from "./processing.js";
+import { type BreakingRule, KINDS } from "./rules.js";
 import { differ, type Finding, isClose, listOf, matchEntries, sameValue } from "./values.js";
 import { waivedRules } from "./waivers.js";
 
@@ -27,25 +28,6 @@ export interface Contract extends Wiring {
 type Stated = Partial<Action>;
 
 const LISTS = ["path", "shape", "sizes", "start", "low", "high", "labels", "units"] as const;
-const KINDS = {
-  contract: {
-    object: "observations actions defaults waivers history state constants extra_sources metadata",
-    string: "extras trainer trainer_version terms wrappers noise",
-    number: "control_period formats",
-    boolean: "recurrent",
-  },
-  observations: {
-    string: "name tensor dtype labels units path source feedback outside",
-    number: "shape sizes start low high path offset scale mean stddev clip history",
-  },
-  actions: {
-    string: "name tensor dtype labels units path kind distribution source mask stddev log_stddev",
-    number: "shape sizes start low high path stddev log_stddev clip scale offset stiffness damping",
-    boolean: "masked probabilities greedy",
-  },
-  defaults: { number: "temperature epsilon" },
-  history: { string: "layout order start" },
-};
 
 export function requireFit(name: string, contract: Contract, manifest: Manifest): void {
   checkKinds("The contract", contract, KINDS.contract);
@@ -75,7 +57,7 @@ function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
   checkKinds("The contract's history", contract.history ?? {}, KINDS.history);
   yield* processingFindings(contract, observations, actions, manifest);
   for (const key of ["terms", "wrappers"] as const) {
-    const rule = manifest[key] ? `${key.toUpperCase()}_CHANGED` : "KEY_MISSING";
+    const rule = manifest[key] ? changed(key) : "KEY_MISSING";
     if (differ(listOf(contract[key]), manifest[key] ?? [])) yield [rule, key, contract[key], manifest[key]];
   }
   for (const [key, value] of Object.entries(contract.metadata ?? {})) {
@@ -92,7 +74,8 @@ function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
   checkKinds("The contract's defaults", contract.defaults ?? {}, KINDS.defaults);
   for (const setting of SAMPLING_KEYS) {
     const wanted = contract.defaults?.[setting];
-    if (wanted != null && manifest.defaults[setting] === undefined) yield ["KNOB_REMOVED", `defaults.${setting}`, wanted];
+    if (wanted != null && manifest.defaults[setting] === undefined)
+      yield ["KNOB_REMOVED", `defaults.${setting}`, wanted];
   }
   if (contract.recurrent === false && manifest.state.length) yield ["STATE_NOT_ACCEPTED", "state", false, true];
   if (listOf(contract.formats)?.includes(manifest.model_format_version) === false) {
@@ -125,7 +108,7 @@ function statedEntries(role: "observations" | "actions", contract: Contract): St
 
 function* compareEntries(role: "observations" | "actions", expected: Stated[], actual: Action[]): Generator<Finding> {
   if (!expected.length) return;
-  const one = role.slice(0, -1).toUpperCase();
+  const one = role === "actions" ? "ACTION" : "OBSERVATION";
   const matches = matchEntries(expected, actual);
   for (const [index, { name }] of expected.entries()) {
     if (matches[index] < 0) yield [`${one}_REMOVED`, `${role}[${index}]`, name];
@@ -144,7 +127,11 @@ function* compareEntries(role: "observations" | "actions", expected: Stated[], a
   }
 }
 
-function* compareEntry(one: string, old: Stated, now: Action): Generator<[string, keyof Action]> {
+function* compareEntry(
+  one: "ACTION" | "OBSERVATION",
+  old: Stated,
+  now: Action,
+): Generator<[BreakingRule, keyof Action]> {
   if (differ(old.name, now.name)) yield [`${one}_RENAMED`, "name"];
   else if (differ(old.path, now.path)) yield ["PATH_CHANGED", "path"];
   else if (differ(old.tensor, now.tensor)) yield ["TENSOR_RENAMED", "tensor"];
@@ -180,8 +167,12 @@ function* compareEntry(one: string, old: Stated, now: Action): Generator<[string
     const grew = before.length === after?.length && before.every((each, i) => each <= after[i]);
     if (!after) yield ["KEY_MISSING", key];
     else if (key === "labels" && !differ(before.toSorted(), after.toSorted())) yield ["LABELS_REORDERED", key];
-    else if (key !== "sizes" || one === "ACTION" || !grew) yield [`${key.toUpperCase()}_CHANGED`, key];
+    else if (key !== "sizes" || one === "ACTION" || !grew) yield [changed(key), key];
   }
+}
+
+function changed<Key extends string>(key: Key) {
+  return `${key.toUpperCase()}_CHANGED` as `${Uppercase<Key>}_CHANGED`;
 }
 
 /** PEP 440 ranges over release numbers, such as ">=1.2,<2", "~=1.2" or "1.*". */
@@ -202,10 +193,10 @@ function isInRange(version: string, range: string): boolean {
 }
 
 /** A key that is misspelt, or `"false"` for `false`, would otherwise go unchecked. */
-function checkKinds(what: string, table: object, keysByKind: Record<string, string>): void {
-  checkKeys(what, table, [...new Set(Object.values(keysByKind).flatMap((keys) => keys.split(" ")))]);
+function checkKinds(what: string, table: object, kindsByKey: Record<string, string[]>): void {
+  checkKeys(what, table, Object.keys(kindsByKey));
   for (const [key, value] of Object.entries(table)) {
-    const kinds = Object.keys(keysByKind).filter((kind) => keysByKind[kind].split(" ").includes(key));
+    const kinds = kindsByKey[key];
     if (listOf(value)?.some((each) => each !== null && !kinds.includes(typeof each))) {
       throw new InputError(`${what} has ${key}: ${brief(value)}, but it must be of type ${kinds.join(" or ")}.`);
     }

@@ -6,8 +6,8 @@ import {
   choicesOf,
   type Entry,
   inputType,
-  SAMPLING_LIMITS,
   type Manifest,
+  SAMPLING_LIMITS,
   sizeOf,
   takesInfinity,
 } from "./manifest.js";

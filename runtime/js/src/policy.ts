@@ -2,7 +2,7 @@ import { Agent } from "./agent.js";
 import { type Contract, requireFit } from "./contract.js";
 import { brief, checkKeys, InputError } from "./errors.js";
 import { readBytes, readManifest, type Source } from "./file.js";
-import { type Graph, serialised, openGraph } from "./graph.js";
+import { type Graph, openGraph, serialised } from "./graph.js";
 import { Group } from "./group.js";
 import type { Manifest } from "./manifest.js";
 import { type AgentId, checkedCounter, freshSeed } from "./noise.js";

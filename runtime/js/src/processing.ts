@@ -2,6 +2,7 @@
 
 import { brief } from "./errors.js";
 import type { Entry, Manifest, Network } from "./manifest.js";
+import { ACTION_PROCESSING, DEFAULT_HISTORY, NEUTRAL, OBSERVATION_PROCESSING, TENSOR_NAMES } from "./rules.js";
 import { type Finding, listOf, matchEntries, sameValue } from "./values.js";
 
 type Table = Record<string, unknown>;
@@ -16,12 +17,7 @@ export interface Wiring {
   extra_sources?: Record<string, string>;
 }
 
-const OBSERVATION_KEYS = "feedback outside offset scale mean stddev clip history source".split(" ");
-const FED_BACK_KEYS = [...OBSERVATION_KEYS, ..."shape sizes start low high labels units".split(" ")];
-const ACTION_KEYS = "source mask probabilities greedy stddev log_stddev clip scale offset".split(" ");
-const NEUTRAL: Table = { scale: [1], offset: [0], mean: [0], history: 1, greedy: false, probabilities: false };
-const HISTORY = { layout: "by_entry", order: "oldest_first", start: "zeros" };
-const NAMES = /^(.*\.(source|mask)|state\[.*\.(name|next|shape)|noise|extra_sources\..*)$/s;
+const FED_BACK_KEYS = [...OBSERVATION_PROCESSING, "shape", "sizes", "start", "low", "high", "labels", "units"];
 
 export function* processingFindings(
   wiring: Wiring,
@@ -30,7 +26,7 @@ export function* processingFindings(
   manifest: Manifest,
 ): Generator<Finding> {
   for (const [place, stated, actual] of statedKeys(wiring, observations, actions, manifest)) {
-    if (!manifest.network && !NAMES.test(place)) yield ["KEY_MISSING", place, stated];
+    if (!manifest.network && !TENSOR_NAMES.test(place)) yield ["KEY_MISSING", place, stated];
     else if (manifest.network && !sameValue(stated, actual)) yield ["PROCESSING_NOT_ACCEPTED", place, stated, actual];
   }
 }
@@ -45,16 +41,16 @@ function* statedKeys(
   const fedBack = observations.filter(({ feedback }) => feedback);
   const names = new Map<object, string>();
   for (const [role, stated, actual, keys] of [
-    ["observations", observations.filter(({ feedback }) => !feedback), manifest.observations, OBSERVATION_KEYS],
+    ["observations", observations.filter(({ feedback }) => !feedback), manifest.observations, OBSERVATION_PROCESSING],
     ["network.feedback", fedBack, network.feedback ?? [], FED_BACK_KEYS],
-    ["actions", actions, manifest.actions, ACTION_KEYS],
+    ["actions", actions, manifest.actions, ACTION_PROCESSING],
   ] as const) {
     for (const [index, at] of matchEntries(stated, actual).entries()) {
       const [each, entry] = [stated[index] as Table, actual[at]];
       if (!entry && stated === fedBack) yield [role, each.name ?? each.feedback, undefined];
       if (!entry) continue;
       names.set(each, entry.name);
-      const recorded: Table = { ...NEUTRAL, stddev: role === "actions" ? undefined : [1], ...entry };
+      const recorded: Table = { ...NEUTRAL, ...(role === "actions" && { stddev: undefined }), ...entry };
       for (const key of keys)
         if (each[key] != null) yield [`${role}[${brief(entry.name)}].${key}`, each[key], recorded[key]];
     }
@@ -63,7 +59,7 @@ function* statedKeys(
     const order = observations.map((each) => names.get(each));
     yield ["network.inputs", order, network.inputs?.filter((name) => order.includes(name))];
   }
-  if (wiring.history) yield ["history", { ...HISTORY, ...wiring.history }, network.history ?? HISTORY];
+  if (wiring.history) yield ["history", { ...DEFAULT_HISTORY, ...wiring.history }, network.history ?? DEFAULT_HISTORY];
   for (const state of (listOf(wiring.state) ?? []) as Table[]) {
     const recorded = network.state?.find(({ name }) => name === state.name);
     yield* items(`state[${brief(state.name)}]`, state, { initial: [0], ...recorded });

@@ -113,7 +113,8 @@ export class Roster {
   }
 
   #checkSampling(sampling: Sampling): void {
-    for (const name of SAMPLING_KEYS) if (sampling[name] !== undefined) checkSetting(this.graph.manifest, name, sampling[name]);
+    for (const name of SAMPLING_KEYS)
+      if (sampling[name] !== undefined) checkSetting(this.graph.manifest, name, sampling[name]);
   }
 }
 

@@ -3,7 +3,7 @@
 import { sha256 } from "@noble/hashes/sha2.js";
 import { brief, IncompatibleModelError, InputError } from "./errors.js";
 import { allFinite } from "./inputs.js";
-import { SAMPLING_LIMITS, SAMPLING_KEYS, type Sampling, type Manifest, sizeOf } from "./manifest.js";
+import { type Manifest, SAMPLING_KEYS, SAMPLING_LIMITS, type Sampling, sizeOf } from "./manifest.js";
 import { type AgentId, checkedCounter, checkedId } from "./noise.js";
 
 /** What the caller asked for. It outlives a policy: a sampling setting that is left out takes each policy's default. */

@@ -1,8 +1,9 @@
 /** How a contract's values compare with a manifest's. */
 
 import { isRecord } from "./errors.js";
+import type { BreakingRule } from "./rules.js";
 
-export type Finding = [rule: string, place: string, expected?: unknown, actual?: unknown];
+export type Finding = [rule: BreakingRule, place: string, expected?: unknown, actual?: unknown];
 
 /** One value stands for a list of it. */
 export function listOf<T>(value: T | T[] | undefined): T[] | undefined {
