@@ -1,7 +1,7 @@
 """Writes that either finish or leave the destination as it was.
 
-A writer works in a staging folder, and holds the lock on a file beside it, which is made first and removed last.
-So a lock that is free marks what a killed writer left, and the next one in that place clears it away.
+A writer works in a staging folder and locks a file beside it. The lock file is created first and removed last,
+so an unlocked one means that its writer was killed. The next writer in that folder removes the leftovers.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _SET_ASIDE = "set-aside"
 
 @contextlib.contextmanager
 def writing(destination: Path) -> Iterator[None]:
-    """Turns the system's refusal into our own error."""
+    """Turns an `OSError` into an rlserve `Error` that names the destination."""
     try:
         yield
     except OSError as error:
@@ -33,7 +33,7 @@ def writing(destination: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def staging(destination: Path) -> Iterator[Path]:
-    """A scratch folder beside `destination`, so on its file system, which is removed afterwards."""
+    """Yields a temporary folder beside `destination`, and so on the same file system. It is removed afterwards."""
     with writing(destination):
         destination.parent.mkdir(parents=True, exist_ok=True)
         with _staging_in(destination.parent) as folder:
@@ -41,7 +41,7 @@ def staging(destination: Path) -> Iterator[Path]:
 
 
 def probe(folder: Path) -> None:
-    """Raises the system's error unless the folder can be written to, or made."""
+    """Raises `OSError` unless the folder can be written to or created."""
     with _staging_in(next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())):
         pass
 
@@ -67,9 +67,10 @@ def write_bytes(destination: Path, data: bytes) -> None:
 
 
 def sweep(folder: Path) -> None:
-    """Clears what killed writers left in a folder. What a live one is writing stays."""
+    """Removes what killed writers left in a folder. The files of running writers are kept."""
     for lock in list(folder.glob(f"{STAGING_PREFIX}*.lock")):
-        with contextlib.suppress(OSError):  # Its writer lives, or has just finished, or is another user.
+        # The writer is still running, has just finished, or belongs to another user.
+        with contextlib.suppress(OSError):
             with lock.open("r+b", buffering=0) as file, locked(file, wait=False) as held:
                 if not held or _is_foreign(lock.with_suffix("")):
                     continue
@@ -94,20 +95,20 @@ def _staging_in(parent: Path) -> Iterator[Path]:
 
 
 def _is_foreign(folder: Path) -> bool:
-    """In a shared place, what looks like a leftover could be made to lead a sweep to other files."""
+    """Whether it is a symlink or another user's. In a shared folder, those could make a sweep touch other files."""
     if folder.is_symlink() or (folder / _SET_ASIDE).is_symlink():
         return True
     return sys.platform != "win32" and folder.exists() and folder.lstat().st_uid != os.geteuid()
 
 
 def _clear(folder: Path) -> None:
-    """Removes a staging folder, having put back what was set aside for a replacement that never came."""
-    with contextlib.suppress(OSError):  # Then it stays, for a later sweep.
+    """Removes a staging folder. If an old folder was moved aside but never replaced, it is restored first."""
+    with contextlib.suppress(OSError):  # On failure the folder stays for a later sweep.
         for old in list((folder / _SET_ASIDE).glob("*")):
             if not (folder.parent / old.name).exists():
                 old.replace(folder.parent / old.name)
             else:
-                old.replace(folder / "replaced")  # Half removed, it must not be put back.
+                old.replace(folder / "replaced")  # If removal stops halfway, a later sweep must not restore it.
         shutil.rmtree(folder)
 
 
@@ -122,7 +123,7 @@ def _flush(path: Path) -> None:
         with path.open("rb+") as file:  # Windows flushes only what is open for writing.
             os.fsync(file.fileno())
         return
-    with contextlib.suppress(OSError):  # Windows opens no folder, and some file systems flush none.
+    with contextlib.suppress(OSError):  # Windows cannot open a folder, and some file systems cannot flush one.
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -13,7 +13,7 @@ Format = Literal["onnx", "savedmodel"]
 
 
 def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
-    """Refuses a place where writing would fail, or destroy something that is not an earlier export."""
+    """Returns the output path. Raises if writing there would fail, or would destroy anything but an earlier export."""
     if format not in get_args(Format):
         raise InputError(f"There is no format named {brief(format)}. {suggest(format, get_args(Format))}")
     path = Path(out)

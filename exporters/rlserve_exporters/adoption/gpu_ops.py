@@ -1,6 +1,6 @@
 """Which ops onnxruntime's GPU providers can run, for a forecast on a machine that has neither.
 
-Loading does not consult this: there, the provider itself places the graph.
+Loading a policy does not use these lists: the provider itself then decides where each op runs.
 """
 
 import contextlib
@@ -26,13 +26,13 @@ _ON_ONE = {
 
 
 def ops_off_device(data: bytes, kind: Literal["cuda", "webgpu"]) -> list[str]:
-    """The ops of an ONNX model that are not known to run there. Arithmetic on a `Shape` stays on the CPU."""
+    """Returns the model's ops that are not known to run on that kind of GPU. Arithmetic on a `Shape` stays on CPU."""
     nodes = onnx_proto.Model.FromString(data).graph.node
     return sorted({node.op_type for node in nodes} - {*_ON_BOTH.split(), *_ON_ONE[kind].split()})
 
 
 def forecast(data: bytes) -> dict[str, list[str]]:
-    """For each kind of GPU, the ops that keep a policy off it. CUDA needs no provider for what the compiler takes."""
+    """Returns the unsupported ops for each kind of GPU. CUDA has none if rlserve's compiler accepts the policy."""
     off = {"cuda": ops_off_device(data, "cuda"), "webgpu": ops_off_device(data, "webgpu")}
     with contextlib.suppress(UnsupportedError):
         if off["cuda"] and launches_for(data, read_policy_file(data).manifest):

@@ -1,4 +1,4 @@
-"""The original with a sampler in numpy: the standard that the adopted file must meet."""
+"""Runs the original model with a numpy sampler. The adopted policy is compared with its results."""
 
 from collections.abc import Mapping
 
@@ -14,11 +14,11 @@ from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.manifest import MASK
 from rlserve_runtime.support.arrays import Array
 
-_FORBIDDING = 1e4  # A logit this large stands for a mask, and says nothing of how much the others may round.
+_FORBIDDING = 1e4  # A logit of this magnitude acts as a mask, so it is left out when the tolerance is scaled.
 
 
 def check_conversion(model: str, output: str, converted: Array, expected: Array) -> None:
-    """Raises unless an output is what the model's own framework gives."""
+    """Raises unless a converted output matches the output of the model's own framework."""
     converted, expected = converted.astype(float).ravel(), expected.astype(float).ravel()
     magnitude = np.abs(expected[np.abs(expected) < _FORBIDDING]).max(initial=1)
     wrong = ~np.isclose(converted, expected, rtol=TOLERANCE, atol=TOLERANCE * magnitude, equal_nan=True)
@@ -31,7 +31,7 @@ def check_conversion(model: str, output: str, converted: Array, expected: Array)
 
 
 class Oracle:
-    """A `trajectory.SourcePolicy`. The graph runs at its own opset and batch size, with none of the rewriting."""
+    """A `trajectory.SourcePolicy` that runs the original graph, at its own opset and batch size."""
 
     def __init__(self, original: Original, plan: ResolvedSpec) -> None:
         self._original, self._plan, self._probe = original, plan, plan.probe
@@ -41,7 +41,7 @@ class Oracle:
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         plan = self._plan
-        with np.errstate(all="ignore"):  # The trajectory names any output that is not finite.
+        with np.errstate(all="ignore"):  # `trajectory.record` reports any output that is not finite.
             theirs, kept = plan.term(io_ops.NUMPY, inputs)
             results = self._run_rows(theirs)
             self._check_what_was_recovered(results, inputs)

@@ -19,15 +19,15 @@ class Family:
     """What the tool that wrote a graph says about it, or else what tracing the graph shows.
 
     Attributes:
-        title: The tool's name for people, or None if it is not recognised. Then the graph needs a spec.
-        spec: A user's spec is laid over this one.
-        source: For the manifest.
-        notes: What a user should know of how the graph was read.
-        typical: The mean and stddev of its inputs by name, to choose test inputs by.
-        learnt_normalizers: The observations whose `mean` and `stddev` training made.
-        lacks_actions: Its files do not say what their output means, so they need a spec too.
-        finish: Takes the spec with the user's laid over it. It adds what the tool's own host would do with those
-            entries, or raises `InputError` if they leave out something that the file states. It returns notes too.
+        title: The tool's display name. It is None if no tool is recognised, and the graph then needs a spec.
+        spec: The base spec, which the user's spec overrides.
+        source: The manifest's `source` field.
+        notes: Messages for the user about how the graph was interpreted.
+        typical: The mean and stddev of inputs by name, used to generate test inputs.
+        learnt_normalizers: The observations whose `mean` and `stddev` were learned in training.
+        lacks_actions: Whether the tool's files do not describe their output, and so also need a spec.
+        finish: Takes the merged spec, adds the processing that the tool's own runtime would apply, and returns it
+            with notes. It raises `InputError` if the spec leaves out something that the file states.
     """
 
     title: str | None
@@ -50,11 +50,11 @@ class Original:
     """An ONNX graph that onnxruntime can load.
 
     Attributes:
-        name: What messages call it.
-        files: Those that it was read from, which must never be written.
-        changes: What reading it has already changed.
-        family: Describes the graph, where its container says more than the graph does.
-        framework_run: The framework that the graph was converted from, with the graph's input and output names.
+        name: The model's name in messages.
+        files: The files that it was read from. They must never be overwritten.
+        changes: The changes that were already made while reading it.
+        family: Describes the graph, if its container (such as an archive) has more information than the graph.
+        framework_run: Runs the model in its source framework, with the graph's input and output names.
         final_check: Raises unless the finished policy acts as the framework's own prediction call does.
     """
 

@@ -1,4 +1,4 @@
-"""From an original and a spec to a verified policy file."""
+"""Runs the adoption steps, which turn an original model and a spec into a verified policy file."""
 
 import contextlib
 import dataclasses
@@ -39,12 +39,12 @@ _HALVES = "The original computes in float16, which rounds by more than verificat
 
 @dataclass(frozen=True)
 class Adoption:
-    """What `rlserve.adopt` did. It stands for the file's path too, so `rlserve.load` takes it.
+    """The result of `rlserve.adopt`. It is path-like, so it can be passed to `rlserve.load`.
 
     Attributes:
         family: The tool that the original was recognised to come from, or None.
         changes: A sentence for each thing that was changed or assumed.
-        off_gpu: For "cuda" and "webgpu", the ops that are not known to run there. With none, it all does.
+        off_gpu: For "cuda" and "webgpu", the ops that are not known to run there. Empty means that all ops do.
     """
 
     path: Path
@@ -75,7 +75,7 @@ def adopt(original: Original, spec: Spec | None, out: Path) -> Adoption:
 
 
 def draft(original: Original) -> str:
-    """A spec to start from, whether or not the original needs one."""
+    """Returns a draft spec, whether or not the original needs one."""
     with _blaming(original):
         probe, family, _, _ = _understand(original, Spec())
         return draft_spec(probe, family)
@@ -83,7 +83,7 @@ def draft(original: Original) -> str:
 
 @contextlib.contextmanager
 def _blaming(original: Original) -> Iterator[None]:
-    """A graph can run and still be like no policy's, such as with an output that has no rows. numpy then objects."""
+    """Turns errors from an unusual graph (such as an output with no batch axis) into `InvalidModelError`."""
     try:
         yield
     except RunError as error:
@@ -105,7 +105,7 @@ def _understand(original: Original, spec: Spec) -> tuple[Probe, Family, Spec, st
 
 
 def _build(plan: ResolvedSpec) -> tuple[onnx.ModelProto, list[str]]:
-    """The policy's graph, and the ops for whose sake it loops over its rows."""
+    """Returns the policy's graph, and the ops that force it to loop over rows."""
     graph = GraphBuilder()
     theirs, kept = plan.term(graph, {name: name for name in plan.blueprint.manifest().inputs})
     for source in dict.fromkeys(f.source for f in plan.inputs.terms if f.entry.tensor_type.dtype != "float32"):
@@ -157,5 +157,5 @@ def _changes(plan: ResolvedSpec, looped: list[str]) -> list[str]:
     if unused := [name for name in input_roles.working_outputs(probe) if name not in used]:
         changes.append(f"Left out the outputs {', '.join(unused)}.")
     if looped:
-        changes.append(f"Wrapped the graph in a loop over rows, for the sake of: {', '.join(looped)}.")
+        changes.append(f"Wrapped the graph in a loop over rows, because of: {', '.join(looped)}.")
     return changes

@@ -15,7 +15,7 @@ from rlserve_runtime.support.schema import SchemaError
 
 
 def with_policy_keys(blueprint: Blueprint, spec: Spec) -> Blueprint:
-    """Takes the spec's keys that describe the policy as a whole."""
+    """Copies the spec's policy-level keys, such as `defaults` and `control_period`, into the blueprint."""
     sampling = schema.plain(spec.defaults)
     for name in sampling.keys() - blueprint.manifest().sampling.keys():
         if sampling[name]:
@@ -31,7 +31,7 @@ def with_policy_keys(blueprint: Blueprint, spec: Spec) -> Blueprint:
 
 
 def annotate(blueprint: Blueprint, spec: Spec) -> Blueprint:
-    """Adds labels, units and the like to a trained run, which already knows its own tensors."""
+    """Adds labels, units and gains from a spec to a training run's blueprint, which already defines its tensors."""
     if spec.state or spec.constants:
         raise InputError("A training run needs no `state` or `constants` in its spec. Remove them.")
     for key in ("history", "noise", "extra_sources"):

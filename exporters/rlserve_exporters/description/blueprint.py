@@ -33,7 +33,7 @@ NOISE_MARGIN = 2.0**-24
 """The smallest noise value, and the gap between the largest and 1."""
 
 GAMMA_TRIES = 4
-"""A Beta draw takes two gamma draws by rejection. With four tries, about 6 in a million run out."""
+"""A Beta draw needs two gamma draws, by rejection sampling. With four tries, about 6 in a million fail them all."""
 
 BETA_MARGIN = 1e-6
 """A Beta draw stays this far inside (0, 1), where its density is finite."""
@@ -61,7 +61,7 @@ class Head:
 
     Attributes:
         feedback: The `tensor` keys of the state entries that keep this action, before its scaling.
-        greedy: A discrete action whose scores define no distribution. The best allowed choice is always taken.
+        greedy: Whether a discrete action's scores define no distribution, so the best allowed choice is taken.
     """
 
     action: Action
@@ -69,7 +69,8 @@ class Head:
     scale: tuple[float, ...] | None = None
     offset: tuple[float, ...] | None = None
     feedback: tuple[str, ...] = ()
-    greedy: bool = field(default=False, repr=False)  # A policy's id covers this repr; its manifest shows the rest.
+    # The policy id hashes this repr. `greedy` is left out, since the manifest already has it.
+    greedy: bool = field(default=False, repr=False)
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -112,7 +113,10 @@ class Head:
 
     @property
     def recorded(self) -> Action:
-        """Its action, with the scale and offset that stretch a bounded distribution where none was declared."""
+        """The action for the manifest.
+
+        A bounded distribution with no declared scale or offset gets the implied ones.
+        """
         action = replace(self.action, greedy=self.greedy or None)
         if action.distribution not in _SUPPORTS or action.scale or action.offset:
             return action
@@ -120,7 +124,7 @@ class Head:
         return replace(action, scale=scale, offset=offset)
 
     def with_true_bounds(self) -> "Head":
-        """Its action states the range that it can reach, so that a check sees a change of scale as one."""
+        """Narrows the action's bounds to the range that it can reach, so that `check` notices a change of scale."""
         scale, offset = self.affine
         support = np.array(_SUPPORTS.get(self.action.distribution or "", (-np.inf, np.inf)))
         ends = np.sort(support.clip(-(self.clip or np.inf), self.clip)[:, None] * scale + offset, axis=0)
@@ -158,10 +162,10 @@ class Blueprint:
     """A policy's entries, heads and state, from which its manifest follows.
 
     Attributes:
-        extras: The network's own further outputs, such as `value`.
-        temperature, epsilon: The defaults, where the policy has a use for the sampling setting.
-        reads_masks: The network takes the `mask__X` inputs too.
-        typical: The mean and stddev of float observations by name, if known, to choose test inputs by.
+        extras: The network's additional outputs, such as `value`.
+        temperature, epsilon: The defaults. Each is recorded only if the policy can use it.
+        reads_masks: Whether the network also takes the `mask__X` inputs.
+        typical: The mean and stddev of float observations by name, if known, used to generate test inputs.
     """
 
     observations: tuple[Observation, ...]

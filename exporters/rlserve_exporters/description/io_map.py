@@ -1,4 +1,4 @@
-"""Works out from a spec which of a model's tensors is what. It knows shapes only, so any framework can use it."""
+"""Maps a spec's entries to a model's inputs and outputs. It uses only shapes, so it works for any framework."""
 
 import math
 import re
@@ -70,7 +70,7 @@ class StateBinding:
     """A state entry that the model itself reads and writes.
 
     Attributes:
-        shape: Of each of its tensors.
+        shape: The shape of each of its tensors.
     """
 
     spec: StateSpec
@@ -80,7 +80,7 @@ class StateBinding:
 
 @dataclass(frozen=True)
 class Inputs:
-    """What goes into a model."""
+    """Describes how a model's inputs are built from observations and state."""
 
     spec: Spec
     terms: list[InputTerm]
@@ -109,7 +109,7 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Outputs:
-    """What is read from a model.
+    """Describes how actions and extras are read from a model's outputs.
 
     Attributes:
         extras: The model's output and the policy's shape, for each extra that the model supplies.
@@ -121,7 +121,7 @@ class Outputs:
 
 
 def plan_inputs(spec: Spec, declared: Shapes) -> Inputs:
-    """Plans what goes in.
+    """Maps the spec's observations and state to the model's inputs.
 
     Args:
         declared: The inputs whose shapes the model states, which may be none.
@@ -171,7 +171,7 @@ def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
 
 
 def require_fit(key: str, declared: tuple[int, ...], given: tuple[int, ...]) -> None:
-    """Only a flat vector is folded. Any other change of shape would be a guess at the layout."""
+    """Raises unless `given` fits the declared shape. Only a flat vector is reshaped, as other layouts are ambiguous."""
     layout, wanted = ([size for size in shape if size > 1] for shape in (given, declared))
     if math.prod(declared) != math.prod(given) or (len(layout) > 1 and layout != wanted):
         raise InputError(
@@ -222,7 +222,7 @@ def is_own(extra: str) -> bool:
 
 
 def _plan_feeds(spec: Spec, declared: Shapes) -> list[InputTerm]:
-    """The parts of each model input, in order."""
+    """Returns the parts of each model input, in order."""
     specs = spec.observations or (ObservationSpec(),)
     actions = dict(zip(_names("action", "action", spec.actions), spec.actions, strict=True))
     names = _names("observation", "obs", specs)
@@ -324,7 +324,7 @@ def _names(role: str, default_name: str, specs: Sequence[EntrySpec]) -> list[str
 
 
 def source_of(spec: EntrySpec, name: str, candidates: Sequence[str]) -> str:
-    """With no `source`: the one tensor that is not spoken for, or else the entry's own name."""
+    """Returns the entry's `source`. The default is the only unclaimed tensor, or else the entry's own name."""
     return spec.source or (candidates[0] if len(candidates) == 1 else name)
 
 
@@ -335,7 +335,7 @@ def _branch_shape(sizes: tuple[int, ...]) -> tuple[int, ...]:
 def _fed_back_shape(
     action: ActionSpec, sharing: Sequence[ObservationSpec], declared: tuple[int, ...] | None
 ) -> tuple[int, ...] | None:
-    """From the action's own keys, or else from the columns that the source's other entries leave."""
+    """Infers a fed-back action's shape from the action's spec, or else from the input's remaining columns."""
     if action.shape is not None or action.sizes:
         return (math.prod(action.shape) if action.shape is not None else len(action.sizes or ()),)
     unknown = [each for each in sharing if each.shape is None]
@@ -367,7 +367,7 @@ def _blocks(spec: ActionSpec, name: str, source: str) -> int:
     if len(spreads) > spec.distribution.endswith("gaussian"):
         raise InputError(f"Action {name!r} is {spec.distribution}, and cannot also have {spreads[-1]}. Remove it.")
     if spec.scale and not np.all(np.array(spec.scale, np.float32)):
-        raise InputError(f"Action {name!r} has a scale of 0, which has no density. Fix it with low and high.")
+        raise InputError(f"Action {name!r} has a scale of 0, which has no density. For a constant, use low and high.")
     if source in (spec.stddev, spec.log_stddev):
         return 2
     return 1 if spreads or spec.distribution == "deterministic" else 2

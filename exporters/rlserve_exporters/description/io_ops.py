@@ -1,4 +1,4 @@
-"""Carries tensors between a policy's names and a model's own, as `wiring` planned.
+"""Converts between a policy's tensors and a model's own inputs and outputs, as `io_map` describes.
 
 Normalisers, history, fed-back actions and stacked state are written once here, against the few operations
 that an ONNX builder, TensorFlow and numpy all have.
@@ -31,7 +31,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Ops(Protocol):
-    """What `GraphBuilder` offers. Ops go by their ONNX names, and axis 0 is always the batch."""
+    """The interface of `GraphBuilder`. Ops have their ONNX names, and axis 0 is always the batch."""
 
     def __call__(self, op: str, *operands: Any) -> Tensor: ...
     def constant(self, value: Any) -> Tensor: ...
@@ -43,7 +43,7 @@ class Ops(Protocol):
 
 @dataclass(frozen=True)
 class ArrayOps:
-    """`Ops` for a library whose tensors can be indexed, from its function for each op."""
+    """Implements `Ops` for an array library, given that library's function for each op."""
 
     functions: Mapping[str, Callable[..., Tensor]]
 
@@ -88,7 +88,7 @@ NUMPY = ArrayOps(
 def model_inputs(
     ops: Ops, plan: Inputs, ours: Mapping[str, Tensor], declared: Shapes
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The model's inputs, each in its declared shape if it has one, and the next state that follows from them."""
+    """Returns the model's inputs, in their declared shapes if any, and the next state computed from them."""
     kept, fresh = {}, None
     if STARTED in plan.state:
         started = ours[STATE + STARTED.tensor]
@@ -119,7 +119,7 @@ def model_inputs(
 def network_outputs(
     ops: Ops, inputs: Inputs, plan: Outputs, theirs: Mapping[str, Tensor], unbatched: Collection[str] = ()
 ) -> dict[str, Tensor]:
-    """The heads' parameters, the model's next state and its extras, under the names that a blueprint gives.
+    """Returns the heads' parameters, the model's next state and its extras, under the blueprint's names.
 
     Args:
         unbatched: The stddev outputs that have no batch axis.
@@ -165,7 +165,7 @@ def network_outputs(
 def _frames(
     ops: Ops, term: InputTerm, history: HistorySpec, ours: Mapping[str, Tensor], fresh: Tensor
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """One entry's normalised frames in the order that the model wants, and the state that keeps them."""
+    """Returns one entry's normalised frames in the model's order, and the next state that stores them."""
     spec, shape = term.spec, term.entry.shape
     if spec.feedback:
         value = _reshaped(ops, (ours[STATE + term.entry.tensor], (term.entry.size,)), shape)
@@ -199,10 +199,10 @@ def _frames(
 
 
 def _join(ops: Ops, terms: list[InputTerm], frames: list[list[Tensor]], history: HistorySpec) -> _Shaped:
-    """One input from its entries' frames."""
+    """Concatenates the frames of several entries into one model input."""
 
     def along_last_axis(own: list[Tensor], shape: tuple[int, ...]) -> _Shaped:
-        """One long vector, or an image's channels."""
+        """Joins frames into one long vector, or along an image's channels."""
         if len(own) == 1:
             return own[0], shape
         wide = shape or (1,)

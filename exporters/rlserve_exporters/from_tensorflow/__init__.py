@@ -1,1 +1,1 @@
-"""Exports a TensorFlow network. TensorFlow's results are what the file is verified against."""
+"""Exports a TensorFlow network, and verifies the file against TensorFlow's results."""

@@ -1,4 +1,4 @@
-"""From a TensorFlow network and its blueprint to a verified policy file."""
+"""Turns a TensorFlow network and its blueprint into a verified policy file."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Turns the state that a Keras model's recurrent layers keep to themselves into inputs and outputs."""
+"""Turns the internal state of a Keras model's recurrent layers into inputs and outputs."""
 
 import contextlib
 import functools
@@ -13,18 +13,18 @@ from rlserve_runtime.format.processing import StateSpec
 
 
 class LayerStates:
-    """Covers each call of a stateful layer, and each that gets one step of a longer sequence and no initial state.
+    """Exposes the state of stateful layers, and of layers that get one step of a sequence and no initial state.
 
-    Left alone, the first would write to its own variables, and the second would start from zeros at every step.
+    Otherwise a stateful layer would write to its own variables, and the others would start from zeros at every step.
 
     Attributes:
-        specs: One for each tensor of state that the last run met.
+        specs: The state entries that the last run found.
         next: Their next values in that run, by key.
     """
 
     def __init__(self, model: Any) -> None:
         layers = list(_layers(model))
-        # The backward half reads the future, so these can only be reading a window.
+        # A Bidirectional layer reads later steps, so its input must be a window and it has no state to keep.
         windows = [inner for each in layers if isinstance(each, keras.layers.Bidirectional) for inner in _layers(each)]
         self._layers = [each for each in layers if isinstance(each, keras.layers.RNN) and each not in windows]
         self.specs: list[StateSpec] = []
@@ -32,7 +32,7 @@ class LayerStates:
 
     @contextlib.contextmanager
     def starting_from(self, given: Mapping[str, Tensor]) -> Iterator[None]:
-        """A state that is not `given` starts as zeros."""
+        """Makes the layers start from the `given` states. A missing state starts as zeros."""
         self.specs, self.next = [], {}
         with contextlib.ExitStack() as stack:
             for layer in self._layers:
@@ -66,7 +66,7 @@ class LayerStates:
 
 @contextlib.contextmanager
 def _patched(layer: Any, **attributes: Any) -> Iterator[None]:
-    """Past Keras's own __setattr__, which would track them."""
+    """Sets attributes temporarily. It bypasses Keras's __setattr__, which would track them."""
     before = {name: vars(layer)[name] for name in attributes if name in vars(layer)}
     vars(layer).update(attributes)
     try:
@@ -87,7 +87,7 @@ def _layers(model: Any) -> Iterator[Any]:
 
 
 def _declared_length(layer: Any) -> int | None:
-    """A layer that a functional model gives sequences of one step was trained with no memory."""
+    """Returns the declared sequence length, or None. A layer declared with length 1 was trained with no memory."""
     try:
         return int(keras.tree.flatten(layer.input)[0].shape[1])
     except (AttributeError, TypeError, ValueError):

@@ -27,7 +27,7 @@ def version_variables(trainer_version: str) -> dict[str, Tensor]:
 
 @contextlib.contextmanager
 def file_errors(staged: Path) -> Iterator[None]:
-    """Raises the system's own error, such as a full disk, where TensorFlow has wrapped one."""
+    """Turns a TensorFlow error back into the `OSError` that it wraps, such as a full disk."""
     if re.search("[\ud800-\udfff]", str(staged)):
         raise Error(f"TensorFlow takes only paths that are UTF-8, and {staged.parents[1]} is not. Rename it.")
     try:

@@ -1,4 +1,4 @@
-"""Converts the TensorFlow ops that tf2onnx lacks, or converts to something that computes otherwise."""
+"""Converts the TensorFlow ops that tf2onnx lacks or converts incorrectly."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def _broadcast_shapes(context: Any, node: Any, name: str, arguments: Any) -> Any
 
 
 def _keep_where(context: Any, node: Any, name: str, arguments: Any) -> Any:
-    """tf2onnx would multiply and add, which lets NaN in the branch not taken leak into the result."""
+    """Converts Select to Where. tf2onnx would multiply and add, which leaks NaN from the branch not taken."""
     by_row = node.type == "Select" and context.get_rank(node.input[0]) == 1  # The older op takes a flag for each row.
     if by_row and (rank := context.get_rank(node.output[0])) > 1:
         flags = _add(context, "Unsqueeze", node.input[0], _constant(context, np.arange(1, rank, dtype=np.int64)))
@@ -36,13 +36,13 @@ def _keep_where(context: Any, node: Any, name: str, arguments: Any) -> Any:
 
 
 def _keep_log(context: Any, node: Any, name: str, arguments: Any) -> Any:
-    """tf2onnx would compute a float64 logarithm in float32."""
+    """Keeps Log as it is. tf2onnx would compute a float64 logarithm in float32."""
     node.domain = ""
     return node
 
 
 def _floor_mod(context: Any, node: Any, name: str, arguments: Any) -> Any:
-    """For integers tf2onnx would round towards zero, and so give -1 for `-1 % 2`."""
+    """Converts FloorMod. For integers tf2onnx would round towards zero, and so give -1 for `-1 % 2`."""
     if _dtype(context, node).kind == "i":
         node.type, node.domain = "Mod", ""
     else:
@@ -51,7 +51,7 @@ def _floor_mod(context: Any, node: Any, name: str, arguments: Any) -> Any:
 
 
 def _floor_div(context: Any, node: Any, name: str, arguments: Any) -> Any:
-    """As `_floor_mod`: it would give 0 for `-1 // 2`."""
+    """Converts FloorDiv. For integers tf2onnx would round towards zero, and so give 0 for `-1 // 2`."""
     if _dtype(context, node).kind == "i":
         multiple = _add(context, "Sub", node.input[0], _add(context, "Mod", *node.input))
         context.replace_input(node, node.input[0], multiple, 0)
@@ -62,7 +62,7 @@ def _floor_div(context: Any, node: Any, name: str, arguments: Any) -> Any:
 
 
 def _one_hot(context: Any, node: Any, name: str, arguments: Any) -> Any:
-    """A negative index gives all zeros in TensorFlow, and counts from the end in ONNX."""
+    """Converts OneHot so that a negative index gives all zeros, as in TensorFlow. ONNX would count from the end."""
     indices, depth = node.input[:2]
     if (dtype := _dtype(context, node)).kind == "i":
         negative = _add(context, "Less", indices, _constant(context, np.zeros((), dtype)))
@@ -73,7 +73,7 @@ def _one_hot(context: Any, node: Any, name: str, arguments: Any) -> Any:
 
 
 def _dtype(context: Any, node: Any) -> np.dtype[Any]:
-    """Of the first input."""
+    """Returns the dtype of the node's first input."""
     return onnx.helper.tensor_dtype_to_np_dtype(context.get_dtype(node.input[0]))
 
 

@@ -1,4 +1,4 @@
-"""Converts a traced network with tf2onnx, and steers round the converter's traps."""
+"""Converts a traced network with tf2onnx, and works around the converter's known problems."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ from rlserve_runtime.errors import InvalidModelError
 
 
 def convert(network: Traced) -> tuple[GraphBuilder, dict[str, str]]:
-    """The network as ONNX nodes that read its inputs by name, and the tensor for each output."""
+    """Returns the network as ONNX nodes that read its inputs by name, and the tensor for each output."""
     with _converting("Simplify that op, or export a SavedModel.") as options:
         model, _ = tf2onnx.convert.from_function(network, network.input_signature, **options)
     graph = GraphBuilder()
@@ -33,7 +33,7 @@ def convert(network: Traced) -> tuple[GraphBuilder, dict[str, str]]:
 
 
 def convert_session(session: Any, inputs: list[str], outputs: list[str]) -> onnx.ModelProto:
-    """The part of a session's graph between those tensors, in their order, with its variables as constants."""
+    """Converts the part of a session's graph between `inputs` and `outputs`, with its variables as constants."""
     tensors = map(session.graph.get_tensor_by_name, inputs)
     signature = [tf.TensorSpec(each.shape, each.dtype, f"input_{i}") for i, each in enumerate(tensors)]
     with _converting("Save the policy without that op.") as options:
@@ -59,7 +59,7 @@ def _converting(advice: str) -> Iterator[dict[str, Any]]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """tf2onnx logs what it cannot convert and goes on. `import_graph` reports that as an error."""
+    """Silences tf2onnx, which logs unconvertible ops and continues. `import_graph` reports those as an error."""
     loggers = [logging.getLogger("tf2onnx"), tf.get_logger()]
     levels = [logger.level for logger in loggers]
     for logger in loggers:

@@ -1,4 +1,4 @@
-"""Traces a network's step into a graph, checks that it is a pure function, and names it."""
+"""Traces a network's step into a graph, checks that it is a pure function, and computes the policy's id."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ Traced: TypeAlias = Any
 """A `tf.function` with an input signature. It takes one dict of tensors, and returns another."""
 
 MODEL_SCOPE = "model"
-"""Around a user's own ops, to tell them from the processing."""
+"""The name scope around a user's own ops, which separates them from rlserve's processing."""
 
 _RANDOM_OPS = ("Random", "StatelessRandom", "Multinomial", "StatelessMultinomial", "TruncatedNormal", "Rng")
 _WRITING_OPS = ("Assign", "ResourceScatter", "ResourceStridedSliceAssign")
@@ -36,7 +36,7 @@ def trace(step: NetworkStep, specs: Mapping[str, Any]) -> Traced:
 
 
 def trace_policy(step: NetworkStep, blueprint: Blueprint) -> Traced:
-    """The network and the sampler: a policy file's inputs and outputs, but for the versions."""
+    """Traces the network with the sampler. It has a policy file's inputs and outputs, except the version outputs."""
     manifest = blueprint.manifest()
 
     def policy(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -79,7 +79,7 @@ def policy_id(network: Traced, blueprint: Blueprint) -> str:
 
 
 def weights_of(network: Traced) -> list[Array]:
-    """Its variables, and the constants of a user's own model, which may keep its weights in numpy."""
+    """Returns the network's float variables, and the constants of a user's model, whose weights may be in numpy."""
     function = network.get_concrete_function()
     graph = function.graph.as_graph_def()
     nodes = [node for node in graph.node if node.name.startswith(f"{MODEL_SCOPE}/")]
@@ -91,14 +91,14 @@ def weights_of(network: Traced) -> list[Array]:
 
 
 def variables_of(network: Traced) -> list[Tensor]:
-    """In the order in which they are first used. TensorFlow's own list follows their addresses."""
+    """Returns the variables in order of first use. TensorFlow's own list is ordered by memory address."""
     function = network.get_concrete_function()
     order = {id(handle): position for position, handle in enumerate(function.captured_inputs)}
     return sorted(function.variables, key=lambda variable: order.get(id(variable.handle), len(order)))
 
 
 def _structure(nodes: Sequence[Any], arguments: list[str], outputs: list[str], library: Mapping[str, Any]) -> bytes:
-    """A digest of ops, attributes and edges. Names carry counters that vary, so positions stand for them."""
+    """Hashes ops, attributes and edges. Node names contain counters that vary, so positions are hashed instead."""
     positions = {name: str(i) for i, name in enumerate([*arguments, *(node.name for node in nodes)])}
 
     def edge(reference: str) -> bytes:

@@ -38,7 +38,7 @@ _OPS = io_ops.ArrayOps(
 
 
 def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
-    """The model's step with rlserve's tensor names, and its blueprint."""
+    """Returns the model's step function, with rlserve's tensor names, and its blueprint."""
     if isinstance(model, keras.Layer) and not model.built:
         raise InputError("The model has not been built, so it has no weights. Build it, and then load or train them.")
     if spec.noise or any(each.mask for each in spec.actions):
@@ -51,7 +51,7 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
     layer_states = LayerStates(model)
 
     def run(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The model's outputs, and the next state that does not come from it."""
+        """Returns the model's outputs, and the part of the next state that the model does not compute."""
         theirs, kept = io_ops.model_inputs(_OPS, into, inputs, shapes)
         states = {key: theirs.pop(key) for key in layer_states.next if key in theirs}
         theirs |= _constants(spec, shapes, next(iter(theirs.values())))
@@ -152,7 +152,7 @@ def _call(model: Any, tensors: dict[str, Tensor], spec: Spec) -> dict[str, Tenso
     if structure is not None:
         is_list = isinstance(structure, list | tuple)
         forms = [tensors if isinstance(structure, Mapping) else values if is_list else values[0]]
-    else:  # Nothing says whether a model with one input wants it bare or in a dict.
+    else:  # A model with one undeclared input may take a plain tensor or a dict, so both are tried.
         forms = [values[0], tensors] if len(values) == 1 else [tensors]
     call: Callable[[Any], Any] = model
     if isinstance(model, keras.Layer):

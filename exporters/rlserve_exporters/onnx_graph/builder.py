@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 from rlserve_runtime.format.shortcuts import Shortcut
 
 VIEW_OPS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
-"""They keep their first input's elements, in order."""
+"""The ops that keep their first input's elements, in the same order."""
 
 
 class GraphBuilder:
@@ -43,16 +43,16 @@ class GraphBuilder:
         return self.initializers[-1].name
 
     def shortcut(self, tensor: str, use: str, when: Mapping[str, float]) -> str:
-        """Notes that `use` can stand in for `tensor` when those inputs have those values."""
+        """Records that `use` can replace `tensor` when the inputs in `when` have those values."""
         self.shortcuts.append(Shortcut(dict(when), tensor, use))
         return tensor
 
     def reshape(self, tensor: str, *shape: int) -> str:
-        """To `[B, *shape]`."""
+        """Reshapes to `[B, *shape]`."""
         return self("Reshape", tensor, [-1, *shape])
 
     def columns(self, tensor: str, start: int, count: int, total: int) -> str:
-        """`count` of the `total` places along axis 1, from `start`."""
+        """Slices `count` columns from `start` along axis 1, whose length is `total`."""
         return tensor if count == total else self("Slice", tensor, [start], [start + count], [1])
 
     def concat(self, tensors: list[str], axis: int = 1) -> str:

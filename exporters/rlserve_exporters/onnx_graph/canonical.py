@@ -22,7 +22,7 @@ _REWRITES: dict[str, Callable[[GraphBuilder, str], str]] = {
 
 
 def import_graph(graph: GraphBuilder, source: onnx.GraphProto, inputs: Mapping[str, str]) -> dict[str, str]:
-    """Adds what `source`'s outputs depend on, and returns their tensors by name. `source` is used up.
+    """Adds the nodes that `source`'s outputs need, and returns the output tensors by name. It modifies `source`.
 
     Args:
         inputs: The builder's tensor for each of `source`'s inputs.
@@ -77,12 +77,13 @@ def _rename(graph: GraphBuilder, node: onnx.NodeProto, names: dict[str, str]) ->
     for attribute in node.attribute:
         if attribute.HasField("t"):
             attribute.t.ClearField("name")
-    for field in ("name", "doc_string", "metadata_props", "domain"):  # An empty domain is written, or not, by chance.
+    # Converters sometimes write an empty domain and sometimes omit it.
+    for field in ("name", "doc_string", "metadata_props", "domain"):
         node.ClearField(field)
 
 
 def _rename_body(graph: GraphBuilder, body: onnx.GraphProto, names: dict[str, str]) -> None:
-    """Keeps an Identity only where one is needed: a body's outputs must be distinct, and written by its own nodes."""
+    """Renames a subgraph's tensors. It keeps an Identity only where an output needs its own node in the subgraph."""
     given: list[onnx.ValueInfoProto | onnx.TensorProto] = [*body.input, *body.initializer]
     for each in given:
         names[each.name] = each.name = graph.new_name()

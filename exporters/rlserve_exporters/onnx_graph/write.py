@@ -1,4 +1,4 @@
-"""Closes a builder's nodes into an ONNX model, and a model into a policy file's bytes."""
+"""Turns a builder's nodes into an ONNX model, and a model into a policy file's bytes."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ def policy_model(
 
     Args:
         network: The tensor for each of the network's outputs.
-        more_inputs, more_outputs: For a trainer, which feeds weights and reads draws.
+        more_inputs, more_outputs: Additional tensors for the trainer, which passes in weights and reads the draws.
     """
     manifest = blueprint.manifest()
     tensors = {**network, **add_sampler(graph, blueprint.heads, network)}
@@ -67,7 +67,7 @@ def policy_model(
 
 
 def seal(model: onnx.ModelProto, manifest: Manifest) -> bytes:
-    """The file's bytes: the model with its manifest last, and the checksum filled in."""
+    """Returns the file's bytes: the model with its manifest last, and the checksum filled in."""
     entry = model.metadata_props.add(key=MANIFEST_KEY, value=manifest.to_json())
     sha256 = checksum.digest([model.SerializeToString(deterministic=True)])
     entry.value = dataclasses.replace(manifest, sha256=sha256).to_json()
@@ -76,7 +76,7 @@ def seal(model: onnx.ModelProto, manifest: Manifest) -> bytes:
 
 def _publish(graph: GraphBuilder, outputs: Mapping[str, str]) -> None:
     """Gives each output tensor its public name, adding a computing op where it has none of its own."""
-    # A view only relabels a buffer, and a captured GPU graph returns stale data for an output that one writes.
+    # A view op only relabels a buffer, so a captured GPU graph returns stale data for an output written by one.
     own = {name for node in graph.nodes if node.op_type not in VIEW_OPS for name in node.output}
     own -= {shortcut.tensor for shortcut in graph.shortcuts}  # Pruning would take the output's node away.
     names: dict[str, str] = {}

@@ -1,1 +1,1 @@
-"""The sampling rule, written three times on purpose. They share no arithmetic, so each verifies the others."""
+"""The sampling rule in ONNX, TensorFlow and numpy. The three share no arithmetic, so they check one another."""

@@ -1,6 +1,6 @@
 """The sampler in numpy and float64, which an adopted policy is verified against.
 
-It is the rule of `onnx_graph/sampler.py`, in its textbook form. They share no arithmetic.
+It is the rule of `onnx/sampler.py` in its textbook form. The two share no arithmetic.
 """
 
 import math
@@ -16,7 +16,7 @@ _log_gamma = np.vectorize(math.lgamma)
 
 
 def sample(heads: Sequence[Head], network: Mapping[str, Array], inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """The actions, `log_prob`, the heads' extras and the state that keeps an action."""
+    """Returns the actions, `log_prob`, the heads' extras and the next state of fed-back actions."""
     rows = len(next(iter(inputs.values())))
     temperature, epsilon = (
         inputs.get(setting, np.zeros(rows))[:, None].astype(float) for setting in ("temperature", "epsilon")
@@ -47,7 +47,7 @@ def sample(heads: Sequence[Head], network: Mapping[str, Array], inputs: Mapping[
 
 
 def masked_softmax(scores: Array, mask: Array | float, sizes: Sequence[int]) -> Array:
-    """Of each branch of `[B, sum(sizes)]`, over what is allowed."""
+    """Returns the softmax of each branch of `[B, sum(sizes)]`, over the allowed choices."""
     branches = np.split(np.where(np.greater(mask, 0.5), scores.astype(float), -np.inf), np.cumsum(sizes)[:-1], axis=1)
     weights = [np.exp(each - each.max(axis=1, keepdims=True)) for each in branches]
     return np.hstack([each / each.sum(axis=1, keepdims=True) for each in weights])
@@ -56,7 +56,7 @@ def masked_softmax(scores: Array, mask: Array | float, sizes: Sequence[int]) -> 
 def _choose(
     scores: Array, mask: Array, sizes: Sequence[int], noise: Array, temperature: Array, epsilon: Array
 ) -> tuple[Array, Array, Array]:
-    """Each branch's index and its log-probability, and the probabilities of all."""
+    """Returns each branch's chosen index and its log-probability, and the probabilities of all choices."""
     soft = masked_softmax(scores / np.where(temperature > 0, temperature, 1), mask, sizes)
     index, log_probs, probs, end = [], [], [], 0
     for branch, size in enumerate(sizes):
@@ -70,7 +70,7 @@ def _choose(
 
 
 def _draw(head: Head, parameters: Sequence[Array], noise: Array, temperature: Array) -> tuple[Array, Array]:
-    """A continuous action before its scaling, and each element's log-density after it."""
+    """Returns a continuous action before scaling, and each element's log-density after scaling."""
     if head.action.distribution == "deterministic":
         return parameters[0], np.zeros_like(parameters[0])
     warm = temperature > 0
@@ -98,7 +98,7 @@ def _normal(radius: Array, angle: Array) -> Array:
 
 
 def _gamma(shape: Array, noise: Array) -> Array:
-    """Marsaglia and Tsang's method: the first try to pass its test, or else the first of all."""
+    """Draws from a gamma by Marsaglia and Tsang's method. It takes the first accepted try, or else the first try."""
     radius, angle, test = np.moveaxis(noise.reshape(len(shape), 3, -1, GAMMA_TRIES), 1, 0)
     z, d = _normal(radius, angle), shape[..., None] - 1 / 3
     v = np.maximum((1 + z / np.sqrt(9 * d)) ** 3, 1e-30)

@@ -1,4 +1,4 @@
-"""Records how a source policy acts over several steps, as the standard that its file must meet."""
+"""Records how a source policy acts over several steps. The exported file must reproduce this trajectory."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -37,7 +37,7 @@ _REFERENCE_ROWS = 2
 
 
 def ways_of_calling(manifest: Manifest) -> list[Specialization]:
-    """Each way in which the runtime may prune this policy, from the most fixed to none."""
+    """Returns each set of fixed inputs for which the runtime may prune this policy, from most fixed to none."""
     masks = tuple((MASK + action.tensor, 1.0) for action in manifest.discrete_actions)
     ways = itertools.product(
         [masks, ()], [(("temperature", 1.0),), (("temperature", 0.0),), ()], [(("epsilon", 0.0),), ()]
@@ -47,7 +47,7 @@ def ways_of_calling(manifest: Manifest) -> list[Specialization]:
 
 
 def record_reference(policy: SourcePolicy, blueprint: Blueprint) -> list[ReferenceStep]:
-    """Three steps, such that every pruned graph can replay one: sampled, deterministic and free."""
+    """Records three steps (sampled, deterministic, and with no input fixed), so every pruned graph can replay one."""
     plain = ways_of_calling(blueprint.manifest())[0]
     cold = tuple((name, 0.0 if name == "temperature" else value) for name, value in plain)
     return record(policy, blueprint, [plain, cold, ()], _REFERENCE_ROWS)
@@ -56,7 +56,7 @@ def record_reference(policy: SourcePolicy, blueprint: Blueprint) -> list[Referen
 def record(
     policy: SourcePolicy, blueprint: Blueprint, ways: Sequence[Specialization], rows: int
 ) -> list[ReferenceStep]:
-    """A step for each of `ways`, with made-up observations and the state carried along."""
+    """Records one step for each of `ways`, with random observations, and carries the state between steps."""
     manifest = blueprint.manifest()
     rng = np.random.default_rng(0)
     state = {STATE + entry.tensor: np.zeros((rows, *entry.shape), np.float32) for entry in manifest.state}
@@ -84,7 +84,7 @@ def record(
 
 
 def last_row(step: ReferenceStep) -> ReferenceStep:
-    """The same step for a batch of one, which must act alike: rows never influence one another."""
+    """Returns the step's last row as a batch of one. It must give the same result, since rows are independent."""
     outputs = {name: Expected(e.value[-1:], e.atol, e.rtol) for name, e in step.outputs.items()}
     return ReferenceStep({name: array[-1:] for name, array in step.inputs.items()}, outputs)
 
@@ -96,7 +96,7 @@ def draw_inputs(
     fixed: Mapping[str, float],
     rows: int,
 ) -> dict[str, Array]:
-    """All inputs but the state. `typical` has the mean and stddev of some observations, by name."""
+    """Draws random values for all inputs except the state. `typical` has some observations' mean and stddev."""
     drawn: dict[str, Any] = {
         OBSERVATION + entry.tensor: draw_observation(rng, entry, typical.get(entry.name), rows)
         for entry in manifest.observations
@@ -142,7 +142,7 @@ def near_ties(
             change = np.abs(nudged[ACTION + action.tensor] - outputs[ACTION + action.tensor]).reshape(rows, -1)
             if action.sizes:
                 tied |= change.any(axis=1)
-            elif action.distribution == "beta":  # Its draw jumps where a rejection test tips over.
+            elif action.distribution == "beta":  # A Beta draw jumps when the result of a rejection test changes.
                 width = np.array(action.high or 1, float) - np.array(action.low or 0, float)
                 tied |= (change > 0.01 * np.nan_to_num(width, nan=1)).any(axis=1)
     for action in manifest.discrete_actions:
@@ -165,9 +165,9 @@ def _tied_scores(action: Action, inputs: Mapping[str, Array], outputs: Mapping[s
 def _open_choices(
     blueprint: Blueprint, inputs: Mapping[str, Array], outputs: Mapping[str, Array]
 ) -> dict[str, Expected]:
-    """Some ties are there for every observation, as between a bandit's untried arms. Rounding may pick any of those.
+    """Returns unlimited tolerances for the outputs that depend on a tie, since rounding may break it either way.
 
-    In such a step the scores must match, and what follows from the choice need not.
+    Some ties exist for every observation, as between a bandit's untried arms. The scores must still match.
     """
     names = []
     for head in blueprint.heads:
@@ -184,7 +184,7 @@ def _ill_conditioned(
     outputs: Mapping[str, Array],
     rng: np.random.Generator,
 ) -> Array:
-    """True in the rows where the source itself moves by much of the tolerance for a last-digit change."""
+    """True in the rows where a last-digit change of the input moves the source's output by much of the tolerance."""
     nudged = {
         name: x * (1 + np.float32(2**-22) * rng.standard_normal(x.shape, np.float32))
         for name, x in inputs.items()
@@ -206,7 +206,7 @@ def _with_tolerances(blueprint: Blueprint, outputs: Mapping[str, Array]) -> dict
 
     scores = {PARAMS + head.action.tensor for head in blueprint.heads if head.action.sizes}
     usual = {name: _without_vetoes(value) if name in scores else value for name, value in outputs.items()}
-    # Rounding in the network is relative to its parameters, and reaches all that is drawn from them.
+    # Rounding error is relative to the size of a head's parameters, and affects every output computed from them.
     inherited = {"log_prob": 0.0}
     for head in blueprint.heads:
         parameters = magnitude(usual[PARAMS + head.action.tensor])
@@ -222,12 +222,12 @@ def _with_tolerances(blueprint: Blueprint, outputs: Mapping[str, Array]) -> dict
 
 
 def _without_vetoes(scores: Array) -> Array:
-    """A model rules a choice out with a score like -1e8, which says nothing of how the others round."""
+    """Zeroes scores like -1e8, with which a model forbids a choice, so that they do not inflate the tolerance."""
     return np.where(scores > -1e6, scores, np.float32(0))
 
 
 def _refuse_probabilities(blueprint: Blueprint, steps: Sequence[ReferenceStep]) -> None:
-    """A softmax of probabilities is a valid policy, and quite another one than was trained."""
+    """Raises if scores are probabilities. Their softmax would be a valid policy, but not the one that was trained."""
     for action in (head.action for head in blueprint.heads if head.action.sizes):
         scores = np.concatenate([step.outputs[PARAMS + action.tensor].value for step in steps])
         sums = np.add.reduceat(scores, action.branch_starts, axis=1)

@@ -21,10 +21,10 @@ def verify_export(
     way_out: str = "export a SavedModel",
     known_cause: str | None = None,
 ) -> None:
-    """Raises unless the file, whole and in each pruned form, acts as `source` does over a trajectory.
+    """Raises unless the file, unpruned and in each pruned form, acts as `source` does over a trajectory.
 
     Args:
-        known_cause: What to say of a mismatch, where the caller has reason to expect one.
+        known_cause: The explanation to give for a mismatch, if the caller has reason to expect one.
     """
     file = dataclasses.replace(read_policy_file(path), name="The exported policy")
     engine = open_engine(file)

@@ -1,4 +1,4 @@
-"""Finds inputs on which a graph runs, and how it treats its batch axis, by trying."""
+"""Finds, by trial runs, which input shapes a graph accepts and how it treats its batch axis."""
 
 import collections
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ _WIRED_BATCHES = (1, *range(2, 33), 64, 128, 256)
 
 
 def examine(original: Original, spec: Spec) -> tuple[Probe, str | None]:
-    """A probe of the graph without its random ops, and what giving it a free batch axis will change."""
+    """Returns a probe of the graph without its random ops, and a note on what freeing the batch axis changes."""
     model = onnx.ModelProto()
     model.CopyFrom(original.model)
     draws = stand_in_for_draws(model.graph)
@@ -47,7 +47,7 @@ class _Trials:
         self._run = runner(model, [value.name for value in model.graph.output])
 
     def find_batch(self, declared: _Declared) -> tuple[int, bool, str | None, _Declared]:
-        """The rows to run at, whether there is a batch axis, what changes, and the inputs' shapes."""
+        """Returns the batch size to run at, whether there is a batch axis, a note for the user, and input shapes."""
         if any(None in shape for shape in declared.values()):
             return self._find_free_batch(declared)
         self._try(declared)
@@ -87,7 +87,7 @@ class _Trials:
         self._run(examples)
 
     def _independent(self, declared: _Declared, rows: int) -> bool:
-        """Whether it runs, and the last row's results are the same whatever the others hold."""
+        """Whether the graph runs at this batch size, and the last row's results do not depend on the other rows."""
         mixed = _examples(self._model, _at(declared, rows), self._spec)
         alike = {
             name: value.take([-1] * rows, declared[name].index(None)) if None in declared[name] else value
@@ -115,7 +115,7 @@ def _wrapped(rows: int) -> str:
 
 
 def _at(declared: _Declared, rows: int) -> _Declared:
-    """The first open size of each input is its batch. Any other, such as a sequence's length, is 1."""
+    """Sets each input's first unknown size to `rows`, and any other (such as a sequence length) to 1."""
     return {
         name: tuple(size or (rows if axis == shape.index(None) else 1) for axis, size in enumerate(shape))
         for name, shape in declared.items()
@@ -123,10 +123,10 @@ def _at(declared: _Declared, rows: int) -> _Declared:
 
 
 def _declared_shape(value: onnx.ValueInfoProto, spec: Spec, name: str) -> tuple[int | None, ...]:
-    """None stands for a size that neither the file nor the spec gives."""
+    """Returns an input's shape, with None for each size that neither the file nor the spec gives."""
     kind = value.type.tensor_type
     if kind.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
-        raise InvalidModelError(f"{name} has the input {value.name!r}, which is no tensor of numbers.")
+        raise InvalidModelError(f"{name} has the input {value.name!r}, which is not a tensor of numbers.")
     shape = tuple(size.dim_value if size.dim_value > 0 else None for size in kind.shape.dim)
     what = f"{name}, in its input {value.name!r},"
     limits.AXES.check(len(shape) - 1, what, InvalidModelError)
@@ -141,7 +141,7 @@ def _declared_shape(value: onnx.ValueInfoProto, spec: Spec, name: str) -> tuple[
 
 
 def _examples(model: onnx.ModelProto, shapes: _Declared, spec: Spec) -> dict[str, Array]:
-    """Values that suit most roles: as a mask they allow everything, and as an index they are in range."""
+    """Returns example inputs that suit most roles: as a mask they allow everything, as an index they are in range."""
     rng, examples = np.random.default_rng(0), {}
     for value in model.graph.input:
         shape = tuple(size or 1 for size in shapes[value.name])

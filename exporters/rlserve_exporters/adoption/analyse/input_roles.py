@@ -1,4 +1,4 @@
-"""What any graph shows of its inputs: which are state, which are never read, and what values they expect."""
+"""Finds from the graph alone which inputs are state, which are unused, and what values they expect."""
 
 import math
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _MOVING_OPS = ("Concat", "Slice", "Split", "Gather", "Transpose")
 
 
 def recurrent_state(probe: Probe) -> tuple[StateSpec, ...]:
-    """Pairs the inputs that start each LSTM or GRU with the outputs that end it, whatever their names."""
+    """Pairs each recurrent layer's initial-state inputs with its final-state outputs, whatever their names."""
     entries: dict[tuple[str, ...], StateSpec] = {}
     for node in (each for each in probe.model.graph.node if each.op_type in _RECURRENT_OPS):
         pairs = {}
@@ -34,7 +34,7 @@ def recurrent_state(probe: Probe) -> tuple[StateSpec, ...]:
 
 
 def refuse_faulty_export(probe: Probe, tensors: Iterable[str], name: str) -> None:
-    """Such a graph runs, and would pass verification, but is not the policy that was trained."""
+    """Raises for a graph that runs and would pass verification, but is not the policy that was trained."""
     for node in probe.upstream(tensors):
         if _has_frozen_state(probe, node):
             raise InvalidModelError(
@@ -50,7 +50,7 @@ def refuse_faulty_export(probe: Probe, tensors: Iterable[str], name: str) -> Non
 
 
 def _has_frozen_state(probe: Probe, node: onnx.NodeProto) -> bool:
-    """A recurrent layer over a window of observations may start from constants. One that takes one step may not."""
+    """Whether a recurrent layer takes one step from a constant state. Over a window of steps, that is allowed."""
     if node.op_type not in _RECURRENT_OPS or len(probe.values[node.input[0]]) > 1:
         return False
     starts = [*node.input[5:7], "", ""][: 2 if node.op_type == "LSTM" else 1]
@@ -58,7 +58,7 @@ def _has_frozen_state(probe: Probe, node: onnx.NodeProto) -> bool:
 
 
 def idle_inputs(probe: Probe) -> list[str]:
-    """Those that no result depends on. One that is only copied to an output is idle too."""
+    """Returns the inputs that no output depends on. This includes an input that is only copied to an output."""
     outputs = working_outputs(probe)
     return [
         name for name in probe.inputs if name not in probe.origins(*outputs) and not has_effect(probe, name, outputs)
@@ -66,7 +66,7 @@ def idle_inputs(probe: Probe) -> list[str]:
 
 
 def has_effect(probe: Probe, name: str, tensors: list[str]) -> bool:
-    """Runs the graph with other values in that input, so that no fault in tracing can blind a policy."""
+    """Whether changing the input changes `tensors`. It runs the graph, so a tracing bug cannot drop a needed input."""
     example = probe.examples[name]
     varied = np.asarray(~example if example.dtype == np.bool_ else example + 1, example.dtype)
     try:
@@ -77,7 +77,7 @@ def has_effect(probe: Probe, name: str, tensors: list[str]) -> bool:
 
 
 def table_sizes(probe: Probe, name: str) -> tuple[int, ...] | None:
-    """For an integer input that picks rows of a constant table, as an embedding's does: each element's choices."""
+    """If the input indexes a constant table (such as an embedding), returns each element's number of choices."""
     sizes = [
         probe.values[node.input[0]].shape[attribute(node, "axis", 0)]
         for node in probe.model.graph.node
@@ -87,12 +87,12 @@ def table_sizes(probe: Probe, name: str) -> tuple[int, ...] | None:
 
 
 def working_outputs(probe: Probe) -> list[str]:
-    """Those that are neither constants nor copies of an input."""
+    """Returns the outputs that are neither constants nor copies of an input."""
     return [name for name in probe.outputs if probe.origins(name) and probe.behind_views(name) not in probe.examples]
 
 
 def normaliser(probe: Probe, name: str) -> tuple[Array, Array] | None:
-    """The mean and stddev of a normaliser that the graph applies to this input."""
+    """Returns the mean and stddev with which the graph normalises this input, or None if it does not."""
     size = probe.row_size(name)
     for shift in probe.model.graph.node:
         if shift.op_type != "Sub" or probe.behind_views(shift.input[0]) != name or probe.origins(shift.input[1]):
@@ -105,13 +105,13 @@ def normaliser(probe: Probe, name: str) -> tuple[Array, Array] | None:
 
 
 def state_shape(probe: Probe, name: str) -> tuple[int, ...]:
-    """Without the axes that count one layer or one step."""
+    """Returns the shape of one row without its axes of size 1, such as those for one layer or one step."""
     shape = probe.row_shape(name)
     return tuple(size for size in shape if size > 1) or (math.prod(shape),)
 
 
 def _moved_from(probe: Probe, tensor: str) -> set[str]:
-    """The tensors whose elements reach this one unchanged."""
+    """Returns the tensors whose elements are copied unchanged into `tensor`."""
     tensor = probe.behind_views(tensor)
     node = probe.made_by(tensor, *_MOVING_OPS)
     if node is None:

@@ -27,9 +27,9 @@ class Probe:
     Attributes:
         examples: A value for every input.
         rows: How many rows the examples hold: 1, unless the graph runs at no other batch size.
-        batched: The graph has a batch axis at all.
-        fixed: The inputs that keep their example value for good.
-        draws: The tensors that were random, each "normal", "uniform" or "choice".
+        batched: Whether the graph has a batch axis.
+        fixed: The inputs that always keep their example value.
+        draws: The tensors that were random, each with its kind: "normal", "uniform" or "choice".
     """
 
     def __init__(self, model: onnx.ModelProto, examples: Mapping[str, Array], rows: int = 1, batched: bool = True):
@@ -39,7 +39,7 @@ class Probe:
 
     @property
     def inputs(self) -> list[str]:
-        """Those that vary."""
+        """The inputs that are neither fixed nor random draws."""
         return [name for name in self.examples if name not in self.fixed and name not in self.draws]
 
     @property
@@ -52,7 +52,7 @@ class Probe:
 
     @functools.cached_property
     def values(self) -> dict[str, Any]:
-        """Every tensor, for the example inputs."""
+        """The value of every tensor for the example inputs."""
         weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.model.graph.initializer}
         return weights | self.examples | runner(self.model, self.producers)(self.examples)
 
@@ -60,7 +60,7 @@ class Probe:
     def _origins(self) -> dict[str, frozenset[str]]:
         origins = {name: frozenset([name]) for name in self.inputs}
         origins |= {name: frozenset([name]) for name in self.draws if name in self.examples}
-        ragged: set[str] = set()  # Tensors whose shape may follow from values.
+        ragged: set[str] = set()  # Tensors whose shape may depend on input values.
         for node in self.model.graph.node:
             reads = [name for reader in readers(node) for name in reader.input]
             if node.op_type in ("Shape", "Size") and ragged.isdisjoint(reads):
@@ -74,14 +74,14 @@ class Probe:
         return origins
 
     def origins(self, *tensors: str) -> frozenset[str]:
-        """The inputs and draws that these tensors' values depend on. A constant has none."""
+        """Returns the inputs and random draws that these tensors' values depend on. A constant has none."""
         return frozenset[str]().union(*(self._origins.get(name, ()) for name in tensors))
 
     def is_random(self, tensor: str) -> bool:
         return not self.origins(tensor).isdisjoint(self.draws)
 
     def upstream(self, tensors: Iterable[str]) -> list[onnx.NodeProto]:
-        """The nodes that compute the varying part of these tensors, in order."""
+        """Returns the nodes that these tensors depend on, in order, without those that compute only constants."""
         needed, nodes = set(tensors), []
         for node in reversed(self.model.graph.node):
             if not needed.isdisjoint(node.output) and self.origins(*node.output):
@@ -118,7 +118,7 @@ class Probe:
         return bool(before.size == after.size and (keeps_values or before.dtype.kind == after.dtype.kind == "i"))
 
     def row_shape(self, tensor: str) -> tuple[int, ...]:
-        """Its shape without the batch axis."""
+        """Returns the tensor's shape without the batch axis."""
         shape = list(self.values[tensor].shape)
         axis = self.batch_axis(tuple(shape))
         if axis is not None:
@@ -137,7 +137,7 @@ class Probe:
         self.changed()
 
     def add(self, name: str, op: str, *operands: Any, **attributes: Any) -> str:
-        """Appends a node, and returns its tensor. An operand that is no tensor's name becomes a constant."""
+        """Appends a node and returns its output's name. An operand that is not a tensor name becomes a constant."""
         graph = self.model.graph
         taken = {*self.producers, *self.examples, *(tensor.name for tensor in graph.initializer)}
         while name in taken:
@@ -151,7 +151,7 @@ class Probe:
         return name
 
     def side_by_side(self, name: str, tensors: list[str]) -> str:
-        """A tensor with the columns of them all."""
+        """Flattens each tensor's rows and concatenates them along axis 1. A single tensor is returned as it is."""
         if len(tensors) == 1:
             return tensors[0]
         flat = [self.add(f"{name}{i}", "Reshape", each, [self.rows, -1]) for i, each in enumerate(tensors)]
@@ -163,7 +163,7 @@ class Probe:
 
 
 def batch_axis(shape: tuple[int | None, ...], rows: int) -> int | None:
-    """The first axis, or the second for recurrent state laid out `[layers, batch, size]`."""
+    """Returns the batch axis: 0, or 1 for recurrent state laid out `[layers, batch, size]`, or None."""
     if shape[:1] == (rows,):
         return 0
     return 1 if len(shape) == 3 and shape[1] == rows else None
@@ -174,7 +174,7 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
 
 
 def runner(model: onnx.ModelProto, tensors: Iterable[str]) -> Callable[[Mapping[str, Array]], dict[str, Any]]:
-    """Runs the graph as it is written, with no optimisation and no regard for the shapes that it declares."""
+    """Returns a function that runs the graph with no optimisation, ignoring the shapes that it declares."""
     import onnxruntime as ort  # After rlserve_runtime, which turns its telemetry off.
 
     names, unshaped = list(dict.fromkeys(tensors)), onnx.ModelProto()

@@ -1,4 +1,4 @@
-"""Makes a graph a pure, straight-line function, so that it can be traced and compared with itself."""
+"""Removes a graph's random ops and constant branches, so that it can be traced and its runs can be compared."""
 
 import numpy as np
 import onnx
@@ -8,7 +8,7 @@ from rlserve_exporters.adoption.analyse.probe import Probe, attribute
 from rlserve_runtime.format.onnx_proto import readers, subgraphs
 
 DRAWN = 0.7
-"""What every standard normal or uniform draw becomes. It is neither 0 nor 1, so what is done to it shows."""
+"""The value that replaces every normal or uniform draw. It is neither 0 nor 1, so adding or scaling it is visible."""
 
 _KINDS = {
     "RandomNormal": "normal",
@@ -58,7 +58,7 @@ def take_fixed_branches(probe: Probe) -> None:
 
 
 def hidden_draws(probe: Probe, tensors: list[str]) -> list[str]:
-    """The draws that these tensors depend on, those inside loops and branches included."""
+    """Returns the random draws that these tensors depend on, including those inside loops and branches."""
     nodes = probe.upstream(tensors)
     inner = {name for node in nodes for reader in readers(node) for name in reader.output}
     modes = [name for node in nodes if node.op_type == "Dropout" for name in node.input[2:] if name]

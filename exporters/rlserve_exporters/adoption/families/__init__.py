@@ -8,7 +8,7 @@ from rlserve_runtime.format.spec import Spec
 
 
 def recognise(probe: Probe) -> Family:
-    """For a graph from none of them, it holds what tracing shows."""
+    """Returns the graph's family. If no tool is recognised, the result holds only what tracing finds."""
     for attempt in (mlagents.recognise, mjlab.recognise, rsl_rl.recognise, playground.recognise, godot.recognise):
         if family := attempt(probe):
             return family

@@ -1,4 +1,4 @@
-"""What the families' descriptions share."""
+"""Helpers that several families share."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from rlserve_runtime.format.spec import ObservationSpec
 
 
 def observations_of(sources: Sequence[str], names: Sequence[str] | None = None) -> tuple[ObservationSpec, ...]:
-    """One for each input. Several make a dict, by the inputs' names unless told."""
+    """Returns one observation for each input. Several form a dict, keyed by `names` or else by the input names."""
     return tuple(
         ObservationSpec(name=name if len(sources) > 1 else None, source=source)
         for source, name in zip(sources, names or sources, strict=True)

@@ -1,4 +1,4 @@
-"""Godot RL Agents. Its plug-in never samples: it takes each arg max or mean, and clamps that to [-1, 1]."""
+"""Godot RL Agents. Its plug-in never samples: it takes the arg max, or the mean clamped to [-1, 1]."""
 
 import dataclasses
 import functools
@@ -34,7 +34,7 @@ def _finish(is_rllib: bool, spec: Spec) -> tuple[Spec, list[str]]:
         return spec, notes
     if spec.defaults.temperature is None:
         spec = dataclasses.replace(spec, defaults=dataclasses.replace(spec.defaults, temperature=0.0))
-        notes.append("It does not explore unless it is given a temperature, as Godot's plug-in does not.")
+        notes.append("Like Godot's plug-in, it does not explore unless it is given a temperature.")
     actions = tuple(map(_clamped, spec.actions))
     if actions != spec.actions:
         notes.append("Continuous actions are clamped to [-1, 1], as in Godot's plug-in.")

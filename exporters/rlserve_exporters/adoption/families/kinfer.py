@@ -1,4 +1,4 @@
-"""K-Scale's archives: a gzipped tar of two graphs, for the first state and for a step, and the joints' names."""
+"""K-Scale archives: a gzipped tar with a graph for the initial state, a graph for one step, and the joint names."""
 
 import dataclasses
 import gzip
@@ -24,7 +24,7 @@ _CHUNK = 2**20
 
 
 def read_archive(data: bytes, name: str, path: Path | None) -> Original:
-    """Its members are read in memory, and never extracted."""
+    """Reads the archive in memory. Nothing is extracted to disk."""
     try:
         with tarfile.open(fileobj=_unpacked(data, name), mode="r:") as archive:
             first, step, text = (_member(archive, each) for each in _MEMBERS)
@@ -55,7 +55,7 @@ def read_archive(data: bytes, name: str, path: Path | None) -> Original:
 
 
 def _unpacked(data: bytes, name: str) -> io.BytesIO:
-    """Counted as it comes, since the sizes that an archive states may be false."""
+    """Decompresses the archive and checks the size limit while reading, since its stated sizes may be false."""
     tar = io.BytesIO()
     with gzip.open(io.BytesIO(data)) as file:
         while part := file.read(_CHUNK):
@@ -69,5 +69,5 @@ def _member(archive: tarfile.TarFile, name: str) -> bytes:
     member = archive.getmember(name)
     file = archive.extractfile(member) if member.isfile() and not member.issparse() else None
     if file is None:
-        raise ValueError(f"{name} is no ordinary file")
+        raise ValueError(f"{name} is not a regular file")
     return file.read()

@@ -18,7 +18,7 @@ _NUMBERS = ("joint_stiffness", "joint_damping", "default_joint_pos", "action_sca
 _NAMES = ("joint_names", "observation_names", "command_names", "body_names", "anchor_body_name")
 _SCALE, _CLIP, _FLAT = (f"observation_terms_{key}" for key in ("scale", "clip", "flatten_history_dim"))
 _HISTORIES = ("observation_terms_history_length", "observation_history_lengths")  # The second is BeyondMimic's.
-# The keys with which a user's own entries can stand in for each kind of processing.
+# For each kind of processing, the keys with which a user's own spec entries can provide it.
 _KINDS = {"scale": ("scale", "stddev"), "clip": ("outside", "clip"), "history": ("history",)}
 
 
@@ -63,7 +63,7 @@ def recognise(probe: Probe) -> Family | None:
 
 
 def _processed_terms(probe: Probe, texts: Mapping[str, str], facts: Mapping[str, Any]) -> list[ObservationSpec]:
-    """An observation for each term, if any is clipped, scaled or has a history. mjlab does those in that order."""
+    """Returns one observation per term, if any is clipped, scaled or has a history (mjlab applies that order)."""
     names = facts.get("observation_names", [])
     key = next((key for key in _HISTORIES if texts.get(key)), _HISTORIES[0])
     scales, clips, histories = (
@@ -97,7 +97,7 @@ def _processed_terms(probe: Probe, texts: Mapping[str, str], facts: Mapping[str,
 
 
 def _with_last_size(terms: list[ObservationSpec], total: int) -> list[ObservationSpec]:
-    """The file gives no sizes. One that its name does not tell follows from the rest."""
+    """If exactly one term's size is unknown, computes it from the total. The file itself gives no sizes."""
     unknown = [each for each in terms if each.shape is None]
     left = total - sum(each.shape[0] * (each.history or 1) for each in terms if each.shape)
     if len(unknown) != 1 or left <= 0 or left % (unknown[0].history or 1):
@@ -132,7 +132,7 @@ def _finish(terms: Sequence[ObservationSpec], joints: int, count: int, spec: Spe
 
 
 def _by_term(texts: Mapping[str, str], key: str, count: int, default: str) -> list[list[float]]:
-    """Commas separate the terms, and semicolons a term's own values."""
+    """Parses a metadata value in which commas separate the terms, and semicolons separate each term's values."""
     parts = texts[key].split(",") if texts.get(key) else [default] * count
     if len(parts) != count:
         raise InvalidModelError(f"The file's metadata {key} has {len(parts)} terms, but observation_names has {count}.")

@@ -50,7 +50,7 @@ def _leaves(keys: list[str]) -> list[str]:
 
 def _action(probe: Probe, source: str, name: str | None, bounds: Mapping[str, tuple[Array, Array]]) -> ActionSpec:
     if probe.values[source].dtype.kind != "f":
-        return ActionSpec(name=name, source=source)  # Its sizes are traced.
+        return ActionSpec(name=name, source=source)  # Tracing finds its sizes later.
     distribution: Any = None if probe.is_random(source) else "deterministic"
     return ActionSpec(
         name=name, source=source, distribution=distribution, **_bounded(probe, source, bounds.get(source))

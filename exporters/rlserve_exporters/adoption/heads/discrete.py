@@ -31,7 +31,7 @@ class _Pick:
 
 
 def from_index(probe: Probe, action: ActionSpec, source: str) -> Recovered | None:
-    """For an output that holds the choice itself. None if it does not."""
+    """Recovers the scores behind an output that holds a chosen index. Returns None for any other output."""
     picks = [_pick(probe, piece) for piece in pieces(probe, source, through=("Add", "Min", "Max", "Clip"))]
     found = [pick for pick in picks if pick is not None]
     if len(found) < len(picks):
@@ -55,7 +55,7 @@ def from_index(probe: Probe, action: ActionSpec, source: str) -> Recovered | Non
         places = (values[source] - start + np.cumsum([0, *sizes[:-1]])).astype(int).clip(0, sum(sizes) - 1)
         probs = masked_softmax(values[scores], mask, sizes)
         best = np.maximum.reduceat(probs, np.cumsum([0, *sizes[:-1]]), axis=1)
-        # A graph that masks by multiplying can pick what is forbidden. Ours is allowed to do better.
+        # A graph that masks by multiplying can pick a forbidden action. rlserve's sampler need not match that.
         agrees = (np.take_along_axis(probs, places, 1) >= best - TOLERANCE) | (np.take_along_axis(mask, places, 1) == 0)
         theirs = np.hstack([values[pick.scores] for pick in found])
         return bool(agrees.all()) and (not sampled or _same(masked_softmax(theirs, 1.0, sizes), probs))
@@ -73,7 +73,7 @@ def from_index(probe: Probe, action: ActionSpec, source: str) -> Recovered | Non
 
 
 def from_scores(probe: Probe, action: ActionSpec, source: str) -> Recovered | None:
-    """For an output of probabilities or their logarithms, masked or not. None if it is plain scores already."""
+    """Recovers the logits behind (log-)probabilities, masked or not. Returns None if they are plain scores already."""
     parts, sizes = pieces(probe, source), action.sizes or ()
     probabilities = bool(action.probabilities) or all(_is_softmax(probe, part) for part in parts)
     peeled = [_peel(probe, part, action.mask, probabilities)[0] for part in parts]
@@ -92,7 +92,7 @@ def from_scores(probe: Probe, action: ActionSpec, source: str) -> Recovered | No
 
 
 def pieces(probe: Probe, tensor: str, through: tuple[str, ...] = ()) -> list[str]:
-    """The tensors that were joined into this one, looking `through` those ops where they apply a constant."""
+    """Returns the tensors that were concatenated into this one, skipping `through` ops that apply a constant."""
     tensor = probe.behind_views(tensor)
     if node := probe.made_by(tensor, "Concat"):
         return [piece for name in node.input for piece in pieces(probe, name, through)]
@@ -102,7 +102,7 @@ def pieces(probe: Probe, tensor: str, through: tuple[str, ...] = ()) -> list[str
 
 
 def _same(theirs: Array, ours: Array) -> bool:
-    """Some graphs give NaN where all that is allowed is very unlikely. Those rows say nothing."""
+    """Whether the probabilities match. NaN is ignored: some graphs give it when every allowed action is unlikely."""
     return not np.any(np.abs(theirs - ours) > TOLERANCE)
 
 
@@ -121,7 +121,7 @@ def _pick(probe: Probe, tensor: str) -> _Pick | None:
 
 
 def _without_gumbel_noise(probe: Probe, scores: str) -> str | None:
-    """The arg max of logits plus Gumbel noise is a draw from their softmax."""
+    """If `scores` is logits plus Gumbel noise, returns the logits. Its arg max is then a draw from their softmax."""
     node = probe.made_by(probe.behind_views(scores), "Add", "Sub")
     plain = [name for name in node.input if not probe.is_random(name)] if node else []
     if node is None or len(plain) != 1:
@@ -134,7 +134,7 @@ def _peel(probe: Probe, tensor: str, mask: str | None, probabilities: bool) -> t
     """Walks back over masking, softmax and logarithms.
 
     Returns:
-        The earliest logits, or "" if probabilities lead to none; and whether the graph normalised them.
+        The earliest logits ("" if there are none behind the probabilities), and whether the graph normalised them.
     """
     logits, normalised, masked = "", False, False
     while True:
@@ -154,7 +154,8 @@ def _peel(probe: Probe, tensor: str, mask: str | None, probabilities: bool) -> t
         elif not (probabilities and not masked and op in ("Add", "Clip", "Max") and _barely_moves(probe, tensor, data)):
             break
         tensor = data[0]
-    if probabilities and masked:  # What was added before masking decides among unlikely choices, so it stays.
+    # A constant added before masking affects which unlikely action is chosen, so it is kept.
+    if probabilities and masked:
         return probe.add(f"{tensor}/log", "Log", probe.add(f"{tensor}/floor", "Max", tensor, np.float32(1e-30))), True
     return logits, normalised
 
@@ -164,7 +165,7 @@ def _is_softmax(probe: Probe, tensor: str) -> bool:
 
 
 def _is_total(probe: Probe, tensor: str, op: str = "Reduce") -> bool:
-    """One number for a whole branch, such as its sum or its log-sum-exp."""
+    """Whether the tensor is a reduction over a branch, such as its sum or its log-sum-exp."""
     node = probe.producers.get(probe.behind_views(tensor))
     return node is not None and node.op_type.startswith(op)
 

@@ -38,7 +38,7 @@ class _Units:
 
 
 def from_sample(probe: Probe, action: ActionSpec, source: str, fed_back: bool) -> Recovered | None:
-    """For an output that is `mean + stddev * normal`, then perhaps squashed, clipped and scaled."""
+    """Recovers the parameters of an output `mean + stddev * normal`, which may then be squashed, clipped and scaled."""
     steps, draw = _steps_after_the_draw(probe, source)
     squashed = bool(steps) and steps[0].op_type == "Tanh"
     parameters, units = _parameters(probe, draw), _units(probe, steps[squashed:], probe.row_size(source))
@@ -72,7 +72,7 @@ def from_sample(probe: Probe, action: ActionSpec, source: str, fed_back: bool) -
 
 
 def from_mode(probe: Probe, action: ActionSpec, source: str) -> Recovered | None:
-    """For a tanh_gaussian whose source is already squashed, as deterministic exports are."""
+    """Recovers the mean of a tanh_gaussian whose source is already squashed, as in deterministic exports."""
     node = probe.made_by(probe.behind_views(source), "Tanh")
     if node is None or action.distribution != "tanh_gaussian" or (action.stddev or action.log_stddev) in (None, source):
         return None
@@ -110,7 +110,10 @@ def _parameters(probe: Probe, draw: str) -> tuple[str, str] | None:
 
 
 def _is_standard_normal(probe: Probe, noise: str) -> bool:
-    """A draw, at most times one and plus zero. Its value alone does not tell, since a clip may not touch it."""
+    """Whether `noise` is an unchanged normal draw.
+
+    The ops are checked too, since a clip may not alter the test value.
+    """
     steps, draw = _steps_after_the_draw(probe, noise)
     return (
         probe.draws.get(draw) == "normal"
@@ -120,7 +123,7 @@ def _is_standard_normal(probe: Probe, noise: str) -> bool:
 
 
 def _row(probe: Probe, constant: str, size: int) -> Array:
-    """A constant's value for each element of one row."""
+    """Returns a constant's value for each element of one row."""
     return np.resize(probe.values[constant].astype(np.float64).ravel(), size)
 
 
@@ -146,7 +149,7 @@ def _units(probe: Probe, steps: list[onnx.NodeProto], size: int) -> _Units | Non
 
 
 def _in_units(spec: ActionSpec, units: _Units) -> ActionSpec:
-    """The graph's own steps, and then those that the spec asks for."""
+    """Combines the graph's own scaling and clipping with the spec's, which come afterwards."""
     size = len(units.scale)
 
     def given(key: str, default: float) -> Array:

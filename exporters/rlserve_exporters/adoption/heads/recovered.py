@@ -9,12 +9,12 @@ from rlserve_runtime.support.arrays import Array
 
 @dataclass(frozen=True)
 class Recovered:
-    """Tracing only proposes. `holds` is tested on every step of verification.
+    """The result of tracing one action. Tracing can be wrong, so verification tests `holds` on every step.
 
     Attributes:
         spec: The action, now reading tensors from inside the graph.
         change: What to tell the user.
-        sampled: The original explores, so the policy should too unless told otherwise.
+        sampled: Whether the original samples. If so, the policy also samples by default.
         holds: Whether the original's own output follows from the parameters. It gets `tensors`, each
             `[B, n]`, and the mask that the graph was given.
     """

@@ -1,4 +1,4 @@
-"""Points each of a spec's actions at its distribution's parameters, where the graph goes on past them."""
+"""Redirects each action of a spec to its distribution's parameters, if the graph's output comes after them."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from rlserve_runtime.format.spec import ActionSpec, Spec
 
 
 def recover_actions(probe: Probe, spec: Spec) -> tuple[Spec, dict[int, Recovered]]:
-    """The spec with its actions redirected, and what was recovered for each action's position."""
+    """Returns the spec with its actions redirected, and what was recovered, keyed by the action's position."""
     sources = [each.source for each in spec.actions]
     fed_back = {each.feedback for each in spec.observations}
     found = {
@@ -20,12 +20,13 @@ def recover_actions(probe: Probe, spec: Spec) -> tuple[Spec, dict[int, Recovered
     actions = tuple(found[i].spec if i in found else each for i, each in enumerate(spec.actions))
     defaults = spec.defaults
     if defaults.temperature is None and all(i in found and not found[i].sampled for i in range(len(actions))):
-        defaults = dataclasses.replace(defaults, temperature=0.0)  # The original never explores, unless asked.
+        # The original never samples, so by default the policy does not either.
+        defaults = dataclasses.replace(defaults, temperature=0.0)
     return dataclasses.replace(spec, actions=actions, defaults=defaults), found
 
 
 def recover(probe: Probe, action: ActionSpec, fed_back: bool = False) -> Recovered | None:
-    """None if the action's source holds parameters already, or nothing that can be traced."""
+    """Traces an action back to its parameters. Returns None if its source already holds them, or tracing fails."""
     source = action.source or ""
     if recovered := discrete.from_index(probe, action, source):
         return recovered

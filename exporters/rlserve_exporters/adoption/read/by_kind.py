@@ -1,4 +1,4 @@
-"""Tells from a file's first bytes, or a folder's contents, what kind of original it is."""
+"""Chooses the reader for an original model, from a file's first bytes or a folder's contents."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Reads someone else's ONNX file into one model that onnxruntime can load, or names what stands in the way."""
+"""Reads another tool's ONNX file into one model that onnxruntime can load, or reports why it cannot."""
 
 import graphlib
 import os
@@ -29,12 +29,13 @@ def read_onnx(data: bytes, name: str, path: Path | None = None) -> Original:
         changes.append(f"Inlined the weights from {', '.join(each.name for each in weight_files)}.")
     if model.functions:
         model = onnx.inliner.inline_local_functions(model, convert_version=True)
-    # onnx writes newer versions than onnxruntime reads, for the sake of types that no policy uses.
+    # onnx writes newer IR versions than onnxruntime reads. They only add types that no policy uses.
     model.ir_version = min(max(model.ir_version, 4), IR_VERSION)
     graph = model.graph
     _sort_nodes(graph, name)
     weights = {tensor.name for tensor in graph.initializer}
-    _keep(graph.input, [value for value in graph.input if value.name not in weights])  # As old exporters list them.
+    # Old exporters also list the weights as inputs.
+    _keep(graph.input, [value for value in graph.input if value.name not in weights])
     made = weights | {value.name for value in graph.input} | {each for node in graph.node for each in node.output}
     if dangling := [value.name for value in graph.output if value.name not in made]:
         _keep(graph.output, [value for value in graph.output if value.name in made])
@@ -47,7 +48,7 @@ def read_onnx(data: bytes, name: str, path: Path | None = None) -> Original:
 
 
 def _sort_nodes(graph: onnx.GraphProto, name: str) -> None:
-    """ONNX lists a node after those that it reads. Some converters do not, and onnxruntime lets them."""
+    """Sorts the nodes topologically. ONNX requires that order, but some converters and onnxruntime ignore it."""
     for body in (body for node in graph.node for body in subgraphs(node)):
         _sort_nodes(body, name)
     positions = {tensor: index for index, node in enumerate(graph.node) for tensor in node.output if tensor}
@@ -77,7 +78,9 @@ def _parse(data: bytes, name: str) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
         if data.startswith(b"\x08"):
-            raise InvalidModelError(f"{name} is truncated or damaged: its {len(data):,} bytes are no whole ONNX model.")
+            raise InvalidModelError(
+                f"{name} is truncated or damaged: its {len(data):,} bytes are not a complete model."
+            )
         raise InvalidModelError(f"{name} is not an ONNX file: it begins with {data[:16]!r}. Export it as ONNX first.")
     if any(entry.key == MANIFEST_KEY for entry in model.metadata_props):
         raise InputError(f"{name} is already an rlserve policy. Load it as it is, or adopt its original again.")
@@ -99,7 +102,7 @@ def _inline_weights(model: onnx.ModelProto, name: str, path: Path | None) -> lis
             )
     if path is None or not places:
         return []
-    # Many tensors may each claim the whole of one file.
+    # Many tensors may each refer to an entire file, so the limit applies to the sum of their sizes.
     sizes = {place: (path.parent / place).stat().st_size for place in places}
     claims = [{entry.key: entry.value for entry in tensor.external_data} for tensor in outside]
     total = sum(_claimed_bytes(claim, sizes) for claim in claims)

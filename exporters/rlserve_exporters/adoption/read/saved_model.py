@@ -1,4 +1,4 @@
-"""Converts someone else's SavedModel to ONNX, and keeps TensorFlow at hand to check the conversion.
+"""Converts another tool's SavedModel to ONNX, and keeps its TensorFlow session to check the conversion.
 
 It is read as a plain graph. `tf.saved_model.load` would need the libraries that wrote it.
 """
@@ -78,7 +78,7 @@ def _signature(meta_graph: Any, key: str, folder: Path) -> Any:
 
 
 def _use_keys_as_names(graph: onnx.GraphProto, inputs: list[str], outputs: list[str]) -> None:
-    """A spec then names tensors as the signature does."""
+    """Renames the graph's inputs and outputs to the signature's keys, so that a spec can use those names."""
     keys = {value.name: key for value, key in zip(graph.input, inputs, strict=True)}
     results = [value.name for value in graph.output]
     for value in graph.input:
@@ -93,7 +93,7 @@ def _use_keys_as_names(graph: onnx.GraphProto, inputs: list[str], outputs: list[
 
 
 def _tf_agents_bounds(path: Path) -> tf_agents.Bounds:
-    """Of each bounded spec in a trajectory, by its path: "observation", "action/steer"."""
+    """Returns the bounds of each bounded TF-Agents spec, keyed by its path, such as "action/steer"."""
 
     def walk(value: Any, place: str) -> tf_agents.Bounds:
         if value.HasField("bounded_tensor_spec_value"):

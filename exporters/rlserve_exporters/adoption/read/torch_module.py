@@ -1,4 +1,4 @@
-"""Exports a live PyTorch module to ONNX for one row, and keeps the module at hand to check the result."""
+"""Exports a PyTorch module to ONNX at batch size 1, and keeps the module to check the result."""
 
 import contextlib
 import dataclasses
@@ -24,13 +24,13 @@ from rlserve_runtime.format.spec import Spec
 from rlserve_runtime.support.arrays import Array
 
 Step = Callable[[dict[str, Any]], dict[str, Any]]
-"""From a module's input tensors by name to its outputs."""
+"""A function from a module's input tensors, by name, to its outputs."""
 
 _FAMILY = Family(title="PyTorch", spec=Spec(), source={"trainer": "pytorch"})
 
 
 def read_module(module: torch.nn.Module, spec: Spec) -> Original:
-    """The spec's sources name the arguments of `forward`, or the keys of its one dict."""
+    """Exports a module. The spec's sources name the arguments of `forward`, or the keys of its one dict argument."""
     if spec.noise:
         raise InputError("A module needs no `noise` in its spec. Have it draw its own, or return the parameters.")
     examples = _examples(spec)
@@ -79,7 +79,7 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
     arguments = tuple(_tensors(module, examples).values())
     try:
         with evaluating(module), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # It warns of what a trace may miss. The proof looks for that.
+            warnings.simplefilter("ignore")  # PyTorch warns about what a trace may miss. Verification checks for that.
             # A trace must own the TorchScript that it calls, but cannot own a module that has backward hooks.
             owned = module if scripted else torch.nn.ParameterList(module.parameters())
             trace: Any = torch.jit.trace(Flat(owned).eval(), arguments, check_trace=False)  # type: ignore[no-untyped-call]
@@ -100,7 +100,7 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
             return dict(zip(names, trace(*tensors.values()), strict=True))
 
     def framework_run(feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """The graph's draws cannot be matched with the module's. A trace's can: each call has the same stream."""
+        """Runs the module and compares it with its trace. The trace, unlike ONNX, draws the same random numbers."""
         results = dict(zip(names, _call(module, step, {**examples, **feeds}).values(), strict=True))
         for key, traced in _call(module, replay, {**examples, **feeds}).items():
             check_conversion(name, key, traced, results[key])
@@ -113,7 +113,7 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
 
 @contextlib.contextmanager
 def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """With dropout off. Afterwards its modes and buffers, and PyTorch's random stream, are as they were."""
+    """Puts the module in eval mode. Afterwards it restores its modes, its buffers and PyTorch's random state."""
     modes = {part: part.training for part in module.modules()}
     buffers = [(part, key, each, each.clone()) for part in modes for key, each in part.named_buffers(recurse=False)]
     try:
@@ -134,14 +134,14 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _parameters(module: torch.nn.Module) -> list[str]:
-    """Of `forward`. TorchScript's has a schema, which begins with self, in place of a signature."""
+    """Returns the parameter names of `forward`. TorchScript has a schema, starting with self, and no signature."""
     if schema := getattr(module.forward, "schema", None):
         return [each.name for each in schema.arguments[1:]]
     return list(inspect.signature(module.forward).parameters)
 
 
 def _restore_unused_inputs(model: Any, examples: Mapping[str, Array]) -> None:
-    """The exporter drops them, but the spec names them."""
+    """Adds back the unused inputs that the exporter dropped, since the spec names them."""
 
     for key in [key for key in examples if key not in {value.name for value in model.graph.input}]:
         element = helper.np_dtype_to_tensor_dtype(examples[key].dtype)
@@ -149,7 +149,7 @@ def _restore_unused_inputs(model: Any, examples: Mapping[str, Array]) -> None:
 
 
 def _examples(spec: Spec) -> dict[str, Array]:
-    """One row of each input, in the shape that the spec gives it."""
+    """Returns one row for each input, in the shape that the spec gives it."""
     plan = io_map.plan_inputs(spec, {})
     ours = {OBSERVATION + each.tensor: np.zeros((1, *each.shape), each.tensor_type.dtype) for each in plan.observations}
     ours |= {STATE + each.tensor: np.zeros((1, *each.shape), np.float32) for each in plan.state}
@@ -176,7 +176,7 @@ def _call(module: torch.nn.Module, step: Step, arrays: Mapping[str, Array]) -> d
 
 
 def _named(result: Any, default_name: str) -> dict[str, Any]:
-    """A dict's tensors go by their keys, and a tuple's, nested or not, by `output_0`, `output_1` and so on."""
+    """Names the outputs: a dict's by their keys, and a (nested) tuple's as `output_0`, `output_1` and so on."""
 
     def leaves(value: Any) -> list[Any]:
         return [leaf for each in value for leaf in leaves(each)] if isinstance(value, tuple | list) else [value]

@@ -1,1 +1,1 @@
-"""Step 6: rewrites the network at our opset, for any batch size."""
+"""Step 6: rewrites the network at rlserve's opset, for any batch size."""

@@ -1,4 +1,4 @@
-"""Cuts the network out of a graph, and brings it to the opset that policies are written in."""
+"""Extracts the network from a graph, and converts it to the opset that policies use."""
 
 import contextlib
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def opset_of(probe: Probe) -> int:
 
 
 def extract(probe: Probe, tensors: Sequence[str]) -> Probe:
-    """What computes `tensors`, with all that is constant folded: arithmetic on shapes too."""
+    """Returns the subgraph that computes `tensors`, with constants and shape arithmetic folded."""
     nodes = probe.upstream(tensors)
     read = dict.fromkeys([*(name for node in nodes for reader in readers(node) for name in reader.input), *tensors])
     constants = [name for name in read if name in probe.values and not probe.origins(name)]
@@ -50,10 +50,10 @@ def _raised(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _lowered(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Later opsets mostly admit more types, and add ops that the standard defines in terms of older ones."""
+    """Converts down to `OPSET`. Later opsets mostly add types, and ops that ONNX defines in terms of older ones."""
     version = model.opset_import[0].version
     if newer := _ops_too_new(model):
-        with contextlib.suppress(RuntimeError, TypeError):  # What is left is named below.
+        with contextlib.suppress(RuntimeError, TypeError):  # Any op that remains is reported below.
             typed = onnx.shape_inference.infer_shapes(model)
             model = onnx.inliner.inline_selected_functions(typed, [("", op) for op in newer], False, True)
     if newer := _ops_too_new(model):
@@ -63,7 +63,8 @@ def _lowered(model: onnx.ModelProto) -> onnx.ModelProto:
         )
     for node in (reader for each in model.graph.node for reader in readers(each)):
         known = onnx.defs.get_schema(node.op_type, OPSET).attributes
-        kept = [each for each in node.attribute if each.name in known]  # The proof finds one that mattered.
+        # Verification fails if a dropped attribute mattered.
+        kept = [each for each in node.attribute if each.name in known]
         del node.attribute[:]
         node.attribute.extend(kept)
     _reduce_bools_as_floats(model)
@@ -79,7 +80,7 @@ def _lowered(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _reduce_bools_as_floats(model: onnx.ModelProto) -> None:
-    """ReduceMax and ReduceMin take bool only from opset 20, where they are how `any` and `all` are exported."""
+    """Casts bool ReduceMax and ReduceMin (`any` and `all`) to float, since they accept bool only from opset 20."""
     typed = onnx.shape_inference.infer_shapes(model).graph
     bools = {each.name for each in (*typed.value_info, *typed.output) if each.type.tensor_type.elem_type == _BOOL}
     nodes = []

@@ -1,4 +1,4 @@
-"""ONNX's LSTM and GRU as plain arithmetic, with the batch first. That form runs wholly on every device."""
+"""Rewrites ONNX's LSTM and GRU as plain arithmetic with the batch axis first, which every device can run."""
 
 from collections.abc import Callable
 
@@ -60,7 +60,7 @@ def _product(graph: GraphBuilder, weights: Array) -> Callable[[str], str]:
 
 
 def _gate_sums(graph: GraphBuilder, weights: Array, recurrence: Array, biases: Array) -> Callable[[str, str], str]:
-    """Added in the order of onnxruntime's own kernels, since a recurrence can magnify a difference in rounding."""
+    """Sums the gates in the same order as onnxruntime's kernels, since a recurrence can magnify rounding errors."""
     from_frame, from_state = _product(graph, weights), _product(graph, recurrence)
     bias = graph.constant(biases.sum(axis=0))
     return lambda frame, state: graph("Add", graph("Add", from_frame(frame), from_state(state)), bias)

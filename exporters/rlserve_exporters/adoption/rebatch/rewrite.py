@@ -1,7 +1,7 @@
 """Gives a graph a free batch axis.
 
-The graph is known to be right for one row, with every shape that the probe saw. Each op is written again
-with a new first axis that it cannot look across, so rows are independent however the original treated them.
+The graph is known to be correct for one row, with the shapes that the probe saw. Each op is rewritten with
+a new first axis that it never mixes, so the rows are independent whatever the original did with them.
 A graph with an op that has no such rule runs row by row in a `Scan`.
 """
 
@@ -49,7 +49,7 @@ def add_batched(graph: GraphBuilder, network: Probe, inputs: Shaped) -> tuple[di
 
 
 def _for_one_row(network: Probe) -> tuple[Probe, dict[str, str]]:
-    """Where the graph needs several rows, it gets copies of one. Also returns the tensor for each output."""
+    """Returns a one-row graph and its tensor for each output. A graph that needs several rows gets copies of one."""
     if network.rows == 1:
         return network, {name: name for name in network.outputs}
     model, examples = onnx.ModelProto(), {}

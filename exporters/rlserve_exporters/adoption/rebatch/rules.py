@@ -25,7 +25,7 @@ InstanceNormalization LRN MaxPool SpaceToDepth"""
 
 
 class _Axes:
-    """The axes of a shape that are worth keeping: those longer than 1, and those that the op works along."""
+    """The axes of a shape that are kept: those longer than 1, and those that the op works along."""
 
     def __init__(self, shape: Shape, along: Iterable[int] = ()) -> None:
         self._rank = len(shape)
@@ -34,7 +34,7 @@ class _Axes:
         self.along = [1 + self._kept.index(axis) for axis in wanted]
 
     def of(self, shape: Shape) -> Shape:
-        """Of any shape that broadcasts with this one."""
+        """Returns the kept axes of `shape`, which must broadcast with the original shape."""
         padded = (1,) * (self._rank - len(shape)) + shape
         return tuple(padded[axis] for axis in self._kept) or (1,)
 
@@ -102,7 +102,7 @@ def _matmul(rows: BatchedTensors, node: Node) -> None:
 
 
 def _per_image(rows: BatchedTensors, node: Node) -> None:
-    """An op that has a batch axis of its own, with which ours is merged."""
+    """Rewrites an op that has its own batch axis, by merging the new batch axis into it."""
     if len(node.output) > 1 or attribute(node, "training_mode"):
         raise NoRule
     operands = [rows.known(node, position, "") for position in range(1, len(node.input))]
@@ -123,7 +123,7 @@ def _softmax(rows: BatchedTensors, node: Node) -> None:
 
 
 def _layer_normalization(rows: BatchedTensors, node: Node) -> None:
-    """Written out, since WebGPU's kernel loses its precision when the mean is large."""
+    """Rewrites it as basic ops, since WebGPU's kernel loses precision when the mean is large."""
     if any(node.output[1:]):
         raise NoRule
     graph, features = rows.graph, rows.shape(node.input[0])[attribute(node, "axis", -1) :]
@@ -209,7 +209,7 @@ def _gather_elements(rows: BatchedTensors, node: Node) -> None:
 
 
 def _one_hot(rows: BatchedTensors, node: Node) -> None:
-    """As a comparison, since WebGPU has no kernel for it."""
+    """Rewrites OneHot as a comparison, since WebGPU has no kernel for it."""
     graph, shape, (off, on) = rows.graph, rows.shape(node.output[0]), rows.known(node, 2).astype(np.float32)
     axis = attribute(node, "axis", -1) % len(shape)
     kept = _Axes(shape, [axis])

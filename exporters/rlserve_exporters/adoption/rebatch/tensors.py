@@ -23,7 +23,7 @@ class NoRule(Exception):
 
 @dataclass(frozen=True)
 class _Held:
-    """One batch of elements, and the tensor that has them for each shape asked for so far."""
+    """One batched value, with the tensor that holds it in each shape requested so far."""
 
     dtype: np.dtype[Any]
     views: dict[Shape, str] = field(default_factory=dict)
@@ -42,12 +42,12 @@ class BatchedTensors:
         self._any_input = next(iter(inputs.values()))
         for name in probe.inputs:
             tensor, shape = inputs[name.removesuffix("#row")]
-            # Bytes came in as bytes. Any other type may round what it is given, as the original would.
+            # uint8 values are already exact. Any other type is cast, so that it rounds as in the original.
             exact = self.dtype(name) in (np.float32, np.uint8)
             self.put(name, tensor if exact else self.cast(tensor, self.dtype(name)), shape, _FLOAT if exact else None)
 
     def shape(self, name: str) -> Shape:
-        """As the original has it, for one row."""
+        """Returns the tensor's shape in the original graph, for one row."""
         value = self.probe.values[name]
         if not isinstance(value, np.ndarray) or not value.size:
             raise NoRule
@@ -61,7 +61,7 @@ class BatchedTensors:
         return bool(self.probe.origins(name))
 
     def known(self, node: onnx.NodeProto, position: int, default: Any = None) -> Any:
-        """An operand that the rule needs to be constant."""
+        """Returns the value of a constant operand, or `default` if it is absent. Raises `NoRule` if it varies."""
         if position >= len(node.input) or not node.input[position]:
             return default
         if self.varies(node.input[position]):
@@ -76,11 +76,11 @@ class BatchedTensors:
         self._held[node.output[0]] = self._held[node.input[0]]
 
     def pass_over(self, node: onnx.NodeProto) -> None:
-        """Goes on without the node, so that every op that lacks a rule is found."""
+        """Gives the node's outputs placeholders, so that the rewrite can continue and find every op with no rule."""
         self._held |= {name: _Held(_FLOAT, {(): self._any_input[0]}) for name in node.output}
 
     def view(self, name: str, shape: Sequence[int], dtype: np.dtype[Any] | None = None) -> str:
-        """The counterpart as `[-1, *shape]`. A constant is repeated for every row."""
+        """Returns the batched tensor as `[-1, *shape]`. A constant is repeated for every row."""
         shape, dtype = tuple(shape), dtype or self.dtype(name)
         if name not in self._held:
             self.put(name, self._repeated(self.probe.values[name]), (self.probe.values[name].size,), _FLOAT)
@@ -96,7 +96,7 @@ class BatchedTensors:
         return self.view(name, shape, _FLOAT)
 
     def operand(self, name: str, shape: Sequence[int]) -> Any:
-        """For an op that broadcasts: a view, or a constant with no batch axis."""
+        """Returns an operand for an op that broadcasts: a batched tensor, or a constant with no batch axis."""
         if self.varies(name):
             return self.view(name, shape)
         value = self.probe.values[name]

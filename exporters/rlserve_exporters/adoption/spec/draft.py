@@ -1,4 +1,4 @@
-"""Writes a commented spec: what a graph shows is filled in, and the rest is asked for."""
+"""Writes a draft spec, with what the graph shows filled in and a TODO comment for the rest."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 from rlserve_runtime.support import schema
 
-# The names that trainers give their weights, and what their exports usually hold. A hint, never a decision.
+# The names that trainers give their weights, and what their exports usually hold. Used only for hints in the draft.
 _HINTS = {
     r"\bmu\.weight": "Stable-Baselines3's SAC or TD3, whose output is an action in [-1, 1]",
     r"action_net\.|mlp_extractor\.": "Stable-Baselines3's PPO or A2C: logits if discrete, unclipped means if not",
@@ -51,7 +51,7 @@ def draft_spec(probe: Probe, family: Family) -> str:
     actions = spec.actions or [ActionSpec(source=name) for name in _possible_actions(probe, spec)]
     several = len(actions) > 1 and not spec.actions
     if several:
-        lines += ["# To offer an output that is no action, such as a value estimate:", '# extras = ["value"]']
+        lines += ["# To offer an output that is not an action, such as a value estimate:", '# extras = ["value"]']
         lines += [f"# extra_sources = {_toml({'value': actions[-1].source})}"]
     observations = spec.observations or _unexplained_inputs(probe, spec)
     if len(observations) > 1 and not spec.observations:
@@ -105,7 +105,7 @@ def _observation(probe: Probe, entry: ObservationSpec, family: Family) -> Iterat
 
 
 def _other_roles(probe: Probe, source: str, spec: Spec) -> Iterator[str]:
-    """An input with the size of an output that depends on it may be state, or the previous action."""
+    """Yields a TODO if an output depends on this input and has its size: it may be state or the previous action."""
     alike = [name for name in _possible_actions(probe, spec) if probe.row_size(name) == probe.row_size(source)]
     if alike := [name for name in alike if source in probe.origins(name)]:
         yield f"# TODO: is this an observation? It has the size of the output {' and '.join(map(_toml, alike))}."
@@ -113,7 +113,7 @@ def _other_roles(probe: Probe, source: str, spec: Spec) -> Iterator[str]:
 
 def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
     if several:
-        yield "# TODO: remove this entry if the output is no action."
+        yield "# TODO: remove this entry if the output is not an action."
     yield from _table("actions", ActionSpec(name=source if several else None, source=source))
     if recovered := recover(probe, ActionSpec(source=source)):
         found = recovered.spec
@@ -157,7 +157,7 @@ def _keys(values: dict[str, Any]) -> list[str]:
 
 
 def _toml(value: Any) -> str:
-    """On one line of printable ASCII, whatever the file's names hold and wherever it is printed."""
+    """Formats a value as TOML on one line of printable ASCII, so that any name in the file is safe to print."""
     if isinstance(value, dict):
         return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
     if isinstance(value, list | tuple):

@@ -1,4 +1,4 @@
-"""Lays a user's spec over what was recognised or traced, so that they write only what is new."""
+"""Merges a user's spec into the recognised or traced one, so that the user writes only what differs."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -40,13 +40,13 @@ def _over(under: Any, over: T, blank: T) -> T:
 
 
 def _placed(entry: E, known: Sequence[E]) -> E:
-    """With no `source`, an entry is about the known one of its name, or the only source."""
+    """Fills in a missing `source` from the known entry with the same name, or else from the only source."""
     sources = {each.source for each in [each for each in known if each.name == entry.name] or known}
     return dataclasses.replace(entry, source=sources.pop()) if entry.source is None and len(sources) == 1 else entry
 
 
 def _observations(base: list[ObservationSpec], theirs: list[ObservationSpec]) -> tuple[ObservationSpec, ...]:
-    """Their entries add to the known ones of an input, unless they divide that input in another way."""
+    """Merges the user's entries into each input's known ones. Entries that split an input differently replace them."""
     merged, sources = [], dict.fromkeys(each.source for each in base)
     for source in sources:
         known, own = ([each for each in entries if each.source == source] for entries in (base, theirs))
@@ -61,7 +61,7 @@ def _observations(base: list[ObservationSpec], theirs: list[ObservationSpec]) ->
 
 def _actions(base: Sequence[ActionSpec], theirs: list[ActionSpec]) -> tuple[ActionSpec, ...]:
     if any(each.source not in {known.source for known in base} for each in theirs):
-        return tuple(theirs)  # They read the graph in another way.
+        return tuple(theirs)  # The user reads other outputs, so the known actions do not apply.
     merged = []
     for known in base:
         own = [each for each in theirs if each.source == known.source]
@@ -75,7 +75,7 @@ def _actions(base: Sequence[ActionSpec], theirs: list[ActionSpec]) -> tuple[Acti
 
 
 def _yielding(known: ActionSpec, theirs: ActionSpec) -> ActionSpec:
-    """What is known of an action, less what they contradict."""
+    """Returns the known action without the fields that the user's entry contradicts."""
     if theirs.sizes:
         return dataclasses.replace(known, distribution=None, stddev=None)
     if theirs.stddev or theirs.log_stddev or theirs.distribution not in (None, known.distribution):

@@ -1,4 +1,4 @@
-"""Checks a spec against a graph, and settles how each tensor that the policy needs is fed or read."""
+"""Checks a spec against a graph, and decides how each tensor that the policy needs is supplied or read."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -22,12 +22,12 @@ from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 
 @dataclass(frozen=True)
 class ResolvedSpec:
-    """All that building the policy and running the original have in common.
+    """The data needed both to build the policy and to run the original.
 
     Attributes:
         declared: The shape of one row of each input that varies.
-        tensors: Those of the graph that the policy reads.
-        recovered: By the action's position.
+        tensors: The graph's tensors that the policy reads.
+        recovered: The results of tracing, keyed by the action's position.
     """
 
     probe: Probe
@@ -39,7 +39,7 @@ class ResolvedSpec:
     blueprint: Blueprint
 
     def term(self, ops: io_ops.Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The graph's inputs, and the next state that does not come from the graph."""
+        """Returns the original graph's inputs, and the part of the next state that the graph does not compute."""
         theirs, kept = io_ops.model_inputs(ops, self.inputs, ours, self.declared)
         for source, parts in _masks(self.outputs).items():
             theirs[source] = ops.concat([ours[MASK + output_slice.head.action.tensor] for output_slice in parts])
@@ -47,7 +47,7 @@ class ResolvedSpec:
 
 
 def apply_settings(probe: Probe, spec: Spec) -> None:
-    """Fixes the inputs that the spec gives no role of their own, and takes the branches that this decides."""
+    """Fixes the spec's constant and noise inputs, and inlines the `If` branches that this makes constant."""
     for name, value in spec.constants.items():
         probe.fix(io_map.require_key("input", name, probe.examples), value)
     for name in spec.noise:
@@ -114,13 +114,13 @@ def _marked_if_learnt(entry: Observation, family: Family) -> Observation:
 
 
 def _as_stated(head: Head, stated: ActionSpec) -> Head:
-    """The manifest records the spec's processing, without what tracing found in the graph itself."""
+    """Makes the manifest record the spec's processing only, without the steps that tracing found in the graph."""
     keys = {key: getattr(stated, key) for key in vars(ActionProcessing())}
     return dataclasses.replace(head, action=dataclasses.replace(head.action, **keys))
 
 
 def _check_inputs(probe: Probe, spec: Spec) -> None:
-    """Each input that the spec names exists, and has one role."""
+    """Raises unless each input that the spec names exists and has only one role."""
     shared = [{each.source for each in spec.observations}, {each.mask for each in spec.actions}]
     named = [key for keys in shared for key in keys if key]
     named += [*spec.constants, *spec.noise, *(key for each in spec.state for key in each.source)]
@@ -148,7 +148,7 @@ def _tensors_read(spec: Spec) -> Iterable[str]:
 
 
 def _with_sources(probe: Probe, spec: Spec) -> Spec:
-    """Every action names its tensor, and every tensor that the spec names exists: an output, or one inside."""
+    """Fills in each action's source, and checks that every tensor that the spec reads exists in the graph."""
     taken = set(_tensors_read(spec))
     free = [key for key in input_roles.working_outputs(probe) if key not in taken]
     actions = tuple(
@@ -168,7 +168,7 @@ def _with_kinds(probe: Probe, spec: Spec, declared: io_map.Shapes) -> Spec:
 
 
 def _with_kind(probe: Probe, term: io_map.InputTerm) -> ObservationSpec:
-    """An input of bytes is an image, and one that indexes a table is discrete, unless the spec says otherwise."""
+    """Treats a uint8 input as an image, and one that indexes a table as discrete, unless the spec says otherwise."""
     own = term.spec
     if own.dtype is None and probe.values[term.source].dtype == np.uint8:
         return dataclasses.replace(own, dtype="uint8")
@@ -179,7 +179,7 @@ def _with_kind(probe: Probe, term: io_map.InputTerm) -> ObservationSpec:
 
 
 def _typical(probe: Probe, inputs: io_map.Inputs, family: Family) -> dict[str, Any]:
-    """For the observations that are a whole input, and that the spec says nothing of."""
+    """Returns the typical mean and stddev of observations that fill an input and that the spec does not scale."""
     found = {
         term.entry.name: family.typical.get(term.source) or input_roles.normaliser(probe, term.source)
         for term in inputs.terms

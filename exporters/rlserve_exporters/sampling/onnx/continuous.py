@@ -12,7 +12,7 @@ from rlserve_runtime.support.arrays import Array
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
-# log Γ(x) less Stirling's formula, as a polynomial in 1/x: a least-squares fit, within 2e-7 for x >= 1.
+# log Γ(x) minus Stirling's formula, as a polynomial in 1/x: a least-squares fit, within 2e-7 for x >= 1.
 _STIRLING_REMAINDER = (0.083332256, 3.88211768e-05, -0.00305386624, 0.000744445099)
 
 
@@ -110,7 +110,7 @@ def _gamma(graph: GraphBuilder, shape: str, noise: str, width: int) -> str:
 
 
 def _beta_log_density(graph: GraphBuilder, x: str, a: str, b: str) -> str:
-    """Stirling's formula is applied by hand, so that the large terms cancel before float32 rounds them."""
+    """Computes the log-density with Stirling's formula, so that the large terms cancel before float32 rounds them."""
     total = graph("Add", a, b)
     density = graph("Sub", _stirling_remainder(graph, total), _HALF_LOG_2PI)
     density = graph("Sub", density, graph("Mul", graph("Log", total), 0.5))
@@ -154,5 +154,5 @@ def _log_scale(head: Head) -> Array:
 
 
 def _compact(values: Array) -> Array:
-    """One number where all are equal: onnxruntime broadcasts a scalar ten times faster than a short row."""
+    """Returns a scalar if all values are equal: onnxruntime broadcasts a scalar ten times faster than a short row."""
     return np.asarray(values[0]) if np.all(values == values[0]) else values

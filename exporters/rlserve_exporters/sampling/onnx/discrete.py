@@ -29,7 +29,7 @@ class Choice:
 
 
 def choose(graph: GraphBuilder, action: Action, scores: str, noise: str | None) -> Choice:
-    """Draws every branch from scores `[B, sum(sizes)]`, with one column of noise for each, or greedily with none."""
+    """Samples every branch from scores `[B, sum(sizes)]`, with one noise column each. Without noise it is greedy."""
     mask = MASK + action.tensor
     parts: list[Choice] = []
     column = branch = 0
@@ -75,7 +75,7 @@ def _sample_on_last_axis(graph: GraphBuilder, mask_input: str, size: int, rank: 
 
     scores = graph.shortcut(graph("Where", allowed, scores, _FORBIDDEN), scores, unmasked)
     best = graph("ArgMax", scores, axis=axis)
-    # The best allowed score is taken out before dividing and the mask put back after, so that no
+    # The best allowed score is subtracted before dividing, and the mask is applied again afterwards, so that no
     # temperature, however small or large, lets a forbidden action in.
     below_best = graph("Sub", scores, graph("GatherElements", scores, best, axis=axis))
     tempered = graph("Div", below_best, temperature.value)
@@ -91,15 +91,15 @@ def _sample_on_last_axis(graph: GraphBuilder, mask_input: str, size: int, rank: 
     probs = graph("Add", graph("Mul", exploiting, graph("Sub", 1.0, epsilon)), exploring)
     graph.shortcut(probs, exploiting, NO_EPSILON)
 
-    # The first place where the running sum passes the noise. It cannot be one of zero probability, and
-    # scaling by the sum's own end means that rounding cannot leave the noise beyond it.
+    # Picks the first index where the cumulative sum exceeds the noise, which never has zero probability. The
+    # noise is scaled by the final sum, so that rounding cannot put it beyond the last index.
     cumulative = graph("CumSum", probs, axis)
     threshold = graph("Mul", noise, graph("Gather", cumulative, [size - 1], axis=axis))
     index = graph("ArgMax", graph.to_float(graph("Greater", cumulative, threshold)), axis=axis)
     graph.shortcut(index, best, greedy_only)
 
-    # ArgMax turns NaN into a plausible action. The softmax does not, so it is tied into the result:
-    # `soundness` is 0 for good scores and NaN for bad ones.
+    # ArgMax turns NaN into a plausible action. The softmax keeps NaN, so it is added to the log-probability:
+    # `soundness` is 0 for valid scores and NaN for invalid ones.
     top = graph("GatherElements", soft, best, axis=axis)
     soundness = graph("Sub", top, top)
     log_prob = graph("Log", graph("GatherElements", probs, index, axis=axis))

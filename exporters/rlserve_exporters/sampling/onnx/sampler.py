@@ -1,6 +1,6 @@
 """The sampler as ONNX nodes: from any network's parameters to a policy's outputs.
 
-`tf_graph/sampler.py` is the same rule in TensorFlow. They share no arithmetic, so each is a check on
+`sampling/tensorflow/sampler.py` is the same rule in TensorFlow. They share no arithmetic, so each checks
 the other.
 """
 

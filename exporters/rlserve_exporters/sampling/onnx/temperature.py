@@ -23,7 +23,7 @@ class Temperature:
 
     @classmethod
     def of_rank(cls, graph: GraphBuilder, rank: int) -> "Temperature":
-        """Shaped `[B, 1, ...]`, to broadcast against tensors of that rank."""
+        """Returns the temperature shaped `[B, 1, ...]`, to broadcast against tensors of that rank."""
         temperature = graph.reshape("temperature", *[1] * (rank - 1))
         warm = graph("Greater", temperature, 0.0)
         return cls(warm, graph("Where", warm, temperature, 1.0))

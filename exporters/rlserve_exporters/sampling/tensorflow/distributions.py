@@ -35,7 +35,7 @@ class Categorical:
 
     @classmethod
     def from_scores(cls, scores: Tensor, sizes: Sequence[int], mask: Tensor = None, temperature: Tensor = None) -> Self:
-        """From scores and a mask `[B, sum(sizes)]`, and a positive temperature `[B]`."""
+        """Builds the distribution from scores and a mask `[B, sum(sizes)]`, and a positive temperature `[B]`."""
         allowed = to_grid(tf.ones_like(scores) if mask is None else mask, sizes) > 0.5
         scores = tf.where(allowed, to_grid(scores, sizes), _FORBIDDEN)
         if temperature is not None:
@@ -48,7 +48,7 @@ class Categorical:
         return tf.where(self.allowed, tf.exp(self.log_probs), 0.0)
 
     def with_probs(self, probs: Tensor) -> Self:
-        """The same branches with other probabilities. A choice that has none is no longer allowed."""
+        """Returns the same branches with new probabilities. A choice with probability 0 is no longer allowed."""
         possible = ~(probs <= 0)  # NaN stays, so that it reaches log_prob.
         return replace(self, log_probs=tf.math.log(tf.where(possible, probs, 1.0)), allowed=possible)
 
@@ -67,7 +67,7 @@ class Categorical:
         return -tf.reduce_sum(self.probs * self.log_probs, axis=[1, 2])
 
     def kl(self, other: Self) -> Tensor:
-        """Of two distributions under one mask."""
+        """Returns the KL divergence. Both distributions must have the same mask."""
         return tf.reduce_sum(self.probs * (self.log_probs - other.log_probs), axis=[1, 2])
 
 
@@ -100,7 +100,7 @@ class Gaussian:
         return self.log_prob_at(draw, (draw - self.mean) / self.stddev)
 
     def log_prob_of_sample(self, noise: Tensor) -> Tensor:
-        """Exact even when the stddev is so small that rounding hides the noise in the draw."""
+        """Returns the log-density of `sample(noise)`. It is exact even if a tiny stddev rounds the noise away."""
         return self.log_prob_at(self.sample(noise), _normal(*tf.split(noise, 2, axis=1)))
 
     def log_prob_at(self, draw: Tensor, z: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ class Gaussian:
 
 @dataclass(frozen=True)
 class TanhGaussian(Gaussian):
-    """A Gaussian draw bounded by tanh. KL is the Gaussians', since tanh loses no information."""
+    """A Gaussian squashed by tanh. Its KL equals that of the Gaussians, since tanh is invertible."""
 
     def squash(self, draw: Tensor) -> Tensor:
         return tf.tanh(draw)
@@ -133,7 +133,7 @@ class TanhGaussian(Gaussian):
 
 @dataclass(frozen=True)
 class Beta:
-    """On (0, 1), with `alpha` and `beta` `[B, n]` of at least 1, so that it has one mode.
+    """A Beta distribution on (0, 1). `alpha` and `beta` are `[B, n]` and at least 1, so that it has one mode.
 
     Its log-gamma terms nearly cancel, so they are computed in float64.
     """
@@ -210,7 +210,7 @@ def _normal(radius: Tensor, angle: Tensor) -> Tensor:
 
 
 def _gamma(shape: Tensor, noise: Tensor) -> Tensor:
-    """Marsaglia and Tsang's method: the first of a few tries to pass its test, or else the first of all."""
+    """Draws from a gamma by Marsaglia and Tsang's method. It takes the first accepted try, or else the first try."""
     radius, angle, test = tf.unstack(tf.reshape(noise, [-1, 3, shape.shape[1], GAMMA_TRIES]), axis=1)
     z, d = _normal(radius, angle), shape[..., None] - 1 / 3
     v = tf.maximum((1 + z / tf.sqrt(9 * d)) ** 3, 1e-30)

@@ -12,11 +12,11 @@ from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, PARAMS, PR
 
 
 def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The actions, `log_prob`, the heads' extras and the state that keeps an action.
+    """Returns the actions, `log_prob`, the heads' extras and the next state of fed-back actions.
 
     Args:
         network: The tensor for each name in the heads' `parameters`.
-        inputs: The policy's inputs, for the noise, sampling settings and masks.
+        inputs: The policy's inputs, for the noise, temperature, epsilon and masks.
     """
     outputs, log_probs, column = {}, [], 0
     for head in heads:
@@ -50,7 +50,7 @@ def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping
 def _rule(
     scores: Tensor, sizes: Sequence[int], mask: Tensor, inputs: Mapping[str, Tensor]
 ) -> tuple[Categorical, Tensor]:
-    """The distribution under the sampling settings, and a `[B]` that is 0 for sound scores and NaN for others."""
+    """Returns the distribution under temperature and epsilon, and a `[B]` that is 0 for valid scores, else NaN."""
     warm, epsilon = inputs["temperature"] > 0, inputs["epsilon"][:, None, None]
     soft = Categorical.from_scores(scores, sizes, mask, tf.where(warm, inputs["temperature"], 1.0))
     best = distributions.first_maximum(tf.where(soft.allowed, distributions.to_grid(scores, sizes), -np.inf))
