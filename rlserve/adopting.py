@@ -1,4 +1,4 @@
-"""`rlserve.adopt`: from another tool's file, or a live model, to a policy file."""
+"""`rlserve.adopt`: turns another tool's file, or a model in memory, into a policy file."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ __all__ = ["Adoption", "adopt"]
 def adopt(
     source: Any, out: str | os.PathLike[str], spec: SpecSource | None = None, *, vec_normalize: Any = None
 ) -> Adoption:
-    """Writes a policy file, once it is verified to act as the original does. The original is never changed.
+    """Writes a policy file, after verifying that it acts as the original does. The original is never changed.
 
     Args:
         source: The path of an ONNX file, a SavedModel or a K-Scale archive; an ONNX file's bytes; a
@@ -60,5 +60,5 @@ def _original(source: Any, spec: Spec | None, vec_normalize: Any) -> Original:
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
-    """Without importing the module: whoever has such a value has imported it already."""
+    """`isinstance` without importing the module. If the value has that type, the module is already imported."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

@@ -1,4 +1,4 @@
-"""`rlserve.compile`: a policy as source code and a binary."""
+"""`rlserve.compile`: compiles a policy to source code and a binary."""
 
 import os
 import re
@@ -32,18 +32,18 @@ def compile(
     batch: int = 4096,
     extras: Iterable[str] = (),
 ) -> list[Path]:
-    """Writes the kernel that `load(device="cuda")` runs, as `NAME.cu` and `NAME.cubin`. It needs no card.
+    """Writes the kernel that `load(device="cuda")` runs, as `NAME.cu` and `NAME.cubin`. It needs no GPU.
 
-    It is the kernel of a group that samples as the manifest's `defaults` say, with only the masks that it must have.
+    The kernel is for a group that uses the manifest's default temperature and epsilon, and only the required masks.
 
     Args:
         file: An ONNX policy's path or bytes.
         out: The folder to write to.
         target: "cuda".
-        name: An identifier. The default is the file's stem, made one.
-        arch: The card's architecture.
+        name: An identifier. The default is the file's stem, converted to an identifier.
+        arch: The GPU's architecture.
         batch: The size of the group, which decides how many rows a block takes.
-        extras: Names from the manifest's `extras`, to compute too.
+        extras: Names from the manifest's `extras` that the kernel also computes.
 
     Returns:
         The files that were written.

@@ -1,4 +1,4 @@
-"""`rlserve.export`: from a training run, or a user's own model, to a policy file."""
+"""`rlserve.export`: turns a training run, or a user's own model, into a policy file."""
 
 import dataclasses
 import os
@@ -21,7 +21,7 @@ def export(
     format: Format = "onnx",
     checkpoint: Any = None,
 ) -> Path:
-    """Writes a policy file, once it is verified to act as the TensorFlow policy does. Returns its path.
+    """Writes a policy file, after verifying that it acts as the TensorFlow policy does. Returns its path.
 
     Args:
         source: A run's folder, one of its checkpoints, or your own Keras 3 model, tf.Module or function.

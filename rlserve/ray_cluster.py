@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts one that stays on this machine. Ray is imported only when that is asked for."""
+"""Connects to a Ray cluster, or starts a local one. Ray is imported only when it is needed."""
 
 import contextlib
 import logging
@@ -14,14 +14,14 @@ from rlserve_runtime.support.messages import brief
 
 LOCAL = "local"
 
-# Despite its name, this holds on Linux too: Ray then binds to loopback, and looks for no outer address.
+# Despite its name, this also works on Linux: Ray binds to loopback, and does not look for an external address.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
 
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """Ray, for the length of the block. A connection that the caller has made already is used, and left open."""
+    """Connects to Ray for the duration of the block. An existing connection is reused, and left open."""
     require_extra("ray", "--ray")
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
@@ -71,7 +71,7 @@ def sendable(file: PolicyFile) -> bytes:
 
 
 def gather(references: list[Any]) -> list[Any]:
-    """The results of remote calls. What a worker raised is raised here as itself."""
+    """Returns the results of remote calls. A worker's exception is raised here with its original type."""
     import ray
 
     try:
@@ -84,7 +84,7 @@ def gather(references: list[Any]) -> list[Any]:
 
 
 def shares(count: int, each_cpu: int = 1) -> list[range]:
-    """Cuts `range(count)` into even runs, at most `each_cpu` for each of the cluster's CPUs."""
+    """Splits `range(count)` into even ranges, at most `each_cpu` for each of the cluster's CPUs."""
     import ray
 
     parts = max(1, min(count, each_cpu * int(ray.cluster_resources().get("CPU", 1))))
@@ -92,7 +92,7 @@ def shares(count: int, each_cpu: int = 1) -> list[range]:
 
 
 def _keep_to_loopback() -> None:
-    """Otherwise Ray swaps 127.0.0.1 for the machine's outer address, and waits there for a head that is not."""
+    """Stops Ray from replacing 127.0.0.1 with the machine's external address, where no head node listens."""
     os.environ.update(_NO_REPORTS | _LOOPBACK_ONLY)
     from ray._private import ray_constants
 
@@ -100,7 +100,7 @@ def _keep_to_loopback() -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Left to itself, Ray tries a dead address for many minutes."""
+    """Raises at once if nothing listens at the address. Ray itself would retry for many minutes."""
     import socket
 
     if address == "auto":

@@ -22,7 +22,7 @@ VERSION = 1
 TOLERANCE = 1e-5
 
 IDS = (0, 2**53 - 1, "player-é")
-"""The least, the greatest, and text beyond ASCII."""
+"""Agent ids that test the edge cases: the smallest, the largest, and non-ASCII text."""
 
 _CASES = {
     "default": {},
@@ -36,7 +36,7 @@ _ATTEMPTS = 20
 
 
 def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Path]:
-    """A file for each way of sampling that the policy has."""
+    """Writes a file for each sampling mode that the policy has, and returns their paths."""
     file = read_policy_file(path)
     engine = "tensorflow" if isinstance(file.content, Path) else "onnxruntime"
     verified, manifest = open_verified(file, engine=engine), file.manifest
@@ -52,7 +52,7 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
             )
     for destination in texts:
         require_same_kind(destination, b'{"vectors_version"')
-    with atomic.staging(folder / "default.json") as staging:  # A full disk must not leave two policies' files.
+    with atomic.staging(folder / "default.json") as staging:  # A full disk must not leave a mix of old and new files.
         for destination, text in texts.items():
             (staging / destination.name).write_bytes(text.encode())
         for destination in texts:
@@ -74,7 +74,8 @@ def _steps(verified: VerifiedPolicy, sampling: Mapping[str, float], count: int, 
         inputs = (
             draw_inputs(rng, manifest, typical, fixed, rows) | state | ({"noise": uniforms} if uniforms.size else {})
         )
-        for attempts_left in reversed(range(_ATTEMPTS)):  # Near a tie, rounding decides. So observe something else.
+        # Near a tie, rounding decides the action, so those rows are drawn again.
+        for attempts_left in reversed(range(_ATTEMPTS)):
             outputs = policy(inputs)
             tied = near_ties(policy, manifest, inputs, outputs, _TIE_MARGIN)
             if not tied.any() or not attempts_left:
@@ -111,7 +112,7 @@ def _whole_graph(verified: VerifiedPolicy) -> SourcePolicy:
 
 
 def _typical(verified: VerifiedPolicy) -> dict[str, tuple[Array, Array]]:
-    """The mean and spread of the reference trajectory's observations, which suit the policy's normaliser."""
+    """Returns the mean and stddev of the reference trajectory's observations, which suit the policy's normaliser."""
     manifest = verified.manifest
     steps = reference.decode(manifest.reference, verified.types)
     seen = {e.name: np.concatenate([s.inputs[OBSERVATION + e.tensor] for s in steps]) for e in manifest.observations}

@@ -1,4 +1,4 @@
-"""`rlserve.check`: is this policy whole, and does it fit its caller?"""
+"""`rlserve.check`: checks that a policy is undamaged, and compatible with the code that calls it."""
 
 import contextlib
 import dataclasses
@@ -45,9 +45,9 @@ def check(
     spec: SpecSource | None = None,
     device: str = "cpu",
 ) -> Report:
-    """Checks that a policy is whole and replays here, and reports each difference that matters to a caller.
+    """Checks that a policy is undamaged and replays on this machine, and reports differences that affect a caller.
 
-    A damaged or unfit policy is a finding. An error is raised only when the check itself cannot run.
+    A damaged or incompatible policy is a finding. An error is raised only when the check itself cannot run.
 
     Args:
         file: A policy's path or bytes, a loaded policy, or a training run or checkpoint.
@@ -100,7 +100,7 @@ def _policy_file(source: Source | Policy) -> PolicyFile:
 
 
 def _exported(file: Source | Policy, spec: SpecSource | None, progress: _Progress) -> Source | Policy | None:
-    """A checkpoint's export, or None if it has none. Anything else is returned as it is."""
+    """Exports a checkpoint and returns the bytes, or None if that fails. Any other source is returned as it is."""
     prefix = checkpoint_at(Path(file)) if isinstance(file, str | os.PathLike) else None
     if prefix is None:
         if spec is not None:
@@ -118,7 +118,7 @@ def _exported(file: Source | Policy, spec: SpecSource | None, progress: _Progres
 
 
 def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
-    """The same steps as `load`, with the rule that each one's failure breaks."""
+    """Loads the policy with the same steps as `load`, and reports a failure under the rule of the step that failed."""
     progress.checked.append("file")
     rule = Rule.FILE_DAMAGED
     try:
@@ -140,7 +140,7 @@ def _opened(source: Source | Policy, progress: _Progress) -> Policy | None:
 def _try_on(device: str, file: PolicyFile, progress: _Progress) -> None:
     from rlserve_runtime.engines.gpu.discovery import require_gpu
 
-    # A missing device is no fault of the file's, so it is raised here.
+    # A missing device is not the file's fault, so it is raised as an error and is not a finding.
     if isinstance(file.content, bytes):
         require_gpu(device)
     else:
@@ -159,7 +159,7 @@ def _replay_usual_calls(policy: Policy) -> None:
 def _play(
     policy: Policy, env: Any, old: Spec | PolicyFile | None, settings: DriftSettings | None, progress: _Progress
 ) -> None:
-    """The checks that need an environment, or recorded observations in its place."""
+    """Runs the checks that need an environment or recorded observations."""
     with contextlib.ExitStack() as stack:
         opened = None
         if env is not None or not (settings and settings.observations):

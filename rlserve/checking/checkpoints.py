@@ -1,4 +1,4 @@
-"""Whether this trainer can resume a checkpoint, and what its export would be. Both are found by trying."""
+"""Checks a checkpoint by trying to resume it and to export it."""
 
 import tempfile
 import warnings
@@ -15,7 +15,7 @@ from rlserve_runtime.format.spec import SpecSource
 
 
 def try_checkpoint(prefix: Path, spec: SpecSource | None) -> tuple[list[Finding], bytes | None]:
-    """The findings, and the bytes of its ONNX export if it has one."""
+    """Returns the findings, and the bytes of the checkpoint's ONNX export, or None if the export fails."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VersionWarning)  # It is a finding here.
         findings, described = _try_resuming(prefix)
@@ -29,7 +29,7 @@ def try_checkpoint(prefix: Path, spec: SpecSource | None) -> tuple[list[Finding]
 
 
 def _try_resuming(prefix: Path) -> tuple[list[Finding], bool]:
-    """The findings, and whether the checkpoint is whole and describes a network, so may still export."""
+    """Returns the findings, and whether an export can be tried: the checkpoint is intact and describes a network."""
     findings, run = [], None
     try:
         with opened(prefix) as (_, reader):

@@ -1,4 +1,4 @@
-"""Compares how two policies behave. Both act deterministically, so sampling noise plays no part."""
+"""Compares how two policies behave. Both act deterministically, so sampling noise has no effect."""
 
 import copy
 import math
@@ -29,11 +29,11 @@ _SMALLEST_PROBABILITY = 1e-12  # Keeps KL finite where float32 has rounded a pro
 
 @dataclass(frozen=True, kw_only=True)
 class DriftSettings:
-    """Two good policies can disagree on most steps. So when returns are measured, they alone judge by default.
+    """Limits for drift. Two good policies can often disagree, so by default only returns count when they are measured.
 
     Attributes:
-        observations: An .npz file to play, in place of the older policy's own episodes.
-        max_return_drop: As a share of the size of the older policy's mean return.
+        observations: An .npz file of observations to use instead of the older policy's own episodes.
+        max_return_drop: A fraction of the absolute value of the older policy's mean return.
         min_agreement, max_distance: With no environment, their defaults are 0.9 and 0.1.
     """
 
@@ -59,11 +59,11 @@ def drift_settings(drift: bool | Mapping[str, Any]) -> DriftSettings | None:
 
 
 def measure(old: Policy, new: Policy, env: Any, settings: DriftSettings) -> tuple[dict[str, float], list[Finding]]:
-    """The measurements, and the thresholds that they cross. `env` may be None if there is a recording."""
+    """Returns the measurements, and a finding for each exceeded limit. `env` may be None if there is a recording."""
     from rlserve.checking.recordings import read_recording
 
     moments, expected = [], None
-    if settings.observations:  # If the older policy cannot play it, the recording is at fault: that is an error.
+    if settings.observations:  # If the older policy cannot run on the recording, that is an error and not a finding.
         moments = read_recording(settings.observations, file_of(old).manifest)
         expected = _responses(old, moments, settings.observations)
     playing = old
@@ -82,7 +82,7 @@ def measure(old: Policy, new: Policy, env: Any, settings: DriftSettings) -> tupl
     if env is not None:
         returns = np.array([[each.total_reward for each in played] for played in (old_episodes, new_episodes)])
         before, after = returns.mean(axis=1).tolist()
-        drops = returns[0] - returns[1]  # Paired, as both played from the same seeds.
+        drops = returns[0] - returns[1]  # The returns are paired, since both policies used the same seeds.
         error_of_mean = float(drops.std(ddof=1) / math.sqrt(len(drops))) if len(drops) > 1 else 0.0
         results |= {"old_return": before, "new_return": after, "return_change_error": error_of_mean}
         if before - after > max(settings.max_return_drop * abs(before), 2 * error_of_mean):
@@ -122,7 +122,7 @@ def _episodes(policy: Policy, env: Any, settings: DriftSettings, record: "list[M
 
 
 def _responses(policy: Policy, moments: "Sequence[Moment]", origin: str) -> dict[Any, Array]:
-    """`[steps, ...]`: each action by its path, and by `(PROBS, path)` its probabilities under the defaults."""
+    """Returns arrays `[steps, ...]`: each action by its path, and its default probabilities by `(PROBS, path)`."""
     manifest = file_of(policy).manifest
     layout, sampling = layout_of(manifest.actions), manifest.sampling
     sampled = [
@@ -150,7 +150,7 @@ def _responses(policy: Policy, moments: "Sequence[Moment]", origin: str) -> dict
 def _differences(
     actions: Sequence[Action], old: Mapping[Any, Array], new: Mapping[Any, Array]
 ) -> tuple[dict[str, float], str]:
-    """The measures that apply, and the continuous element that differs most. A mean would hide one bad joint."""
+    """Returns the metrics that apply, and the continuous element that differs most (a mean would hide a bad joint)."""
     same, kls = [], []
     gaps: dict[str, float] = {}
     for action in actions:
@@ -161,7 +161,8 @@ def _differences(
             same.append(before == after)
         else:
             low, high = (np.array(each or np.nan, np.float64) for each in (action.low, action.high))
-            spread = np.where(high > low, high - low, np.ptp(before, axis=0))  # Unbounded: the range that it used.
+            # For an unbounded action, use the range of the older policy's values.
+            spread = np.where(high > low, high - low, np.ptp(before, axis=0))
             each_gap = np.abs(after - before).mean(axis=0) / np.where(spread > 0, spread, 1)
             gaps |= {f"{action.name}[{index}]": gap for index, gap in enumerate(each_gap.tolist())}
         p, q = old.get((PROBS, action.path)), new.get((PROBS, action.path))

@@ -1,4 +1,4 @@
-"""Observations for two policies to play: recorded from an environment, or read from an .npz file."""
+"""Observations on which two policies are compared: recorded from an environment, or read from an .npz file."""
 
 import os
 import zipfile
@@ -25,9 +25,9 @@ class Moment:
 
 
 def read_recording(path: str | os.PathLike[str], manifest: Manifest) -> list[Moment]:
-    """One agent's steps in order: an array `[steps, ...]` for each observation, `mask__X` and `reset`."""
+    """Reads one agent's steps in order, from an array `[steps, ...]` for each observation, `mask__X` and `reset`."""
     arrays = _arrays(path)
-    if len(arrays) == len(manifest.observations) == 1:  # Whatever np.savez called it.
+    if len(arrays) == len(manifest.observations) == 1:  # A single array may have any name.
         arrays = {manifest.observations[0].name: next(iter(arrays.values()))}
     names = {OBSERVATION + entry.tensor: entry.name for entry in manifest.observations}
     arrays = {names.get(key, key): array for key, array in arrays.items()}

@@ -23,7 +23,7 @@ _COMMANDS_BY_JOB = {
 
 
 class _GroupedByJob(TyperGroup):
-    """Typer's own grouping needs its boxed help, which is slow to import and reads badly in a pipe."""
+    """Lists the commands in groups. Typer's own grouping needs rich help, which imports slowly and pipes badly."""
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for job, names in _COMMANDS_BY_JOB.items():
@@ -83,13 +83,13 @@ def main(arguments: list[str] | None = None) -> None:
         except (Error, OSError, MemoryError) as error:
             print_error(str(error) or type(error).__name__)
             sys.exit(COULD_NOT_RUN)
-        except Exception:  # A fault of rlserve's own. Python would exit with 1, which means a failed check.
+        except Exception:  # A bug in rlserve. Python would exit with 1, which means a failed check.
             traceback.print_exc()
             sys.exit(COULD_NOT_RUN)
 
 
 def _flush_output() -> None:
-    """Left to Python's exit, a full disk would give status 120, and a message in Python's terms."""
+    """Flushes stdout now. During Python's exit, a full disk would give status 120 and an unclear message."""
     try:
         print(end="", flush=True)
     except OSError as error:

@@ -11,7 +11,7 @@ from rlserve_runtime.errors import InputError
 
 
 def path_option(help: str, *names: str, metavar: str = "FILE") -> Any:
-    """Typer does not check the path, since the code that opens it has the better message."""
+    """Returns a path option that Typer does not check, since the code that opens the path gives a better message."""
     return typer.Option(*names, metavar=metavar, help=help, readable=False)
 
 

@@ -98,7 +98,7 @@ def command(
             errors.append(str(error))
     if not (errors and all(results)):  # A partial report must not read as a pass.
         printers[format](results)
-    for message in dict.fromkeys(errors):  # A fault of the contract or the flags comes up for every file.
+    for message in dict.fromkeys(errors):  # An error in the contract or the flags repeats for every file.
         print_error(message)
     if errors:
         sys.exit(COULD_NOT_RUN)

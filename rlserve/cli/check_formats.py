@@ -1,4 +1,4 @@
-"""`check`'s output formats. Whatever a label holds, it stays text in each."""
+"""The output formats of `check`. Each escapes its text, so that a label cannot be read as markup."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ def print_as_json(reports: Sequence[Report]) -> None:
 
 
 def print_junit(reports: Sequence[Report]) -> None:
-    """A suite for each file: a case for each finding, and one for the checks that found nothing."""
+    """Prints a test suite for each file, with a case for each finding and one passing case if the file is ok."""
     from xml.etree import ElementTree
 
     root = ElementTree.Element("testsuites", name="rlserve check")

@@ -1,4 +1,4 @@
-"""What the shell offers for each kind of value. Typer keeps those that begin with what was typed."""
+"""Shell completions for each kind of value. Typer filters them by what was typed."""
 
 import dataclasses
 import importlib.util
@@ -14,7 +14,7 @@ def algorithms() -> list[str]:
 
 
 def settings(context: typer.Context, incomplete: str) -> list[str]:
-    """`KEY=` for the algorithm that was named, and after the `=`, the values of a key that has only a few."""
+    """Offers `KEY=` for the named algorithm's settings, and after the `=`, the key's values if it has only a few."""
     from rlserve.training.config import AnyConfig
 
     typed = {context.params.get("algorithm"), *context.args}

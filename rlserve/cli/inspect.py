@@ -78,7 +78,7 @@ def _summary(file: PolicyFile) -> Iterator[tuple[str, str]]:
 
 
 def _engine(file: PolicyFile) -> str:
-    """What `engine="auto"` takes on this machine's CPU, and why."""
+    """Returns the engine that `engine="auto"` chooses on this machine's CPU, with the reason."""
     if not isinstance(file.content, bytes):
         return "tensorflow, because it is a SavedModel"
     try:
@@ -91,7 +91,7 @@ def _engine(file: PolicyFile) -> str:
 
 
 def _cuda_engine(data: bytes, manifest: Manifest) -> str:
-    """What `engine="auto"` would take on a CUDA device. It needs none to tell."""
+    """Returns the engine that `engine="auto"` would choose on a CUDA device. It needs no GPU."""
     from rlserve_runtime.compiler.targets.cuda import launches_for
 
     try:
@@ -126,7 +126,7 @@ def _outputs(manifest: Manifest) -> Iterator[Sequence[object]]:
         yield from _processing(action)
         yield from _elements(action)
         meanings[PARAMS + action.tensor] = _PARAMETERS.get(action.distribution, "mean, then stddev, before scaling")
-        meanings[PROBS + action.tensor] = "probabilities under the mask and sampling settings"
+        meanings[PROBS + action.tensor] = "probabilities under the mask, temperature and epsilon"
     yield "out", "log_prob", types["log_prob"], "of the action taken"
     for entry in manifest.state:
         name = NEXT_STATE + entry.tensor
@@ -149,7 +149,7 @@ def _processing(entry: Entry) -> Iterator[Sequence[object]]:
 
 
 def _elements(entry: Entry) -> Iterator[Sequence[object]]:
-    """A line for each element that has a label, a unit or bounds, or for each labelled choice."""
+    """Yields a line for each element that has a label, a unit or bounds, or for each labelled choice."""
     if entry.labels and len(entry.labels) != entry.size:
         starts = zip(entry.sizes or (), entry.start or (), strict=True)
         values = [first + offset for size, first in starts for offset in range(size)]

@@ -40,7 +40,7 @@ def rewards_of(
     duplicates: Duplicates,
     missing_reward: str | None,
 ) -> "Rewards | None":
-    """None if there is no log to read."""
+    """Returns the reward settings from the options, or None if there is no log to read."""
     if bool(files) != bool(logs):
         raise InputError("--logs and --rewards go together. Pass both.")
     if not files:

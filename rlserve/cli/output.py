@@ -10,9 +10,9 @@ FOUND_A_FAULT, COULD_NOT_RUN = 1, 2
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that text from a file cannot forge a line or drive the terminal."""
+    """Escapes control characters, so that text from a file cannot forge a line or control the terminal."""
     escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    return escaped.replace("##[", r"##\x5b")  # CI runners take this for a command anywhere in a line.
+    return escaped.replace("##[", r"##\x5b")  # CI runners treat this as a command anywhere in a line.
 
 
 def print_error(message: str) -> None:
@@ -20,7 +20,7 @@ def print_error(message: str) -> None:
 
 
 def table(rows: Sequence[Sequence[object]], align: str = "") -> str:
-    """Columns padded to fit. `align` has a `>` for each right-aligned column, and `<` for the others."""
+    """Formats rows as padded columns. `align` has `>` for each right-aligned column, and `<` for the others."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     sides = align.ljust(len(widths), "<")
@@ -33,7 +33,7 @@ def print_json(data: Any) -> None:
 
 
 def _json(data: Any, indent: str) -> str:
-    """Indented, but with each list of plain values on one line, which reads and diffs well."""
+    """Formats indented JSON, with each list of plain values on one line so that it reads and diffs well."""
     inner = indent + "  "
     if isinstance(data, dict) and data:
         lines, ends = [f"{json.dumps(key)}: {_json(value, inner)}" for key, value in data.items()], "{}"

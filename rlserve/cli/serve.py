@@ -110,7 +110,7 @@ class _Lines(logging.Handler):
 
 
 def _token(file: Path | None) -> str | None:
-    """Never an argument, which every user of the machine could read."""
+    """Reads the token from the file or the environment. An argument would be visible to the machine's other users."""
     given = file.read_text(encoding="utf-8-sig", errors="replace") if file else os.environ.get(_TOKEN)
     if given is None:
         return None

@@ -73,7 +73,7 @@ def command(
         elif config_class(algorithm).algorithm != "bandit":
             raise InputError(f"{algorithm} learns from whole episodes, so it needs --env. Only bandit takes --logs.")
         else:
-            refuse_given(context, ["ray"], "spreads environments, and --logs steps none")
+            refuse_given(context, ["ray"], "distributes environments, and --logs uses none")
             chosen |= {"env": env} if env else {}
             lines = train_from_logs(logs, source, chosen, like=like, run_id=run_id, dir=dir, resume=resume, force=force)
             print(*map(printable, lines), sep="\n", file=sys.stderr)
@@ -87,7 +87,7 @@ def command(
 
 
 def _setting(text: str) -> dict[str, Any]:
-    """`a.b=1` as `{"a": {"b": 1}}`. The value is TOML, except that a word needs no quotes."""
+    """Parses `a.b=1` as `{"a": {"b": 1}}`. The value is TOML, except that a word needs no quotes."""
     key, equals, raw = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise InputError(f"--set takes KEY=VALUE, as in --set memory=lstm, but got {text!r}.")

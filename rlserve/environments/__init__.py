@@ -36,11 +36,11 @@ def registered_ids() -> list[str]:
 
 
 def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
-    """Any Gymnasium id, or `module:Id` to import the module that registers it first."""
+    """Makes an environment from a Gymnasium id. With `module:Id`, the module is imported first."""
     if not isinstance(env_id, str) or not env_id:
         raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
     try:
-        # Gymnasium's checker only warns. The faults that matter here are errors where they are met.
+        # Gymnasium's checker only warns. rlserve raises its own errors for the faults that matter.
         return gym.make(env_id, disable_env_checker=True, **arguments)
     except Exception as error:  # Gymnasium passes on whatever the module or the constructor raises.
         worded = isinstance(error, gym.error.Error | ImportError | TypeError | ValueError)
@@ -51,7 +51,7 @@ def make_env(env_id: str, arguments: Mapping[str, Any]) -> Env:
 
 @contextlib.contextmanager
 def blaming_env(when: str) -> Iterator[None]:
-    """Turns whatever an environment raises, or gives that cannot be used, into one error that says where."""
+    """Turns an environment's exception or invalid result into an `InputError` that says when it happened."""
     try:
         yield
     except InputError as error:
@@ -63,7 +63,7 @@ def blaming_env(when: str) -> Iterator[None]:
 
 
 def explained(error: Exception) -> str:
-    """What an environment raised, and where."""
+    """Describes an exception that an environment raised, and where it came from."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     ours = Path(frame.filename).is_relative_to(Path(__file__).parents[1])
     advice = _INTERFACE if ours else f"See {frame.filename}, line {frame.lineno}."
@@ -71,7 +71,7 @@ def explained(error: Exception) -> str:
 
 
 def layers(env: Env) -> Iterator[Env]:
-    """Each wrapper from the outermost in, and last the environment itself."""
+    """Yields each wrapper, outermost first, and then the environment itself."""
     yield env
     if isinstance(env, gym.Wrapper):
         yield from layers(env.env)
@@ -85,11 +85,11 @@ def from_factory(factory: Callable[[], Any]) -> Env:
 
 
 def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: bool = False) -> tuple[str, Env]:
-    """The environment of that id, or else the one that the policy was trained on, and its id."""
+    """Returns the id and the environment for `env_id`, or by default for the one that the policy was trained on."""
     trained_on, arguments = manifest.source.get("env"), manifest.source.get("env_args")
     env_id = stored_env_id(trained_on, name) if env_id is None else env_id
     arguments = dict(arguments) if env_id == trained_on and isinstance(arguments, dict) else {}
-    if render:  # What cannot be drawn gets an error, here or at its first frame.
+    if render:  # An environment that cannot render gets an error instead, here or at its first frame.
         warnings.filterwarnings("ignore", ".*not in the possible render_modes")
     try:
         env = make_env(env_id, arguments | ({"render_mode": "rgb_array"} if render else {}))
@@ -105,7 +105,7 @@ def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: boo
 
 
 def stored_env_id(env_id: object, holder: str) -> str:
-    """An id that a file recorded. One that imports a module is refused, as a file must never run code."""
+    """Checks an environment id read from a file. `module:Id` is refused, since loading a file must never run code."""
     if not isinstance(env_id, str) or not env_id:
         raise InputError(f"{holder} does not name its environment. Pass one with --env.")
     if ":" in env_id:

@@ -1,4 +1,4 @@
-"""Compares a policy with an environment, by stating the environment as a contract."""
+"""Compares a policy with an environment, by describing the environment as a contract."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
 
 
 def against_env(env: Env, manifest: Manifest) -> Iterator[Finding]:
-    """Resets the environment once, to see whether it gives masks."""
+    """Yields the mismatches. It resets the environment once, to see whether the environment gives masks."""
     actions = masked_actions(env)
     observations = describe_observations(env.observation_space)
     contract = Spec(
@@ -29,7 +29,10 @@ def against_env(env: Env, manifest: Manifest) -> Iterator[Finding]:
 
 
 def _relied_on(theirs: Sequence[Entry], ours: Sequence[Entry]) -> Iterator[dict[str, Any]]:
-    """An environment finds entries by path. Names, order and dtypes that convert are nothing to it."""
+    """Yields contract keys for each entry.
+
+    Entries match by path, so names, order and convertible dtypes are ignored.
+    """
     positions = {entry.path: position for position, entry in enumerate(ours)}
     for entry in sorted(theirs, key=lambda entry: positions.get(entry.path, len(ours))):
         keys = {key: value for key, value in vars(entry).items() if value is not None} | {"tensor": None}

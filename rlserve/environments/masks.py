@@ -14,7 +14,7 @@ from rlserve_runtime.support.arrays import Array
 
 
 def masked_actions(env: Env) -> tuple[Action, ...]:
-    """The environment's actions, marked by whether a reset gives them masks."""
+    """Returns the environment's actions, each with `masked` set if a reset gives a mask for it."""
     actions = describe_actions(env.action_space)
     with blaming_env("At its first reset"):
         _, info = env.reset(seed=0)
@@ -23,7 +23,7 @@ def masked_actions(env: Env) -> tuple[Action, ...]:
 
 
 def read_masks(env: Env, info: Mapping[str, Any], actions: Sequence[Action]) -> dict[str, Array]:
-    """Flat boolean masks by action name, from `info["action_mask"]` or else `action_masks()`.
+    """Returns flat boolean masks by action name, from `info["action_mask"]` or else `action_masks()`.
 
     The environment may give one array over all its discrete choices, a dict by action name, or the action's
     own dict or tuple with None where there is no mask. A branch may have an array of its own.
@@ -64,7 +64,8 @@ def _flat(mask: Any, actions: Sequence[Action]) -> Array:
     flat, width = _raveled(mask), sum(action.choices for action in actions)
     is_binary = all(action.dtype == "int8" and set(action.sizes or ()) == {2} for action in actions)
     if is_binary and 2 * len(flat) == width and np.isin(flat, (0, 1, 2)).all():
-        return np.column_stack([flat != 1, flat != 0]).ravel()  # As MultiBinary.sample takes it: 2 leaves a bit free.
+        # The format of MultiBinary.sample's mask, in which 2 allows both values.
+        return np.column_stack([flat != 1, flat != 0]).ravel()
     if flat.shape != (width,) or ((flat != 0) & (flat != 1)).any():
         name = " and ".join(action.name for action in actions)
         raise InputError(

@@ -1,4 +1,4 @@
-"""Describes Gymnasium spaces as manifest entries, and refuses by name those that have no such form."""
+"""Describes Gymnasium spaces as manifest entries. An unsupported space gives an error that names it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +41,7 @@ def describe_actions(space: Space[Any]) -> tuple[Action, ...]:
 
 
 def control_period(env: Env) -> float | None:
-    """Seconds between decisions, where the environment or a wrapper has the usual `dt` attribute."""
+    """Returns the seconds between decisions, if the environment or a wrapper has the usual `dt` attribute."""
     repeats = 1
     for layer in layers(env):
         if isinstance(dt := getattr(layer, "dt", None), float | np.floating) and 0 < dt < np.inf:

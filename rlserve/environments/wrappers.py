@@ -1,4 +1,4 @@
-"""Gymnasium's wrappers: those whose work the trainer takes over, and those that a policy's caller must have too."""
+"""Handles Gymnasium wrappers: removes the normalisers, and lists those that a policy's caller must also apply."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ from rlserve.environments import Env, layers
 from rlserve_runtime.errors import InputError
 
 _CHANGING = (gym.ObservationWrapper, gym.ActionWrapper, wrappers.FrameStackObservation, wrappers.AtariPreprocessing)
-# What these change shows in the spaces, or only makes training harder.
+# These wrappers' effects are visible in the spaces, or only make training harder.
 _HARMLESS = (wrappers.ClipAction, wrappers.DtypeObservation, wrappers.StickyAction, wrappers.DelayObservation)
 _REARRANGING = (wrappers.FlattenObservation, wrappers.ReshapeObservation, wrappers.FilterObservation)
 
 
 def describe_wrappers(env: Env) -> tuple[str, ...]:
-    """Those that change what an observation or an action means, from the innermost out, with their settings."""
+    """Describes the wrappers that change what an observation or action means, innermost first, with their settings."""
     changing = (each for each in layers(env) if isinstance(each, _CHANGING))
     return tuple(_described(each) for each in changing if not isinstance(each, _HARMLESS + _REARRANGING))[::-1]
 
@@ -26,9 +26,9 @@ def normalizes_observations(env: Env) -> bool:
 
 
 def without_normalizers(env: Env) -> Env:
-    """Takes out NormalizeObservation and NormalizeReward, and any clip of their results.
+    """Removes NormalizeObservation and NormalizeReward, and any wrapper that clips their results.
 
-    Their statistics would stay behind in the training process. The trainer normalises and clips inside the policy.
+    Their statistics would not reach the exported file. The trainer normalises and clips inside the policy instead.
     """
     if not isinstance(env, gym.Wrapper):
         return env

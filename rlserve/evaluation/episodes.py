@@ -1,4 +1,4 @@
-"""Plays episodes of an environment through the runtime, as an application would."""
+"""Runs episodes of an environment through the runtime, as an application would."""
 
 import contextlib
 import math
@@ -35,10 +35,10 @@ def play(
     epsilon: float | None = None,
     watch: Callable[[int, Any, Any], None] | None = None,
 ) -> Iterator[Episode]:
-    """Episode `i` has the environment seed `seed + i` and the agent id `i`, so it depends on no other.
+    """Runs episodes. Episode `i` has environment seed `seed + i` and agent id `i`, so each is independent.
 
     Args:
-        episodes: How many, or their numbers.
+        episodes: The number of episodes, or a range of episode numbers.
         watch: Called before each decision, with the episode's number, the observation and the mask.
     """
     actions = file_of(policy).manifest.actions
@@ -59,7 +59,7 @@ def play(
 
 
 def play_on_ray(policy: Policy, env_id: str, *, episodes: int, **options: Any) -> list[Episode]:
-    """As `play`, on the cluster that this process has joined. Ray plays a lost worker's episodes again."""
+    """Like `play`, but on the connected Ray cluster. If a worker is lost, Ray runs its episodes again."""
     import ray
 
     stored, task = ray.put(sendable(file_of(policy))), ray.remote(_play_share)
@@ -74,7 +74,7 @@ def _play_share(content: Any, env_id: str, numbers: range, options: dict[str, An
 
 
 def require_playable(policy: Policy, env: Env) -> None:
-    """Seeing how a policy fares at another rate, or within other bounds, is a fair use of an evaluation."""
+    """Raises unless the policy fits the environment. A different control period, bounds or dtype is allowed."""
     file, harmless = file_of(policy), (Rule.CONTROL_PERIOD_CHANGED, Rule.ACTION_BOUNDS_WIDENED, Rule.DTYPE_CHANGED)
     findings = [each for each in against_env(env, file.manifest) if Rule[each.rule] not in harmless]
     require_fit(file.name, "the environment", findings, {})

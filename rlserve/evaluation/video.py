@@ -21,7 +21,8 @@ class Recorder:
     def __init__(self, env: Env, path: Path) -> None:
         if path.suffix.lower() != ".gif":
             raise InputError(f"--video writes a GIF, but {path} is not named like one. End the name in .gif.")
-        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # Drawing needs no screen, and SDL complains of none.
+        # Rendering needs no screen, but SDL would complain that there is none.
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
             os.environ.setdefault(driver, "dummy")
         self._env, self._path = env, path
         fps = env.metadata.get("render_fps") or 30

@@ -1,1 +1,1 @@
-"""Reads decision logs and rewards: to replay them, to judge a policy by them, and to learn. See docs/log.md."""
+"""Reads decision logs and rewards, for replay, off-policy evaluation and training. See docs/log.md."""

@@ -1,4 +1,4 @@
-"""A one-step policy's value from another's decisions, by importance weights.
+"""Estimates a one-step policy's value from another policy's logged decisions, by importance weighting.
 
 With `w = new(action | obs) / logged(action | obs)`, the inverse propensity score is `mean(w r)`, which is unbiased,
 and its self-normalised form is `mean(w r) / mean(w)`, which trades a small bias for less variance.
@@ -23,12 +23,12 @@ from rlserve_runtime.format.snapshot import RequestedOptions
 from rlserve_runtime.support.arrays import Array
 
 LEAST_EFFECTIVE = 100
-"""With fewer effective decisions, a normal interval is not to be trusted."""
+"""Below this effective sample size, a normal confidence interval is unreliable."""
 
 _MOST_UNSEEN = 0.01
 _STANDARD_ERRORS = 4
 _Z = NormalDist().inv_cdf(0.975)
-_LEAST_LOG_PROB = -100.0  # float32 has no chance below this, and weights' squares must stay finite.
+_LEAST_LOG_PROB = -100.0  # No float32 probability is much smaller than this, and squared weights must stay finite.
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class Interval:
 
 @dataclass(frozen=True)
 class Estimate:
-    """What a log says of a policy.
+    """The off-policy estimates of a policy's mean reward.
 
     Attributes:
-        snips, gain: None if the policy would take none of the logged actions. `gain` is `snips` less `logged`.
+        snips, gain: None if the policy would take none of the logged actions. `gain` is `snips` minus `logged`.
         logged: The mean reward that the log's own decisions got.
-        mean_weight: It is near 1 when the log explored all that the policy would do.
-        doubts: Why the log cannot support an answer. There is none if it can.
+        mean_weight: Near 1 if the log covers every action that the policy would take.
+        doubts: The reasons why the estimate is unreliable. Empty if there are none.
     """
 
     ips: Interval
@@ -77,7 +77,7 @@ class Moments:
         self.max_weight, self.unseen = max(self.max_weight, float(weights.max())), self.unseen + unseen
 
     def error(self, gradient: Sequence[float]) -> float:
-        """The standard error of a function of the means that has this gradient: the delta method."""
+        """Returns the standard error of a function of the means with this gradient, by the delta method."""
         variance = float(np.dot(gradient, self._scatter @ gradient)) / max(1, self.count - 1)
         return math.sqrt(max(0.0, variance) / self.count)
 
@@ -113,7 +113,7 @@ class Moments:
             )
         elif abs(weight - 1) > max(_MOST_UNSEEN, _STANDARD_ERRORS * self.error([1, 0, 0])):
             yield (
-                f"The weights average {weight:.3g}, not 1. Either the log hardly has what this policy would do, or "
+                f"The weights average {weight:.3g}, not 1. Either the log rarely has the actions of this policy, or "
                 "only some actions got rewards. Log with a higher epsilon, or pass --missing-reward."
             )
         if effective < LEAST_EFFECTIVE:
@@ -126,7 +126,7 @@ class Moments:
 def estimate(
     verified: VerifiedPolicy, requested: RequestedOptions, chunks: Iterable[tuple[list[Line], Array]]
 ) -> Estimate:
-    """Of the policy under these sampling settings, with each decision's logged mask."""
+    """Estimates the policy's value at the requested temperature and epsilon, with each decision's logged mask."""
     manifest, name = verified.manifest, verified.file.name
     extras = tuple(PROBS + action.tensor for action in manifest.actions)
     if manifest.state:
@@ -150,7 +150,7 @@ def estimate(
 
 
 def _chances(manifest: Manifest, runner: BatchRunner, sampling: Sampling, lines: Sequence[Line]) -> Array:
-    """Of each logged action, under the new policy."""
+    """Returns the probability of each logged action under the new policy."""
     zeros, obs = [0] * len(lines), reading.observations(manifest.observations, lines)
     probs = runner.decide(
         BatchInputs(zeros, zeros, zeros, sampling, [], obs, reading.masks(manifest.actions, lines))

@@ -1,4 +1,4 @@
-"""Gives each logged decision its reward. The ids are kept in a scratch database, so memory stays bounded."""
+"""Joins logged decisions with their rewards. The ids are kept in a temporary database, so memory stays bounded."""
 
 import contextlib
 import json
@@ -48,11 +48,11 @@ MEANINGS = {
 
 @dataclass
 class Counts:
-    """It is complete once the join has been read to its end.
+    """Statistics of a join. They are complete only after the join has been read to its end.
 
     Attributes:
-        decisions, used: Those in the log, each counted once, and those of them that were given a reward.
-        notes: By the keys of `MEANINGS`.
+        decisions, used: The number of distinct decisions in the log, and how many of them were given a reward.
+        notes: A tally for each key of `MEANINGS`.
     """
 
     decisions: int = 0
@@ -61,7 +61,7 @@ class Counts:
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        """Why the join cannot be trusted. A few ids are reused in any log, by retries across a swap."""
+        """The reasons to distrust the join. A few reused ids are normal: they come from retries across a swap."""
         reused = self.notes["conflicting_decisions"].count
         if reused <= _MOST_REUSED * self.decisions:
             return ()
@@ -82,7 +82,7 @@ class Counts:
 
 
 def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tuple[list[Line], Array]]:
-    """Chunks of decisions with their rewards. A decision at `t` 0 may be found by its own id too."""
+    """Yields chunks of decisions with their rewards. At `t` 0, a reward may also use the agent's `id`."""
     missing = None if source.missing == "unknown" else source.missing
     try:
         with contextlib.closing(sqlite3.connect("")) as database:
@@ -101,7 +101,7 @@ def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tu
 
 
 def _require_clear_rewards(source: Rewards, counts: Counts) -> None:
-    """Beyond a few decisions, what a missing or a second reward means would decide the result."""
+    """Raises if more than a few rewards are missing or conflicting, and the user has not said how to treat them."""
     few = max(_FEW, _SMALL_SHARE * counts.decisions)
     unrewarded = counts.notes["without_reward"].count
     if unrewarded == counts.decisions:
@@ -146,7 +146,7 @@ def _first_seen(database: sqlite3.Connection, chunk: Sequence[Line], counts: Cou
 
 
 def digest_of_inputs(record: Mapping[str, Any]) -> int:
-    """A mask that forbids nothing counts as none: a request without one gets that in a batch with a masked one."""
+    """Hashes a decision's inputs. An all-allowed mask counts as no mask, since batching can add one to a request."""
     mask = record.get("mask") or {}
     if isinstance(mask, dict):
         mask = {name: row for name, row in mask.items() if not (isinstance(row, list) and all(row))}
@@ -168,7 +168,8 @@ def _rewarded(
     kept, rewards = [], []
     for id, line in lines.items():
         reward = found[id] if id in found else by_own_id.pop(own.get(id, ""), None)
-        if reward is None and own.get(id) in rewarded_ids:  # Another seed's decision took it, perhaps unearned.
+        # A decision with another seed took this reward, perhaps wrongly.
+        if reward is None and own.get(id) in rewarded_ids:
             counts.notes["conflicting_decisions"].add(brief(id))
         elif reward is None:
             counts.notes["without_reward"].add(brief(id))

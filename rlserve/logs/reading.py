@@ -50,11 +50,11 @@ def opened(path: Path, what: str) -> Iterator[IO[bytes]]:
             yield cast(IO[bytes], file)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read the {what} {path}: {reason}. Check the path, and that it is whole.") from None
+        raise InputError(f"Cannot read the {what} {path}: {reason}. Check the path, and that it is complete.") from None
 
 
 def lines_of(file: IO[AnyStr], path: Path, limit: limits.Limit) -> Iterator[AnyStr]:
-    """Holds one at a time, so that a small .gz cannot unpack into memory."""
+    """Yields lines one at a time, each within the size limit, so that a small .gz cannot fill the memory."""
     while line := file.readline(limit.most + 1):
         if len(line) > limit.most:
             raise InputError(limit.refusal(f"A line of {path}"))
@@ -62,7 +62,7 @@ def lines_of(file: IO[AnyStr], path: Path, limit: limits.Limit) -> Iterator[AnyS
 
 
 def read_log(paths: Sequence[Path], torn: Tally) -> Iterator[list[Line]]:
-    """Chunks of bounded size. A line that a kill cut short is counted in `torn`. Any other damage is an error."""
+    """Yields bounded chunks of lines. A line cut short by a killed writer is counted in `torn`. Other damage raises."""
     for path in paths:
         chunk, size = [], 0
         with opened(path, "log") as file:
@@ -77,7 +77,7 @@ def read_log(paths: Sequence[Path], torn: Tally) -> Iterator[list[Line]]:
 
 
 def blaming_line(lines: Sequence[Line], convert: Callable[[Sequence[Line]], T]) -> T:
-    """`convert(lines)`, or an error that names the first line that it refuses."""
+    """Returns `convert(lines)`. If that fails, the error names the first line that it refuses."""
     try:
         return convert(lines)
     except InputError as error:
@@ -134,7 +134,10 @@ def _columns(entries: Sequence[Entry], key: str, lines: Sequence[Line]) -> Itera
 
 
 def _decisions(text: bytes, path: Path, number: int, torn: Tally) -> list[Line]:
-    """One as a rule. But where processes share a file, one's line can run on from what another's kill left."""
+    """Parses a line, usually as one decision.
+
+    In a shared file, a decision can follow a killed writer's partial line.
+    """
     try:
         line = Line(json.loads(text), path, number)
     except (ValueError, RecursionError):
@@ -168,7 +171,7 @@ def _check(line: Line) -> None:
             raise _not_a_decision(line, f"its {key} is {brief(record.get(key))}")
     if not (abs(record["log_prob"]) < _LARGEST_FLOAT32 and "obs" in record and "action" in record):
         raise _not_a_decision(line, "it lacks an obs, an action or a finite log_prob")
-    record["log_prob"] = float(record["log_prob"])  # numpy would keep a long whole number as an object.
+    record["log_prob"] = float(record["log_prob"])  # numpy would store a very large integer as an object.
 
 
 def _not_a_decision(line: Line, fault: str) -> InputError:

@@ -1,4 +1,4 @@
-"""Makes logged decisions again from the policy file, each from its own line alone."""
+"""Recomputes logged decisions with the policy file. Each needs only its own log line."""
 
 import functools
 from collections import Counter
@@ -29,7 +29,7 @@ class Replay:
     """What a replay found.
 
     Attributes:
-        differences: The first few of those that `differ` counts.
+        differences: Details of the first few decisions that differ.
         other_policies: How many lines each other policy made. They are not replayed.
     """
 

@@ -38,8 +38,8 @@ class Rewards:
     Attributes:
         id_column: The default is `decision_id`, or else `id`.
         decimal: The decimal mark. Without it, a number such as 1,234 that could be read two ways is an error.
-        duplicates: What an id with several different rewards gets. With None, only a few may have, and get the last.
-        missing: The reward of a decision that has none, or "unknown" to leave it out. With None, only a few may be.
+        duplicates: How to combine an id's differing rewards. With None, a few such ids are allowed, and get the last.
+        missing: The reward for a decision that has none, or "unknown" to skip it. With None, only a few may have none.
     """
 
     paths: tuple[Path, ...]
@@ -51,13 +51,13 @@ class Rewards:
 
 
 def read_rewards(source: Rewards) -> Iterator[tuple[str, float | None]]:
-    """Each row's id, and its reward or None for an empty cell."""
+    """Yields each row's id, and its reward or None for an empty cell."""
     for path in source.paths:
         with opened(path, "rewards") as file:
             start = file.peek(8)[:8]  # type: ignore[attr-defined]
             if start.startswith((b"PK\x03\x04", b"PAR1", b"\xd0\xcf\x11\xe0")):
                 raise InputError(f"{path} is a workbook, an archive or Parquet. Export it as CSV or JSON Lines.")
-            # A legacy code page's letters are harmless in other columns, and in an id they show as unmatched.
+            # Letters from a legacy code page are harmless in other columns. In an id, they leave the reward unmatched.
             text = io.TextIOWrapper(file, json.detect_encoding(start), errors="replace", newline="")
             lines = lines_of(text, path, limits.REWARD_ROW)
             head = list(itertools.islice(lines, _HEADER_LINES))
@@ -76,7 +76,7 @@ _Row = tuple[int, Any, Any, str | None]
 
 def _json_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str]) -> Iterator[_Row]:
     names: tuple[str, ...] = ()
-    misnamed = None  # It stands if no line has a reward.
+    misnamed = None  # This error is raised at the end if no line has a reward.
     for number, text in enumerate(itertools.chain(head, rest), 1):
         if not (text := text.lstrip(codecs.BOM_UTF8.decode()).strip(" \t\r\n\x1a")):
             continue
@@ -90,7 +90,7 @@ def _json_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str]
             id_name, reward_name = _find(source, row)
             if id_name is None:
                 raise _no_columns(source, f"Line {number:,} of {path}", list(row))
-            if reward_name is None:  # A warehouse leaves a null's key out.
+            if reward_name is None:  # Data warehouses omit the key of a null value.
                 if misnamed is None and len(row) > 1:
                     misnamed = _no_columns(source, f"Line {number:,} of {path}", list(row))
                 yield number, row[id_name], None, "."
@@ -132,7 +132,7 @@ def _csv_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str])
 
 
 def _header(source: Rewards, path: Path, head: list[str]) -> tuple[int, str, list[str]]:
-    """How many lines end with the header, its delimiter, and its cells."""
+    """Returns the number of lines up to and including the header, the delimiter, and the header's cells."""
     widest: list[str] = []
     for (index, text), delimiter in itertools.product(enumerate(head), _DELIMITERS):
         try:
@@ -160,7 +160,7 @@ def _find(source: Rewards, names: Iterable[str]) -> tuple[str | None, str | None
 
 
 def _folded(name: str) -> str:
-    """One spelling for "Decision ID", "decisionId" and "DECISION_ID"."""
+    """Normalises a column name, so that "Decision ID", "decisionId" and "DECISION_ID" are equal."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -191,7 +191,7 @@ def _number(value: object, decimal: str | None, implied: str | None) -> float | 
 
 
 def _parsed(given: str, decimal: str | None, implied: str | None) -> float | None:
-    """Infinity for what is no number."""
+    """Parses a reward's text. Returns None for a null, and infinity for text that is not a number."""
     text = unicodedata.normalize("NFKC", given).lower().translate(_SIGNS)
     if text in _NULLS or text in _WORDS:
         return _WORDS.get(text)

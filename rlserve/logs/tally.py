@@ -1,4 +1,4 @@
-"""Counts of what was passed over, with a few examples of each."""
+"""Counts of skipped items, with a few examples of each kind."""
 
 from dataclasses import dataclass, field
 

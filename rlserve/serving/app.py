@@ -1,4 +1,4 @@
-"""The routes."""
+"""The server's ASGI app and its routes."""
 
 import asyncio
 import contextlib
@@ -39,12 +39,13 @@ _JSON: _Headers = [(b"content-type", b"application/json")]
 _JSON_LENGTH = "inference-header-content-length"
 _FIELDS = frozenset(openapi.FIELDS)
 _UNNAMED_HOST = re.compile(rb"(localhost|[0-9.]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
-_MOST_UPLOADS = 8  # Of the largest size, held at once while their ends have not come.
-_OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/docs")  # For probes. The page asks for the token itself.
+_MOST_UPLOADS = 8  # How many bodies of the maximum size may be partly received at once.
+# These need no token: health probes have none, and the docs page asks for it itself.
+_OPEN_PATHS = ("/v2/health/live", "/v2/health/ready", "/docs")
 
 
 class Source(Protocol):
-    """Where the policy comes from. `look` may block, and may change the other two."""
+    """Provides the current policy. `look` checks for a new one: it may block, and may update `model` and `refused`."""
 
     model: ServedPolicy
     refused: int
@@ -79,7 +80,7 @@ def make_app(source: Source, settings: Settings) -> ASGIApp:
     )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        """`/act` goes round the router and its middleware, which cost a third of what a decision does."""
+        """Sends `/act` past the router and its middleware, which cost a third as much as a decision."""
         await (act if scope.get("path") == "/act" and scope.get("method") == "POST" else router)(scope, receive, send)
 
     return _Guarded(app, settings.token) if settings.token else app
@@ -94,7 +95,7 @@ class _Service:
         self.room_for_uploads = _MOST_UPLOADS * settings.max_body
 
     def ready(self, **fields: str) -> Response:
-        """Without its log, the server gives no decision."""
+        """Answers a readiness probe. The server is not ready if it cannot write its log."""
         try:
             if self._log:
                 self._log.probe()
@@ -144,7 +145,7 @@ class _Service:
         ]
 
     def named(self, scope: Scope) -> ServedPolicy:
-        """Version 1 always means the policy in force, as clients that need a number send that."""
+        """Returns the model that the path names. Version 1 always means the current one, as some clients send that."""
         model, given = self.model, scope["path_params"]
         if given["name"] != self.settings.name:
             raise Refusal(None, f"There is no model {brief(given['name'])}. This is {self.settings.name!r}.", 404)
@@ -165,9 +166,9 @@ class _Service:
             await asyncio.sleep(self.settings.poll)
             try:
                 await asyncio.to_thread(self._source.look)
-            except Exception as error:  # The next file may be good, so the watch must outlive any fault.
+            except Exception as error:  # The next file may be good, so the watcher must survive any error.
                 logger.error(
-                    "Still serving policy %s, as the look for a new one failed: %r", self.metrics.policy_id, error
+                    "Still serving policy %s, as the check for a new one failed: %r", self.metrics.policy_id, error
                 )
             self.metrics.swaps["refused"] = self._source.refused
             if self._source.model is not self.model:
@@ -177,7 +178,7 @@ class _Service:
 
 
 class _Deciding:
-    """An endpoint that reads a bounded body and is counted. It speaks ASGI itself, which spares two objects a call."""
+    """An endpoint that limits the body's size and records metrics. It uses raw ASGI, to save two objects per call."""
 
     def __init__(self, route: str, handle: _Handler, service: _Service) -> None:
         self._route, self._handle, self._metrics, self._most = route, handle, service.metrics, service.settings.max_body
@@ -197,11 +198,11 @@ class _Deciding:
             except LogError as error:
                 logger.error("%s", error)
                 raise Refusal(None, "The decision could not be logged, so it is not given. Try again.", 503) from None
-            except RecursionError:  # The parser takes more depth than Python can walk.
+            except RecursionError:  # The parser accepts deeper nesting than Python can traverse.
                 raise Refusal("body", "It is nested too deeply. Send what /openapi.json describes.") from None
             except Refusal:
                 raise
-            except Exception:  # Left to the web server, it would be answered in plain text.
+            except Exception:  # The web server would answer this in plain text, not JSON.
                 logger.exception("A request to %s failed.", self._route)
                 raise Refusal(None, "The server failed on this request. Its log says why.", 500) from None
             status, headers = 200, [*headers, (b"content-length", b"%d" % len(body))]
@@ -246,9 +247,9 @@ class _Guarded:
 
 
 def _refuse_other_sites(headers: dict[bytes, bytes]) -> None:
-    """Any web page can have a browser post here, and the browser then names that page's site in Origin.
+    """Refuses browser requests from other sites. Any page can post here, but the browser then sets Origin to its site.
 
-    A site can also point its own name at this machine. So ours is known only by an address, or as localhost.
+    A site can also point its own DNS name at this machine, so only an IP address or localhost is accepted.
     """
     if (origin := headers.get(b"origin")) is not None:
         site = origin.partition(b"://")[2]

@@ -15,7 +15,7 @@ _MOST_TURNS = 4
 
 
 class Batch:
-    """What one call of the policy decided, for all the requests that shared it."""
+    """The results of one call of the policy, for all the requests in the batch."""
 
     def __init__(self, model: ServedPolicy, answers: Responses) -> None:
         self.rows, self.outcome, self.snapshots = answers
@@ -30,9 +30,9 @@ class _Job(NamedTuple):
 
 
 class Batcher:
-    """A batch runs on the event loop, as soon as the requests that have already arrived are read.
+    """Runs a batch on the event loop, as soon as the requests that have already arrived are read.
 
-    So a single request is a batch of one at once, and what arrives during a batch is the next one.
+    So a single request runs at once, and the requests that arrive during a batch form the next batch.
     """
 
     def __init__(self, settings: Settings, log: DecisionLog | None, metrics: Metrics) -> None:
@@ -40,7 +40,7 @@ class Batcher:
         self._jobs: deque[_Job] = deque()
 
     def submit(self, model: ServedPolicy, asks: Sequence[DecisionRequest]) -> "asyncio.Future[tuple[Batch, int]]":
-        """The batch that answers these, and the row at which they begin."""
+        """Queues the requests. The future gives the batch that answers them, and their first row in it."""
         if len(asks) > self._room:
             raise Refusal(None, "The queue is full. Try again shortly, or serve with a higher --max-queue.", 429)
         loop = asyncio.get_running_loop()
@@ -52,7 +52,7 @@ class Batcher:
         return done
 
     def _gather(self, before: int, turns: int) -> None:
-        """Gives the loop another turn for as long as each one finds more requests in the sockets."""
+        """Yields to the event loop, up to `turns` times, while each turn reads more requests from the sockets."""
         if turns and before < len(self._jobs) < self._most:
             asyncio.get_running_loop().call_soon(self._gather, len(self._jobs), turns - 1)
         else:
@@ -72,11 +72,11 @@ class Batcher:
             self._run(model, jobs)
 
     def _run(self, model: ServedPolicy, jobs: Sequence[_Job]) -> None:
-        """A batch that fails is halved until the requests at fault stand alone."""
+        """Runs a batch. If it fails, it is split in half repeatedly, so that only the faulty requests get the error."""
         asks = [ask for job in jobs for ask in job.asks]
         try:
             batch = Batch(model, model.decide(asks, self._log))
-        except Exception as error:  # Whatever it is, the requests that wait must hear of it.
+        except Exception as error:  # Any error must be passed to the waiting requests.
             if len(jobs) > 1 and not isinstance(error, LogError):
                 self._run(model, jobs[: len(jobs) // 2])
                 self._run(model, jobs[len(jobs) // 2 :])

@@ -12,8 +12,11 @@ _SPARE_DESCRIPTORS = 128  # For the log, the policy, and the connections that ar
 
 
 def impatient_protocol(timeout: float) -> type[asyncio.Protocol]:
-    """A request has `timeout` seconds from its first byte. Short of descriptors, the longest wait is ended sooner."""
-    waiting: OrderedDict[Any, float] = OrderedDict()  # Since when each connection has waited, the longest first.
+    """Returns an HTTP protocol that gives a request `timeout` seconds from its first byte.
+
+    When file descriptors run short, the connection that has waited longest is closed sooner.
+    """
+    waiting: OrderedDict[Any, float] = OrderedDict()  # When each connection started waiting, oldest first.
     most = _most_connections()
     timer: asyncio.TimerHandle | None = None
 

@@ -15,11 +15,11 @@ from rlserve.serving.settings import Settings
 from rlserve_runtime.errors import Error
 
 GRACE = 20
-"""Seconds that a stop gives to the requests under way."""
+"""Seconds that running requests get to finish at shutdown."""
 
 
 def serve(path: Path, settings: Settings, host: str, port: int) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serves the policy until SIGINT or SIGTERM."""
     watcher = Watcher(path, settings)
     app = make_app(watcher, settings)
     with listening(host, port) as listener:
@@ -42,7 +42,7 @@ def run(app: ASGIApp, listener: socket.socket, read_timeout: float = Settings.re
     for number in (signal.SIGINT, signal.SIGTERM):  # After its stop, uvicorn raises the signal again.
         signal.signal(number, server.handle_exit)
     gc.freeze()  # A full collection of all that is imported would hold up a batch for tens of milliseconds.
-    gc.set_threshold(20_000)  # The requests that wait for a batch are not garbage, but would set off a search.
+    gc.set_threshold(20_000)  # Requests that wait for a batch are not garbage, but would trigger a collection.
     server.run([listener])
 
 

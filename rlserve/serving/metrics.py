@@ -11,7 +11,10 @@ from prometheus_client.registry import Collector
 
 
 class Histogram:
-    """The event loop is its only writer. prometheus_client's own takes locks, at a tenth of a request's time."""
+    """A histogram with no locks, written only by the event loop.
+
+    prometheus_client's locks cost a tenth of a request.
+    """
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self._bounds, self._counts, self.sum = bounds, [0] * (len(bounds) + 1), 0.0

@@ -22,7 +22,7 @@ _APPLICATION = "rlserve"  # Not the file's name, in which a "#" would break Ray'
 
 
 class _Shelf:
-    """An actor that holds the last good file. A replica that starts late gets that, whatever lies at the path."""
+    """A Ray actor that holds the last valid file. A replica that starts late gets this, not the file at the path."""
 
     def put(self, file: PolicyFile, refused: int) -> None:
         self._file, self._refused = file, refused
@@ -46,14 +46,14 @@ class _Follower:
 
 
 def serve(watcher: Watcher, settings: Settings, host: str, port: int, replicas: int) -> None:
-    """On the cluster that this process has joined, until SIGINT or SIGTERM. Then it removes what it deployed."""
+    """Serves on the connected Ray cluster until SIGINT or SIGTERM, and then removes the deployment."""
     sendable(watcher.file)
     others = ray_serve.status()
     for name in others.applications:
         raise Error(f"The cluster already runs the Ray Serve application {name!r}. Stop that with `serve shutdown`.")
     if others.proxies:  # Ray would keep their address, and only log that it ignored ours.
         raise Error("Ray Serve already runs on the cluster, with its own address. Stop it with `serve shutdown`.")
-    with listening(host, port) as listener:  # Ray would try a port that is taken for a minute.
+    with listening(host, port) as listener:  # Ray would retry a port that is in use for a minute.
         port = listener.getsockname()[1]
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     shelf = ray.remote(_Shelf).options(num_cpus=0, scheduling_strategy=here).remote()
@@ -68,7 +68,7 @@ def serve(watcher: Watcher, settings: Settings, host: str, port: int, replicas: 
     @ray_serve.deployment(
         name="rlserve",
         num_replicas=replicas,
-        # Ray holds back what exceeds the first of these, and by default without limit.
+        # Ray queues the requests beyond `max_ongoing_requests`, by default without limit.
         max_ongoing_requests=settings.max_queue,
         max_queued_requests=settings.max_queue,
         backpressure_config={"status_code": 429, "retry_after_s": 1},
@@ -111,7 +111,7 @@ def serve(watcher: Watcher, settings: Settings, host: str, port: int, replicas: 
 
 
 def cpu_share(cpus: Sequence[float], replicas: int) -> float:
-    """One CPU for a replica, or the largest part of one with which all fit. A replica cannot span two nodes."""
+    """Returns the CPUs per replica: 1, or the largest fraction with which all fit. A replica cannot span two nodes."""
     for parts in range(1, min(replicas, 100) + 1):
         if sum(int(each * parts) for each in cpus) >= replicas:
             return 100 // parts / 100

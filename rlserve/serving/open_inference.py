@@ -33,14 +33,14 @@ _LENGTH = struct.Struct("<I")
 
 
 class Inference(NamedTuple):
-    """A request. `outputs` says of each that is wanted whether to send it as binary."""
+    """A parsed request. `outputs` maps each requested output to whether it is sent as binary."""
 
     asks: list[DecisionRequest]
     outputs: dict[str, bool]
     id: str | None
 
 
-@functools.lru_cache(maxsize=2)  # The policy in force, and the one that it replaced.
+@functools.lru_cache(maxsize=2)  # The current policy, and the one that it replaced.
 def input_types(model: ServedPolicy) -> dict[str, TensorType]:
     return {name: kind for name, kind in model.manifest.inputs.items() if name != "noise"} | _FIELDS
 
@@ -98,7 +98,7 @@ def read_request(model: ServedPolicy, request: Mapping[str, Any], binary: bytes,
 
 
 def write_reply(model: ServedPolicy, name: str, inference: Inference, batch: Batch, first: int) -> tuple[bytes, bytes]:
-    """The JSON, and the binary tensors that follow it."""
+    """Returns the reply's JSON, and the binary tensors that follow it."""
     manifest, outcome, types = model.manifest, batch.outcome, output_types(model)
     own = slice(first, first + len(inference.asks))
     arrays = {ACTION + entry.tensor: each for entry, each in zip(manifest.actions, outcome.actions, strict=True)}
@@ -139,7 +139,7 @@ def _with_state(
 
 
 def _refuse_unheeded(model: ServedPolicy, parameters: Mapping[str, Any]) -> None:
-    """A server may pass over parameters that it does not know. With these, the client would get other decisions."""
+    """Refuses parameters that cannot safely be ignored, since the client expects them to change the decisions."""
     if parameters.get("sequence_id"):
         raise Refusal("parameters", "The server keeps no sequences. Send each reply's snapshot back as an input.")
     if misplaced := sorted(parameters.keys() & input_types(model).keys()):
@@ -174,8 +174,9 @@ def _tensors(
         if not isinstance(datatype, str) or datatype not in DATATYPES:
             raise Refusal(name, f"Its datatype is {brief(datatype)}. {suggest(datatype, DATATYPES)}")
         counts = isinstance(shape, list) and shape and all(type(each) is int and each > 0 for each in shape)
-        if not (isinstance(shape, list) and counts and shape[1:] in (row, row or [1])):  # Triton's lone value is [1].
-            raise Refusal(name, f"Its shape is {brief(shape)}, but must be {[-1, *row]}, with the rows for -1.")
+        # Triton sends a scalar with shape [1].
+        if not (isinstance(shape, list) and counts and shape[1:] in (row, row or [1])):
+            raise Refusal(name, f"Its shape is {brief(shape)}, but must be {[-1, *row]}, where -1 is the row count.")
         if shape[0] > most:
             raise Refusal(name, f"It has {shape[0]:,} rows, and --max-batch is {most:,}. Send fewer at once.", 413)
         size = _parameters(name, given).get("binary_data_size")

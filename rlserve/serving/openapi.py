@@ -1,4 +1,4 @@
-"""The OpenAPI document, with the schemas of the policy in force."""
+"""Builds the OpenAPI document, with the schemas of the current policy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -104,15 +104,15 @@ def _act_request(model: ServedPolicy) -> Schema:
 def _act_reply(model: ServedPolicy) -> Schema:
     fields = {
         "action": (_structured(model.manifest.actions), "In the environment's structure and units."),
-        "log_prob": ({"type": "number"}, "Of the action, under the mask and sampling settings in force."),
+        "log_prob": ({"type": "number"}, "The action's log-probability, under the mask, temperature and epsilon."),
         "decision_id": (_TEXT, "Keep it with the reward, to join that to the log."),
         "policy_id": (_TEXT, "The policy that decided."),
-        "seed": (_COUNTER, "With the id and t, it gave the noise."),
-        "id": (_ID, "The agent's."),
+        "seed": (_COUNTER, "The noise is derived from the seed, id and t."),
+        "id": (_ID, "The agent's id."),
         "t": (_COUNTER, "This decision's number."),
         "reset": ({"type": "boolean"}, "The state was cleared first, as asked or after a swap."),
         "snapshot": (_TEXT, "Send it with the agent's next observation."),
-        "extras": (_OBJECT, "Those that were asked for."),
+        "extras": (_OBJECT, "The extra outputs that were requested."),
     }
     described = {name: schema | {"description": text} for name, (schema, text) in fields.items()}
     return {"type": "object", "properties": described, "required": list(fields)[:-1]}

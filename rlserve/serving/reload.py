@@ -1,4 +1,4 @@
-"""Notices that the policy file was replaced, and lets the new one in only if it would break no client."""
+"""Notices that the policy file was replaced, and loads the new one only if it would break no client."""
 
 import logging
 from pathlib import Path
@@ -19,11 +19,11 @@ def open_model(file: PolicyFile, settings: Settings) -> ServedPolicy:
 
 
 class Watcher:
-    """Follows a path, through symbolic links too.
+    """Watches a path for a new policy, also through symbolic links.
 
     Attributes:
-        file, model: The last good ones.
-        refused: How many replacements were not.
+        file, model: The last accepted policy file, and its loaded form.
+        refused: How many replacements were refused.
     """
 
     def __init__(self, path: Path, settings: Settings) -> None:
@@ -33,7 +33,7 @@ class Watcher:
         self.model = open_model(self.file, settings)
 
     def look(self) -> None:
-        """It may take long, so the server calls it on another thread."""
+        """Loads the file if it has changed. This can be slow, so the server calls it on another thread."""
         stamp = self._stamp()
         if stamp == self._seen:
             return

@@ -40,12 +40,12 @@ _OWN_FIELDS = frozenset({"id", "seed", "t"})
 
 
 class DecisionRequest(NamedTuple):
-    """One decision that is asked for. All but the numbers in `obs`, `masks` and `state` has been checked.
+    """One requested decision. Everything is validated, except the numbers in `obs`, `masks` and `state`.
 
     Attributes:
-        header: That of the reply's snapshot, which has the seed.
-        state: float32, the manifest's entries one after another.
-        obs, masks: For each observation, and for each discrete action or else None.
+        header: The header of the reply's snapshot, which holds the seed.
+        state: The manifest's state entries, concatenated as float32 bytes.
+        obs, masks: One value per observation, and one per discrete action (or None without masks).
     """
 
     header: Header
@@ -66,7 +66,7 @@ class Responses(NamedTuple):
 
 
 class ServedPolicy:
-    """Raises `InputError` if the policy cannot take the server's temperature or epsilon."""
+    """A policy that the server runs. Raises `InputError` if it cannot take the server's temperature or epsilon."""
 
     def __init__(self, verified: VerifiedPolicy, settings: Settings) -> None:
         self.manifest, self.types, self.document = verified.manifest, verified.types, verified.file.document
@@ -83,10 +83,10 @@ class ServedPolicy:
         self._plain, self._full = BatchRunner(verified), BatchRunner(verified, self.manifest.extras)
 
     def ask(self, fields: Mapping[str, Any], has_state: bool = False) -> DecisionRequest:
-        """From the fields of `POST /act`. Null is as good as absent, and so is an empty id.
+        """Parses the fields of `POST /act`. A null field or an empty id counts as absent.
 
         Args:
-            has_state: The request brings the state apart from these fields.
+            has_state: Whether the request provides the state separately from these fields.
         """
         if fields.get("id") == "":  # It is what many clients send for a string that was never set.
             fields = {**fields, "id": None}
@@ -133,7 +133,7 @@ class ServedPolicy:
         )
 
     def decide(self, asks: Sequence[DecisionRequest], log: DecisionLog | None) -> Responses:
-        """For all of them, or else it raises and nothing is logged."""
+        """Makes a decision for every request. If any fails, it raises and logs nothing."""
         headers, ids, t, sampling, resets, states, obs, masks, extras = zip(*asks, strict=True)
         rows = BatchInputs(
             seeds=[header.seed for header in headers],
@@ -245,7 +245,7 @@ def _checked_id(id: object) -> AgentId:
 
 
 def _in(field: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls one of the runtime's checks, and blames this field if it fails."""
+    """Calls one of the runtime's checks, and turns its error into a `Refusal` for this field."""
     try:
         return function(*arguments)
     except InputError as error:

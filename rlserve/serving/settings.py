@@ -1,4 +1,4 @@
-"""What an operator chooses. Every replica gets the same."""
+"""The server's settings. Every replica gets the same ones."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +13,12 @@ class Settings:
 
     Attributes:
         name: The model's name in the Open Inference Protocol.
-        temperature, epsilon: In place of the policy's defaults.
-        state: What becomes of a snapshot that another policy made in mid-episode.
+        temperature, epsilon: Override the policy's defaults.
+        state: What to do with a snapshot that another policy made in mid-episode.
         max_body: In bytes.
-        max_batch, max_queue: In decisions: of one request or batch, and waiting in all.
+        max_batch, max_queue: The most decisions in one request or batch, and the most that may wait in total.
         read_timeout: Seconds from the first byte of a request to its reply.
-        poll: Seconds between looks for a new policy, or 0 for none.
+        poll: Seconds between checks for a new policy file. 0 turns them off.
     """
 
     name: str

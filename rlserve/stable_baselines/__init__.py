@@ -1,1 +1,1 @@
-"""Stable-Baselines3 both ways: its models as our policies, and our policies with its `predict`."""
+"""Adopts Stable-Baselines3 models, and gives rlserve policies that library's `predict` method."""

@@ -56,7 +56,8 @@ def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
     if isinstance(model, OnPolicyAlgorithm):
         if normalizer is None:
             _refuse_lost_normalizer(model, spec or Spec())
-    elif model.get_env() is None and normalizer is None:  # An off-policy model keeps no sign of one.
+    # An off-policy model does not record whether it was trained with VecNormalize.
+    elif model.get_env() is None and normalizer is None:
         notes.append(
             "The model has no environment, so if it was trained with VecNormalize, pass that as vec_normalize."
         )
@@ -81,7 +82,7 @@ def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
 
 
 def _refuse_lost_normalizer(model: Any, spec: Spec) -> None:
-    """An on-policy model keeps its last raw observation only if it was trained under VecNormalize."""
+    """Raises if the model's VecNormalize is missing. An on-policy model has `_last_original_obs` only if it had one."""
     if model._last_original_obs is not None and not any(each.mean or each.stddev for each in spec.observations):
         raise InputError(
             "The model was trained with VecNormalize, without which it would misread every observation. "
@@ -96,7 +97,7 @@ def _wrappers(env: Any) -> Iterator[Any]:
 
 
 def _raw_entry(entry: Entry, model: Any, normalizer: Any, wrappers: Sequence[Any], spec: Spec) -> Entry:
-    """As the environment has it. The model sees an image with its channels first."""
+    """Returns the entry in the environment's layout. The model itself sees an image with its channels first."""
     space = model.observation_space[entry.path[0]] if entry.path else model.observation_space
     if is_image_space(space):
         turned = (*entry.shape[1:], entry.shape[0])
@@ -127,7 +128,8 @@ def _observation(entry: Entry, normalizer: Any) -> ObservationSpec:
     mean, stddev = statistics.mean.ravel().tolist(), np.sqrt(statistics.var + normalizer.epsilon).ravel().tolist()
     clip = float(normalizer.clip_obs) if np.isfinite(normalizer.clip_obs) else None
     if entry.low and entry.high and {*entry.low, *entry.high} == {-normalizer.clip_obs, normalizer.clip_obs}:
-        spec = dataclasses.replace(spec, low=None, high=None)  # VecNormalize wrote these over an image's own.
+        # VecNormalize replaced the image's own bounds with these.
+        spec = dataclasses.replace(spec, low=None, high=None)
     return dataclasses.replace(spec, mean=tuple(mean), stddev=tuple(stddev), clip=clip)
 
 
@@ -139,7 +141,7 @@ def _changes_behaviour(spec: Spec | None) -> bool:
 
 
 def _compare_with_predict(model: Any, normalizer: Any, family: Family, policy: Policy) -> None:
-    """The whole way from a raw observation to an action, which the graph alone does not show."""
+    """Raises unless the policy matches `model.predict` end to end, including the steps outside the graph."""
     manifest, rng = file_of(policy).manifest, np.random.default_rng(0)
     (action,), state = manifest.actions, None
     group = policy.group(_ROWS, seed=0, deterministic=True, extras=[PARAMS + action.tensor])

@@ -18,9 +18,9 @@ class PolicyStep:
     """A policy's actor.
 
     Attributes:
-        step: From the policy's observation and state to "first", which is scores or means, and to any
+        step: Maps the observation and state to a dict with "first" (scores or means) and, where they apply,
             "stddev", "next_h" and "next_c".
-        state_shape: Of each of an LSTM's h and c.
+        state_shape: The shape of an LSTM's h, and of its c.
     """
 
     step: Callable[[Any, tuple[Any, ...]], dict[str, Any]]
@@ -30,7 +30,7 @@ class PolicyStep:
 
 
 def step_of(policy: Any, action: Action) -> PolicyStep:
-    """Policies are told apart by their parts, so subclasses and sb3-contrib's relatives work too."""
+    """Returns the policy's step. It goes by attributes, not classes, so subclasses and sb3-contrib also work."""
     spec = ActionSpec(
         source="first", dtype=action.dtype, shape=action.shape, sizes=action.sizes, low=action.low, high=action.high
     )
@@ -70,7 +70,8 @@ def _actor_critic(policy: Any, spec: ActionSpec) -> PolicyStep:
     lstm = getattr(policy, "lstm_actor", None)
 
     def step(obs: Any, state: tuple[Any, ...]) -> dict[str, Any]:
-        raw, outputs = [], {}  # The distribution keeps only normalised logits, so the last layer is listened to.
+        # The distribution keeps only normalised logits, so a hook captures the last layer's output.
+        raw, outputs = [], {}
         hook = policy.action_net.register_forward_hook(lambda _, __, result: raw.append(result))
         try:
             if lstm is None:

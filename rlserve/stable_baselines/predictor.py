@@ -12,12 +12,12 @@ from rlserve_runtime.format.noise import checked_seed
 
 
 class Predictor:
-    """Stands in for a Stable-Baselines3 model, as in `evaluate_policy(rlserve.Predictor(policy), env)`.
+    """Replaces a Stable-Baselines3 model, as in `evaluate_policy(rlserve.Predictor(policy), env)`.
 
-    It takes raw observations, so leave VecNormalize out of the environment. It belongs to one thread at a time.
+    It takes raw observations, so leave VecNormalize out of the environment. Use it from one thread at a time.
 
     Args:
-        seed: For sampled actions. None picks one, which `.seed` shows.
+        seed: The seed for sampled actions. With None, one is chosen and stored in `.seed`.
     """
 
     def __init__(self, policy: Policy, seed: int | None = None) -> None:
@@ -41,7 +41,7 @@ class Predictor:
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, bytes | None]:
-        """The action for one observation, or for a batch, and the state to pass to the next call.
+        """Returns the action for one observation or a batch, and the state to pass to the next call.
 
         Args:
             state: What the last call returned. None begins an episode in every row.
@@ -75,7 +75,7 @@ class Predictor:
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
-    """Of every array in an observation, mask or action."""
+    """Applies `function` to every array in an observation, mask or action."""
     if isinstance(value, Mapping):
         return {key: _each(function, each) for key, each in value.items()}
     return tuple(_each(function, each) for each in value) if isinstance(value, tuple) else function(value)

@@ -1,1 +1,1 @@
-"""The trainer. `start.py` is the way in, `loop.py` is the run loop, and each algorithm has a file."""
+"""The trainer. `train.py` is the entry point, `loop.py` is the run loop, and `algorithms/` has the algorithms."""

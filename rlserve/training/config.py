@@ -27,7 +27,7 @@ DEFAULT_EPSILON = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceEncoder:
-    """Reads an observation of shape `[length, ...]` with a recurrent cell, afresh at every step."""
+    """Encodes an observation of shape `[length, ...]` with a recurrent cell that starts from zeros at every step."""
 
     cell: Cell = "lstm"
     size: Count = 32
@@ -39,8 +39,8 @@ class Lesson:
     """Sets attributes of the environment until one of its thresholds is met.
 
     Attributes:
-        reward: A mean return over the lesson's last `episodes` episodes.
-        progress: A share of the run's steps.
+        reward: The threshold on the mean return over the lesson's last `episodes` episodes.
+        progress: The threshold on the fraction of the run's steps taken.
     """
 
     parameters: dict[str, Any]
@@ -214,13 +214,13 @@ def read_settings(source: ConfigSource | None) -> dict[str, Any]:
 
 
 def preset(algorithm: str, env_id: object) -> dict[str, Any]:
-    """The tuned settings that ship for this environment, if any."""
+    """Returns the tuned settings that ship for this environment, if any."""
     text = (resources.files(__package__) / "presets" / f"{algorithm}.toml").read_text(encoding="utf-8")
     return dict(tomllib.loads(text).get(str(env_id).rpartition(":")[2], {}))
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. Tables are merged key by key, and lists are replaced."""
+    """Merges settings, and later layers override earlier ones. Tables are merged by key, and lists are replaced."""
     result: dict[str, Any] = {}
     for layer in layers:
         for key, value in layer.items():

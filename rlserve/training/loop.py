@@ -82,7 +82,7 @@ def _iterate(
     display: Display,
     rng: np.random.Generator,
 ) -> bool:
-    """Returns whether the weights were updated. Until they are, as in DQN's warm-up, nothing is worth saving."""
+    """Runs one iteration, and returns whether it updated the weights. Saving waits for that, as in DQN's warm-up."""
     statistics, before = writer.statistics, collector.step
     metrics = state.learner.iterate(collector, rng)
     step = collector.step

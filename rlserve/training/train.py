@@ -1,4 +1,4 @@
-"""`rlserve.train`: settles a run's config, environment and folder, and starts the loop."""
+"""`rlserve.train`: resolves a run's config, environment and folder, and starts the loop."""
 
 import contextlib
 import dataclasses
@@ -54,10 +54,10 @@ def train(
         env: A Gymnasium id, `module:Id`, or a function that makes one new environment at each call.
         config: A TOML or JSON file, or a dict, of the keys in docs/training.md.
         run_id: The default is the algorithm's name.
-        resume: Go on from the run's last checkpoint, with its settings under those given here.
+        resume: Continue from the run's last checkpoint. Settings given here override the stored ones.
         force: Replace a run that has this id, once the new one has a trained checkpoint.
         ray: Step the environments on the Ray cluster at this address, or on a "local" one.
-        settings: Config keys, such as `steps` and `seed`. They win over `config`.
+        settings: Config keys, such as `steps` and `seed`. They override `config`.
     """
     kind = config_class(algorithm)
     if env is not None and not isinstance(env, str) and not callable(env):
@@ -95,7 +95,7 @@ def train_from_logs(
     resume: bool,
     force: bool,
 ) -> list[str]:
-    """`rlserve train bandit --logs`. Returns lines that say what was found and done."""
+    """Implements `rlserve train bandit --logs`. Returns report lines for the user."""
     from rlserve.training.algorithms.logged_steps import LoggedSteps, logged_spaces
 
     place = Place.of(BanditConfig.algorithm, run_id, dir, resume, force)
@@ -123,7 +123,7 @@ def train_from_logs(
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """Where a run goes, and what may become of one that is there."""
+    """A run's location, and whether an existing run there is resumed or replaced."""
 
     dir: Path
     run_id: str
@@ -145,7 +145,7 @@ class Place:
 
 
 def _settled(kind: type[AnyConfig], given: Mapping[str, Any], place: Place) -> tuple[AnyConfig, Spaces | None]:
-    """The config, and the spaces of a run that is resumed."""
+    """Returns the final config, and the stored spaces if the run is resumed."""
     prepare_tensorflow("Training")
     _check_folder(place.folder, place.resume, place.force)
     stored = _stored_run(place.folder, kind) if place.resume else None
@@ -154,7 +154,7 @@ def _settled(kind: type[AnyConfig], given: Mapping[str, Any], place: Place) -> t
 
 
 def _require_trainable(config: AnyConfig, spaces: Spaces, trained_on: Spaces | None, place: Place) -> None:
-    """A refusal must come before the folder is made."""
+    """Raises if the run cannot train on these spaces. Call it before the run's folder is created."""
     if trained_on and not _go_together(trained_on, spaces):
         raise IncompatibleModelError(
             f"The environment's spaces, masks or wrappers are not those that {place.folder} was trained on. "
@@ -172,7 +172,7 @@ def _go_together(old: Spaces, new: Spaces) -> bool:
 
 
 def _normalizing(config: AnyConfig, trained_on: Spaces | None, place: Place) -> AnyConfig:
-    """For an environment whose NormalizeObservation the policy is to take over."""
+    """Turns on the policy's own normaliser, to replace the environment's NormalizeObservation."""
     if trained_on and trained_on.wrappers is None:
         raise IncompatibleModelError(
             f"{place.folder} was trained on what NormalizeObservation gave, whose statistics are lost. "
@@ -192,7 +192,7 @@ def _job(config: AnyConfig, spaces: Spaces, place: Place) -> Iterator["Job"]:
 
     folder = place.folder
     with run_folder.claimed(folder):
-        _check_folder(folder, place.resume, place.force)  # Again, now that no other trainer can change the answer.
+        _check_folder(folder, place.resume, place.force)  # Checked again, now that the lock keeps other trainers out.
         resume_from = run_folder.find_checkpoint(folder) if place.resume else None
         yield Job(config, spaces, folder, place.dir / "summaries" / place.run_id, resume_from, place.force)
 
@@ -229,7 +229,7 @@ def _factory(config: AnyConfig, given: Mapping[str, Any], resumed: Path | None) 
 
 
 def _probe(factory: Callable[[], Any], config: AnyConfig) -> tuple[Spaces, bool]:
-    """The spaces, and whether the environment normalises its observations."""
+    """Returns the spaces, and whether the environment normalises its observations."""
     from rlserve.environments import from_factory
     from rlserve.environments.wrappers import normalizes_observations, without_normalizers
     from rlserve.training.rollout.flat_env import probe
@@ -246,9 +246,9 @@ def _raw_env(factory: Callable[[], Any]) -> Any:
 
 
 def _pin_threads(threads: int) -> None:
-    """The weights depend on the number of threads, so a run fixes it and its config records it."""
+    """Sets TensorFlow's thread count. The trained weights depend on it, so it is part of the config."""
     import tensorflow as tf
 
-    with contextlib.suppress(RuntimeError):  # The caller has used TensorFlow already, so their choice stands.
+    with contextlib.suppress(RuntimeError):  # The caller has already used TensorFlow, so their setting stays.
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         tf.config.threading.set_inter_op_parallelism_threads(1)

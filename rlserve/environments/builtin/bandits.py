@@ -10,7 +10,7 @@ from rlserve.environments.builtin.tasks import StepResult
 from rlserve_runtime.support.arrays import Array
 
 REGRET = "regret"
-"""The `info` key for the best arm's expected reward less the chosen one's. Any environment may give it."""
+"""The `info` key for the best arm's expected reward minus the chosen arm's. Any environment may provide it."""
 
 _ARMS = 5
 _NOISE_STDDEV = 0.01
@@ -21,7 +21,7 @@ class _Bandit(gym.Env[Array, Any]):
         self.observation_space, self.action_space = contexts, spaces.Discrete(_ARMS)
 
     def draw(self) -> tuple[Array, Array]:
-        """A context, and each arm's expected reward in it."""
+        """Returns a random context, and each arm's expected reward for it."""
         raise NotImplementedError
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Array, dict[str, Any]]:

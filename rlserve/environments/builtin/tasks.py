@@ -1,4 +1,4 @@
-"""Small built-in environments, each of which needs one ability of a trainer. See docs/training.md."""
+"""Small built-in environments, each of which tests one feature of a trainer. See docs/training.md."""
 
 from typing import Any
 
@@ -55,7 +55,7 @@ class Catch(gym.Env[Array, Any]):
 
 
 class Courier(gym.Env[Any, Any]):
-    """Steer to a door, and arrive holding the key that it asks for. A whole delivery returns 1.
+    """Steer to a door, and arrive holding the key that it asks for. A complete delivery has a return of 1.
 
     Half of that is earned by getting closer, and the rest at the door.
     """

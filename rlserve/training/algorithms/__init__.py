@@ -1,1 +1,1 @@
-"""PPO, DQN and bandits, with the parts that only they use. `learners.py` names them all."""
+"""PPO, DQN and bandits, with the parts that only they use. `learners.py` picks one from a config."""

@@ -1,6 +1,6 @@
 """Contextual bandits: one decision an episode, among the arms of one Discrete action.
 
-Each agent is trained by the very rule that its export applies, so a logged `log_prob` is a true propensity.
+Each agent is trained with the same sampling rule as its export, so a logged `log_prob` is a true propensity.
 """
 
 import dataclasses
@@ -30,7 +30,8 @@ from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import MASK
 
 _THETA, _ROOT = f"{STATISTIC}theta", f"{STATISTIC}covariance_root"
-# 64 cells of a standard normal. They are those of a wider one, so that they reach beyond 4 standard deviations.
+# Quadrature for a standard normal in 64 cells. The cells are quantiles of a wider normal, so that they reach beyond 4
+# standard deviations.
 _POINTS = np.array([NormalDist(0, 1.8).inv_cdf((i + 0.5) / 64) for i in range(64)], np.float32)
 _MASSES = np.diff([0, *(NormalDist().cdf(NormalDist(0, 1.8).inv_cdf(i / 64)) for i in range(1, 64)), 1]).astype("f")
 _SMALLEST_CHANCE = 1e-6
@@ -64,7 +65,7 @@ def network(config: BanditConfig, spaces: Spaces) -> Network:
         stddev = config.alpha * tf.sqrt(tf.reduce_sum(spread * spread, axis=2))
         if config.agent == "linucb":
             return {head.parameters[0]: x @ theta + stddev}
-        # What the arms have in common cannot change which is best, and would only cost float32 its digits.
+        # The part that all arms share cannot change which is best, and would only waste float32 precision.
         mean = x @ (theta - tf.reduce_mean(theta, axis=1, keepdims=True))
         chances = chance_of_being_best(mean, stddev, inputs[MASK + head.action.tensor])
         return {head.parameters[0]: tf.math.log(chances + _SMALLEST_CHANCE)}
@@ -73,9 +74,9 @@ def network(config: BanditConfig, spaces: Spaces) -> Network:
 
 
 def chance_of_being_best(mean: Tensor, stddev: Tensor, mask: Tensor) -> Tensor:
-    """For independent Gaussians `[B, arms]`: the chance that each one's draw beats every other allowed one.
+    """Returns each arm's probability of the highest draw among allowed arms, for independent Gaussians `[B, arms]`.
 
-    Drawing an arm with these chances is Thompson sampling with a known propensity. Each is an integral over
+    Choosing an arm with these probabilities is Thompson sampling with a known propensity. Each is an integral over
     the arm's own draw.
     """
     arms = mean.shape[1]
@@ -89,7 +90,7 @@ def chance_of_being_best(mean: Tensor, stddev: Tensor, mask: Tensor) -> Tensor:
 
 
 def _features(w: Weights, config: BanditConfig, blueprint: Blueprint, inputs: Mapping[str, Tensor]) -> Tensor:
-    """The context and a constant 1. It is not normalised, as the sums below must keep their units."""
+    """Returns the context plus a constant 1. It is not normalised, since the regression's sums need fixed units."""
     x = encode(w, dataclasses.replace(config, normalize=False), blueprint.observations, inputs)
     return tf.concat([x, x @ np.zeros((x.shape[1], 1), np.float32) + 1], axis=1)
 
@@ -104,7 +105,7 @@ def _scaled_rewards(
 def _play(collector: Collector, config: BanditConfig, blueprint: Blueprint, epsilon: float) -> Rollout:
     rollout = collector.collect(config.rollout_steps, temperature=blueprint.temperature, epsilon=epsilon)
     if not rollout.ended.all():
-        raise InputError(f"At step {collector.step:,} an episode went on past one step, which no bandit's may.")
+        raise InputError(f"At step {collector.step:,} an episode went on past one step. A bandit's episodes must not.")
     return rollout
 
 
@@ -167,9 +168,13 @@ class NeuralLearner:
         return self.learn(rollout, rng, before, before / config.steps) | {"Policy/Epsilon": epsilon}
 
     def learn(self, rollout: Rollout, rng: np.random.Generator, before: int, progress: float) -> dict[str, float]:
-        """`before` steps came earlier, which were that share of the schedule."""
+        """Learns from a rollout.
+
+        `before` is the number of earlier steps, and `progress` their share of the schedule.
+        """
         config, rollout = self._config, dataclasses.replace(rollout, rewards=self._limit(rollout.rewards))
-        if before < config.warmup_steps:  # Only now, so that the network's units hold still afterwards.
+        # Statistics are updated only in warm-up, so that the network's units stay fixed afterwards.
+        if before < config.warmup_steps:
             self._observe(rollout.inputs, rollout.rewards)
         self._replay.add(rollout)
         learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, progress)

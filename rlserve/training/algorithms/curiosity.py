@@ -27,7 +27,7 @@ def losses(
     steps: Mapping[str, Tensor],
     following: Mapping[str, Tensor],
 ) -> tuple[Tensor, Tensor]:
-    """The forward and the inverse model's loss on each step, both `[B]`."""
+    """Returns the forward model's and the inverse model's loss on each step, both `[B]`."""
 
     def features(inputs: Mapping[str, Tensor]) -> Tensor:
         x = encode(w, config, blueprint.observations, inputs, learning=True, scope="curiosity")

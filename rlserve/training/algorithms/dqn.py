@@ -26,7 +26,7 @@ from rlserve_runtime.support.arrays import Array
 
 
 def network(config: DQNConfig, spaces: Spaces) -> Network:
-    """Its scores are Q-values. An export acts greedily by default, or at soft-Q's temperature."""
+    """Builds the Q-network. An export acts greedily by default, or at the soft-Q temperature."""
     head = single_discrete_head("dqn", spaces.actions)
     extras = {
         "return_probs": TensorType("float32", (head.width, config.atoms)),
@@ -53,7 +53,7 @@ def network(config: DQNConfig, spaces: Spaces) -> Network:
 def _outputs(
     w: Weights, config: DQNConfig, blueprint: Blueprint, inputs: Mapping[str, Tensor], learning: bool
 ) -> Tensor:
-    """`[B, actions, atoms]`: logits of each action's return distribution or, with one atom, its value."""
+    """Returns `[B, actions, atoms]`: the logits of each action's return distribution or, with one atom, its value."""
     actions, atoms = blueprint.heads[0].width, config.atoms if config.distributional else 1
     x = layers.mlp(w, "q", encode(w, config, blueprint.observations, inputs, learning=learning), config)
     outputs = tf.reshape(layers.dense(w, "advantage", x, actions * atoms, gain=0.1), [-1, actions, atoms])
@@ -145,12 +145,12 @@ class DQN:
         return self._optimizer.minimize(objective, config.updates, learning_rate)
 
     def targets(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """`[B, atoms]`: the rewards, plus the discounted worth of the best *allowed* action after them."""
+        """Returns targets `[B, atoms]`: the rewards, plus the discounted value of the best allowed next action."""
         config = self._config
         following = next_inputs(batch)
         judged = _outputs(lookup(self._variables | self._target), config, self._blueprint, following, learning=True)
         chooser = judged
-        if config.double:  # One network chooses and the other judges, so their errors do not add up.
+        if config.double:  # One network selects the action and the other evaluates it, which reduces overestimation.
             chooser = _outputs(lookup(self._variables), config, self._blueprint, following, learning=True)
         q = _q_values(config, chooser)
         if self._action.masked:

@@ -1,4 +1,4 @@
-"""What the run loop asks of an algorithm, and which one a config stands for."""
+"""The interface that the run loop needs from an algorithm, and the choice of algorithm from a config."""
 
 from typing import Any, Protocol
 

@@ -25,7 +25,7 @@ ARM, REWARD = "arm", "reward"
 
 
 def logged_spaces(logs: Sequence[Path], like: Path | None) -> Spaces:
-    """Those of the policy `like`, or else the first that the log describes."""
+    """Returns the spaces of the policy `like`, or else the first spaces that the log records."""
     if like:
         manifest = read_policy_file(like).manifest
         observations, actions = (
@@ -43,12 +43,12 @@ def logged_spaces(logs: Sequence[Path], like: Path | None) -> Spaces:
 
 
 class LoggedSteps:
-    """Reads and checks everything once, into a scratch file that it can then go through again and again.
+    """Reads and validates the logs once, into a temporary file that can then be iterated many times.
 
     Attributes:
-        hashes: Of the decisions to learn from, in order.
-        known: How many were left out, since they are among the sorted hashes in `learnt`.
-        exploration: How often each pair of epsilon and temperature was in force.
+        hashes: The hashes of the decisions to learn from, in order.
+        known: How many decisions were skipped because their hashes are in `learnt`, which is sorted.
+        exploration: How many decisions used each pair of epsilon and temperature.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class LoggedSteps:
         self.known = self.counts.used - len(self.hashes)
 
     def batches(self, size: int, total: int) -> Iterator[dict[str, Array]]:
-        """`total` steps in the log's order, which starts again as often as it must. The last batch may be short."""
+        """Yields `total` steps in log order, repeating the log as needed. The last batch may be short."""
         self._scratch.seek(0)
         for done in range(0, total, size):
             data, wanted = b"", min(size, total - done) * self._dtype.itemsize
@@ -94,7 +94,7 @@ class LoggedSteps:
 
 
 def _hash(line: Line) -> bytes:
-    """With the inputs, since another day's log may use the same ids. A retry's time differs, so that is left out."""
+    """Hashes the id with the inputs, since another log may reuse ids. The time is left out, so a retry matches."""
     text = f"{line.record['decision_id']!a} {digest_of_inputs(line.record)}"
     return hashlib.blake2b(text.encode(), digest_size=8).digest()
 

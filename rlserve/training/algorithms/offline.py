@@ -23,18 +23,18 @@ _LINEAR_BATCH = 4096
 
 
 def kept_epsilon(config: BanditConfig, steps: LoggedSteps) -> float | None:
-    """The log's usual one, since a policy that stops exploring makes the next log useless."""
+    """Returns the log's most common epsilon, if usable. A policy that stops exploring makes the next log useless."""
     ((epsilon, temperature), _), *_ = steps.exploration.most_common()
     if 0 < epsilon < 1:
         return epsilon
-    # Uniform play would throw the learning away, and LinUCB has no temperature.
+    # An epsilon of 1 would ignore what was learned, and LinUCB has no temperature to explore with.
     return DEFAULT_EPSILON if (epsilon or temperature) and config.agent == "linucb" else None
 
 
 def run(job: Job, steps: LoggedSteps) -> None:
-    """A linear agent takes each decision once. A network goes round until it has had `config.steps` too.
+    """Trains on the steps. A linear agent uses each once; a network repeats them to reach at least `config.steps`.
 
-    A checkpoint records which decisions it has had, so a run that is stopped and resumed counts none twice.
+    A checkpoint records the decisions that it has learned from, so a resumed run counts none twice.
     """
     config, action, used = job.config, job.spaces.actions[0], len(steps.hashes)
     assert isinstance(config, BanditConfig)
@@ -53,7 +53,8 @@ def run(job: Job, steps: LoggedSteps) -> None:
     statistics = writer.statistics
 
     def save() -> None:
-        if config.is_linear or done == total:  # A network that is stopped still has rounds to go.
+        # A network that stops early has passes left, so its decisions are not recorded.
+        if config.is_linear or done == total:
             state.add_decisions(steps.hashes[:done])
         writer.save(start + done)
 

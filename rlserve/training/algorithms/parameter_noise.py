@@ -25,7 +25,7 @@ class ParameterNoise:
     def __init__(self, variables: Variables, action: Action) -> None:
         self.scale = tf.Variable(0.05, trainable=False)
         self._action = action
-        # Layer normalisation is what gives one scale the same effect on every layer, so it is left alone.
+        # Layer normalisation gives one noise scale the same effect on every layer, so its own weights get no noise.
         self._names = [name for name, v in variables.items() if v.trainable and LAYER_NORM not in name]
 
     def perturbed(self, weights: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
@@ -36,10 +36,10 @@ class ParameterNoise:
         return {**weights, **noisy}
 
     def adapt(self, actor: Actor, weights: Mapping[str, Array], rollout: Rollout, epsilon: float) -> float:
-        """Moves the scale towards changing as many actions as epsilon-greedy would, and returns it.
+        """Adjusts the noise scale so that it changes as many actions as epsilon-greedy would, and returns it.
 
         Args:
-            rollout: What the perturbed weights did. The actor is left with the clean `weights`.
+            rollout: The steps taken with the perturbed weights. The actor is left with the unperturbed `weights`.
         """
         taken = rollout.draws[DRAW + self._action.tensor].ravel()
         actor.use(weights)

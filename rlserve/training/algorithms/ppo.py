@@ -27,7 +27,7 @@ MEMORY = "memory"
 
 
 def network(config: PPOConfig, spaces: Spaces) -> Network:
-    """An actor and a critic with their own hidden layers, over one encoder and one memory."""
+    """Builds an actor and a critic with their own hidden layers, over a shared encoder and memory."""
     memory = State(name=MEMORY, tensor=MEMORY, shape=layers.state_shape(config.memory, config.memory_size))
     blueprint = Blueprint(
         observations=spaces.observations,
@@ -59,7 +59,7 @@ def _actor_and_critic(
 
 
 class PPO:
-    """With curiosity there are two streams of reward, the environment's and its own, and a value for each."""
+    """The PPO learner. With curiosity it has two reward streams, extrinsic and intrinsic, and a value for each."""
 
     def __init__(self, config: PPOConfig, network: Network, variables: Variables) -> None:
         self._config, self._blueprint = config, network.blueprint
@@ -124,7 +124,7 @@ class PPO:
         steps["starts"] = np.concatenate([np.zeros_like(ended[:1]), ended[:-1]]).astype(np.float32)
 
         batch = {name: x.swapaxes(0, 1).reshape(-1, self._length, *x.shape[2:]) for name, x in steps.items()}
-        if self._blueprint.state:  # A sequence goes on from the state that its first step had when acting.
+        if self._blueprint.state:  # Each sequence starts from the state that its first step had when acting.
             batch[STATE + MEMORY] = batch[STATE + MEMORY][:, :1]
         return batch, metrics
 
@@ -133,7 +133,7 @@ class PPO:
         return normalizer.magnitude(lookup(self._variables), name)
 
     def _assess_steps(self, steps: Mapping[str, Tensor], following: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The acting policy's parameters, log-probabilities and values, for steps `[N, ...]` in any order."""
+        """Returns the acting policy's parameters, log-probabilities and values, for steps `[N, ...]` in any order."""
         parameters, values = self._forward(steps, length=1)
         results = {name: tf.broadcast_to(x, [values.shape[0], x.shape[-1]]) for name, x in parameters.items()}
         results["log_prob"] = self._log_prob(self._distributions(parameters, steps), steps)
@@ -181,12 +181,12 @@ class PPO:
             return metrics
 
         metrics = self._optimizer.minimize(objective, minibatches.shape[0], learning_rate)
-        # Only now, so that the updates saw the observations as the acting policy did.
+        # The normalisers are updated last, so that the updates see the observations as the acting policy did.
         normalizer.observe_inputs(self._variables, batch)
         return metrics
 
     def _forward(self, steps: Mapping[str, Tensor], length: int) -> tuple[dict[str, Tensor], Tensor]:
-        """The network over sequences laid end to end, with one row of state for each sequence."""
+        """Runs the network over concatenated sequences, with one row of initial state for each sequence."""
         config, w = self._config, lookup(self._variables)
         x = encode(w, config, self._blueprint.observations, steps, learning=True)
         if self._blueprint.state and length == 1:

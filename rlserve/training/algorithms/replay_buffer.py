@@ -1,4 +1,4 @@
-"""A ring of past steps for off-policy learning. It is not checkpointed: a resumed run fills it again."""
+"""A ring buffer of past steps for off-policy learning. It is not checkpointed: a resumed run fills it again."""
 
 import numpy as np
 
@@ -28,10 +28,10 @@ class ReplayBuffer:
     def sample(
         self, rng: np.random.Generator, shape: tuple[int, ...], n_steps: int = 1, gamma: float = 0.0
     ) -> dict[str, Array]:
-        """Uniform steps, each with the discounted sum of up to `n_steps` rewards and what followed those.
+        """Samples steps uniformly, each with the discounted sum of up to `n_steps` rewards and the inputs after them.
 
-        The sum stops early at an episode's end, or at the newest step. `discounts` is what the value of the
-        `next/` inputs is worth: 0 after a terminal state, but not after a time limit.
+        The sum stops early at an episode's end, or at the newest step. `discounts` multiplies the value of the
+        `next/` inputs. It is 0 after a terminal state, but not after a time limit.
         """
         columns = self._columns
         first = rng.integers(max(0, self._added - self._rows), self._added, shape)

@@ -20,7 +20,7 @@ def advantages(
     Treating it as worthless would teach the policy that states near the limit are bad.
 
     Args:
-        next_values: Of the state that followed each step within its own episode.
+        next_values: The value of the state that followed each step within its own episode.
     """
     errors = rewards + gamma * np.where(terminated, 0, next_values) - values
     carries = gamma * lam * ~ended
@@ -32,7 +32,7 @@ def advantages(
 
 
 def running_returns(rewards: Array, ended: Array, gamma: float, so_far: Array) -> Array:
-    """The discounted sum of each episode's rewards up to each step. Their size is the reward scale.
+    """Returns the discounted sum of each episode's rewards up to each step. Their magnitude sets the reward scale.
 
     Args:
         so_far: `[envs]`, the sums that the last rollout ended on. It is updated for the next.

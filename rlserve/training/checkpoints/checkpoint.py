@@ -50,7 +50,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
 
     @property
     def trained_by(self) -> tuple[str, str]:
-        """The trainer and version behind the weights: those restored, until the next save."""
+        """The trainer and version that produced the weights. After a restore it is the stored pair, until a save."""
         unsaved = int(self.save_counter) == self._saves_when_restored
         release = self._restored if self._restored and unsaved else self._current
         return release.trainer, release.version
@@ -68,7 +68,8 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         if save_path is None:  # As when a CheckpointManager has nothing yet.
             return super().read(save_path, options)
         prefix = Path(os.fspath(save_path))
-        self._saves_when_restored = int(self.save_counter)  # Made now, so that it is restored with the rest.
+        # Reading the counter creates it, so that it is restored too.
+        self._saves_when_restored = int(self.save_counter)
         with opened(prefix) as (safe_prefix, reader):
             stored = stored_release(reader)
             if str(stored) != str(self._current):
@@ -85,7 +86,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
 
 
 class Release:
-    """Not a tuple or dataclass, which the checkpoint would try to track and save."""
+    """A trainer's name and version. It is not a tuple or dataclass, which the checkpoint would try to save."""
 
     def __init__(self, trainer: str, version: str) -> None:
         self.trainer, self.version = trainer, version
@@ -96,7 +97,10 @@ class Release:
 
 @contextlib.contextmanager
 def opened(prefix: Path) -> Iterator[tuple[Path, Any]]:
-    """A prefix that TensorFlow can open and a reader for it. Damage met inside becomes our own error."""
+    """Yields a prefix that TensorFlow can open, and its reader.
+
+    Damage found in the block raises `InvalidModelError`.
+    """
     if not prefix.with_name(f"{prefix.name}.index").is_file():
         raise InputError(f"There is no checkpoint at {prefix}. Pass its prefix, without .index.")
     try:
@@ -117,5 +121,5 @@ def stored_release(reader: Any) -> Release:
 
 
 def stored_value(reader: Any, name: str) -> Any:
-    """A variable at the checkpoint's root, or None."""
+    """Returns the value of a variable at the checkpoint's root, or None."""
     return reader.get_tensor(name + _VALUE) if reader.has_tensor(name + _VALUE) else None

@@ -1,4 +1,4 @@
-"""Verifies that a checkpoint fits the live objects before any is changed. TensorFlow skips what does not match."""
+"""Checks that a checkpoint fits the live objects before restoring. TensorFlow would silently skip a mismatch."""
 
 import re
 from collections import deque
@@ -15,7 +15,7 @@ _TRAINING_ONLY = re.compile("optimizer|metric|loss")  # What a compiled Keras mo
 
 
 def require_fit(root: Any, reader: Any, prefix: Path, skip: Collection[str]) -> None:
-    """Every live variable needs a stored value of its shape.
+    """Raises unless every live variable has a stored value of the same shape and dtype.
 
     A stored value needs a live variable only inside a Keras object. Elsewhere TensorFlow restores a variable
     when it is made, but Keras 3 would give it fresh weights.
@@ -25,7 +25,7 @@ def require_fit(root: Any, reader: Any, prefix: Path, skip: Collection[str]) -> 
     unmatched: dict[int, str] = {}
     orphans: list[int] = []
     queue: deque[tuple[str, Any, int | None, bool]] = deque([("", root, 0, False)])
-    visited = []  # Keeps them alive, so that their ids stay distinct.
+    visited = []  # Keeps the objects alive, so that their ids stay distinct.
     while queue:
         path, live, node, in_keras = queue.popleft()
         if id(live) in matched or (node is None and id(live) in unmatched):
@@ -50,7 +50,7 @@ def require_fit(root: Any, reader: Any, prefix: Path, skip: Collection[str]) -> 
         more = f", nor for {len(missing) - 1} more" if missing[1:] else ""
         raise IncompatibleModelError(f"{prefix} has no value for the variable {missing[0]}{more}. {advice}")
     seen = set(matched.values())
-    for node in orphans:  # It grows as it is walked.
+    for node in orphans:  # The list grows during the loop.
         if node not in seen:
             seen.add(node)
             for attribute in nodes[node].attributes:

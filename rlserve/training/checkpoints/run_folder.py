@@ -1,7 +1,7 @@
-"""A run's folder: where its checkpoints are, and how they appear and go. Needs no TensorFlow.
+"""Finds, adds and removes the checkpoints in a run's folder. Needs no TensorFlow.
 
 A checkpoint is `ckpt-STEP.index` and a data file. The index is moved in last and removed first, so a
-checkpoint that can be seen is whole, whenever the process was killed.
+visible checkpoint is always complete, even if the process was killed.
 """
 
 import contextlib
@@ -25,25 +25,25 @@ def checked_run_id(run_id: str) -> str:
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:
-    """Checkpoint prefixes by step, oldest first."""
+    """Returns the checkpoint prefixes by step, oldest first."""
     names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
     steps = sorted(int(found[1]) for name in names if (found := re.fullmatch(r"ckpt-([0-9]+)\.index", name)))
     return {step: folder / f"ckpt-{step}" for step in steps}
 
 
 def last_step(folder: Path) -> int | None:
-    """That of a run's last checkpoint, or of its best if only that is left. None if there is no run."""
+    """Returns the step of a run's last checkpoint, or of its best if only that is left, or None if there is no run."""
     return max(checkpoints(folder) or checkpoints(folder / BEST), default=None)
 
 
 def files_of(prefix: Path) -> list[Path]:
-    """A checkpoint's files, the index last."""
+    """Returns a checkpoint's files, with the index last."""
     pattern = re.escape(prefix.name) + r"\.(index|data-[0-9]+-of-[0-9]+)"
     return sorted(path for path in prefix.parent.iterdir() if re.fullmatch(pattern, path.name))
 
 
 def checkpoint_at(source: Path) -> Path | None:
-    """The prefix that a run's folder (its last checkpoint), a prefix or one of its files stands for."""
+    """Returns the checkpoint prefix for a run's folder (its last checkpoint), a prefix or one of its files."""
     if source.is_dir():
         return next(reversed(checkpoints(source).values()), None)
     prefix = source.with_name(re.sub(r"\.(index|data-[0-9]+-of-[0-9]+)$", "", source.name) or source.name)
@@ -51,7 +51,7 @@ def checkpoint_at(source: Path) -> Path | None:
 
 
 def find_checkpoint(source: Path, which: object = None) -> Path:
-    """As `checkpoint_at`, with an error if there is none. In a run, `which` is "last", "best" or a step."""
+    """Like `checkpoint_at`, but raises if there is none. For a run's folder, `which` is "last", "best" or a step."""
     if not source.is_dir():
         prefix = checkpoint_at(source)
         if prefix is None:
@@ -74,7 +74,7 @@ def find_checkpoint(source: Path, which: object = None) -> Path:
 
 
 def move_in(folder: Path, step: int, write: Callable[[Path], object]) -> None:
-    """Has `write` make a checkpoint out of sight, and then moves it into the folder."""
+    """Calls `write` to make a checkpoint in a staging folder, and then moves it into the run's folder."""
     prefix = folder / f"ckpt-{step}"
     with atomic.staging(prefix) as staging:
         write(staging / prefix.name)
@@ -85,7 +85,7 @@ def move_in(folder: Path, step: int, write: Callable[[Path], object]) -> None:
 
 
 def add_checkpoint(folder: Path, step: int, write: Callable[[Path], object], keep: int) -> None:
-    """As `move_in`, and leaves `keep` checkpoints in all."""
+    """Like `move_in`, and then removes the oldest checkpoints so that `keep` remain."""
     if step in checkpoints(folder):  # Its files cannot be replaced in one move.
         return
     move_in(folder, step, write)
@@ -98,15 +98,15 @@ def add_checkpoint(folder: Path, step: int, write: Callable[[Path], object], kee
 def add_best(folder: Path, step: int, write: Callable[[Path], object]) -> None:
     """Replaces a run's best checkpoint.
 
-    A killed run may have found its best past the step that it is resumed from. The new one is then numbered after
-    that one, so that no name is used twice, and the better of two is the later. The step inside it is the true one.
+    A killed run may have saved its best after the step that it resumes from. The new best then gets a higher number,
+    so that no name is reused and the later one is always the better. The step stored inside it is the true step.
     """
     last = max(checkpoints(folder / BEST), default=-1)
     add_checkpoint(folder / BEST, max(step, last + 1), write, keep=1)
 
 
 def remove_checkpoints(folder: Path) -> None:
-    """The run's last checkpoint goes last. Whatever else the user keeps in the folder stays."""
+    """Removes a run's checkpoints, the latest one last. Other files in the folder are kept."""
     with atomic.writing(folder):
         for each in (folder / BEST, folder):
             (each / "checkpoint").unlink(missing_ok=True)
@@ -116,7 +116,7 @@ def remove_checkpoints(folder: Path) -> None:
 
 @contextlib.contextmanager
 def claimed(folder: Path) -> Iterator[None]:
-    """Makes this process the run's only writer, and clears what a killed one left half written."""
+    """Locks the run's folder for this process, and removes the partial files that a killed trainer left."""
     with contextlib.ExitStack() as stack:
         with atomic.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)

@@ -39,7 +39,7 @@ class RunState:
         self.add_decisions(self._decisions[:0])
 
     def add_decisions(self, hashes: Array) -> None:
-        """Records logged decisions as learnt. A run that has learnt from none has no variable for them."""
+        """Records logged decisions as learned. The checkpoint gets a variable for them only if there are any."""
         self._decisions = np.union1d(self._decisions, hashes)
         if self._decisions.size:
             self._checkpoint.decisions = tf.Variable(self._decisions.astype("<u8").tobytes(), trainable=False)

@@ -1,4 +1,4 @@
-"""Writes what a run leaves behind: its checkpoints, its config and its statistics."""
+"""Writes a run's output: its checkpoints, its config and its statistics."""
 
 import functools
 import json
@@ -19,8 +19,8 @@ class Job:
     """A run whose settings and environment have been checked.
 
     Attributes:
-        resume_from: The checkpoint to go on from. With None, the run starts afresh.
-        replace: Remove the checkpoints and summaries that are there.
+        resume_from: The checkpoint to resume from, or None for a new run.
+        replace: Whether to remove the existing checkpoints and summaries.
     """
 
     config: AnyConfig
@@ -32,10 +32,10 @@ class Job:
 
 
 class RunWriter:
-    """A run that it replaces stays as it is until the new one has a trained checkpoint.
+    """Writes a run's files. A run that is being replaced is kept until the new one has a trained checkpoint.
 
     Attributes:
-        is_replacing: The earlier run is still there, and nothing of this one has been written.
+        is_replacing: Whether the earlier run is still there, and nothing of the new one has been written.
     """
 
     def __init__(self, job: Job, state: RunState) -> None:
@@ -60,7 +60,7 @@ class RunWriter:
 
         def write_and_clear(prefix: Path) -> None:
             write(prefix)
-            # While a checkpoint is left, so that no later run can take the summaries for its own.
+            # The summaries are removed first, so that no later run can find them with no checkpoint and reuse them.
             remove_summaries(job.summaries)
             run_folder.remove_checkpoints(job.folder)
 

@@ -38,7 +38,7 @@ def run_checkpoint(**objects: Any) -> Checkpoint:
 
 
 def encode_run(config: AnyConfig, spaces: Spaces) -> str:
-    """The JSON that a checkpoint keeps in its `run` variable."""
+    """Returns the JSON that a checkpoint keeps in its `run` variable."""
     return json.dumps({"algorithm": config.algorithm, "config": schema.plain(config), "spaces": schema.plain(spaces)})
 
 
@@ -61,7 +61,7 @@ def read_run(prefix: Path) -> StoredRun:
 
 
 def learnt_decisions(prefix: Path | None) -> Array:
-    """A uint64 hash of each logged decision that the checkpoint has learnt from."""
+    """Returns a uint64 hash of each logged decision that the checkpoint has learned from."""
     if prefix is None:
         return np.empty(0, np.uint64)
     with opened(prefix) as (_, reader):

@@ -1,1 +1,1 @@
-"""What a user sees of a run, and how they stop it."""
+"""Shows a run's progress and statistics, and handles the signals that stop it."""

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until a moment at which a run can be saved."""
+"""Defers Ctrl-C and SIGTERM until the run can be saved."""
 
 import contextlib
 import signal
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 
 class Stopped(BaseException):
-    """A signal asked the run to stop, and it did so in good order. `status` is the shell's for that signal."""
+    """The run stopped cleanly after a signal. `status` is the shell's exit status for that signal."""
 
     status: int
 
@@ -24,7 +24,7 @@ class _Terminated(Stopped, SystemExit):
 def deferred_interrupt() -> Iterator[Callable[[], None]]:
     """Yields a function that raises `Stopped` once either signal has come.
 
-    A second Ctrl-C does not wait. A second SIGTERM does, as `timeout` sends one to the process and one to its group.
+    A second Ctrl-C stops at once. A second SIGTERM does not, since `timeout` signals both the process and its group.
     """
     received: list[int] = []
 
@@ -38,7 +38,7 @@ def deferred_interrupt() -> Iterator[Callable[[], None]]:
         received.append(number)
 
     with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():  # Only it gets signals.
+        if threading.current_thread() is threading.main_thread():  # Only the main thread gets signals.
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, handle))
         yield stop_if_asked

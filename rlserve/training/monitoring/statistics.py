@@ -16,7 +16,7 @@ _EVENTS = "events.out.tfevents."
 
 
 class Statistics:
-    """It writes the records itself: on a full disk, the thread of TensorBoard's own writer dies with a traceback."""
+    """Writes TensorBoard records directly, since TensorBoard's writer thread dies with a traceback on a full disk."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self._totals: defaultdict[str, list[float]] = defaultdict(lambda: [0.0, 0])
@@ -29,7 +29,7 @@ class Statistics:
         self._emit(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def open(self) -> None:
-        """Starts the file. Until now, its records were held back."""
+        """Creates the event file, and writes the records that were buffered until now."""
         held, self._held = self._held, None
         self._append(held or ())
 
@@ -40,7 +40,7 @@ class Statistics:
             total[1] += 1
 
     def set(self, tag: str, value: float) -> None:
-        """For a value whose latest reading means more than its mean."""
+        """Replaces a tag's value, for a statistic whose latest value matters more than its mean."""
         self._totals[tag] = [value, 1]
 
     def write(self, step: int) -> dict[str, float]:

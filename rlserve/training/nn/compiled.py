@@ -7,7 +7,7 @@ import tensorflow as tf
 
 
 def compiled(function: Callable[..., Any], jit: bool) -> Callable[..., Any]:
-    """`function` as a graph, from numpy arrays to numpy arrays. Their shapes must not change between calls."""
+    """Wraps `function` as a graph that takes and returns numpy arrays. Their shapes must not change between calls."""
     concrete = None
 
     def call(*arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""From raw observations, of whatever spaces, to one vector of features."""
+"""Encodes raw observations of any supported space as one vector of features."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +24,7 @@ def encode(
     learning: bool = False,
     scope: str = "encoder",
 ) -> Tensor:
-    """Features `[B, F]`.
+    """Returns the features `[B, F]`.
 
     Args:
         learning: Read sequences with a graph loop. Otherwise they are unrolled, as ONNX devices need.
@@ -66,7 +66,7 @@ def is_image(entry: Entry) -> bool:
 
 
 def one_hot(values: Tensor, sizes: Sequence[int], start: Sequence[int]) -> Tensor:
-    """From float `[B, branches]` to `[B, sum(sizes)]`, by comparison: GPU providers lack a OneHot op."""
+    """One-hot encodes float `[B, branches]` as `[B, sum(sizes)]`, by comparison: GPU providers lack a OneHot op."""
     choices = np.concatenate([np.arange(first, first + size) for size, first in zip(sizes, start, strict=True)])
     if len(sizes) > 1:
         values = tf.gather(values, np.repeat(np.arange(len(sizes)), sizes), axis=1)
@@ -82,7 +82,7 @@ def _channels_last(image: Tensor) -> Tensor:
 
 def _read_sequence(w: Weights, name: str, encoder: SequenceEncoder, steps: Tensor, learning: bool) -> Tensor:
     shape = layers.state_shape(encoder.cell, encoder.size)
-    # Zeros with a batch axis, made without the Shape ops that would leave a GPU.
+    # Zeros with a batch axis, made without Shape ops, which would run on the CPU.
     state = tf.reshape(layers.flatten(steps)[:, :1] @ np.zeros((1, np.prod(shape)), np.float32), [-1, *shape])
     if learning:
         outputs = layers.recurrent_scan(w, name, encoder.cell, steps, state)

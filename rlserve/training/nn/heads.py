@@ -43,7 +43,7 @@ def head_for(action: Action, distribution: str) -> Head:
 
 
 def single_discrete_head(algorithm: str, actions: Sequence[Action]) -> Head:
-    """For algorithms that score every possible action."""
+    """Returns the head of the only Discrete action, for algorithms that score every action. Other spaces raise."""
     if len(actions) > 1 or len(actions[0].sizes or ()) != 1:
         found = ", ".join(f"{each.name!r} ({each.kind}, shape {list(each.shape)})" for each in actions)
         raise InputError(f"{algorithm} needs one Discrete action, but the environment has {found}. Train ppo.")
@@ -51,7 +51,7 @@ def single_discrete_head(algorithm: str, actions: Sequence[Action]) -> Head:
 
 
 def parameters(w: Weights, heads: Sequence[Head], x: Tensor) -> dict[str, Tensor]:
-    """Each head's parameters, by the names in `Head.parameters`."""
+    """Returns each head's parameters, by the names in `Head.parameters`."""
     outputs: dict[str, Tensor] = {}
     for head in heads:
         if head.action.distribution == "beta":

@@ -10,7 +10,7 @@ from rlserve.training.nn.weights import Weights, constant, orthogonal
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 
 LAYER_NORM = "_norm_"
-"""In the name of every layer normalisation variable."""
+"""A substring of the name of every layer normalisation variable."""
 
 _ACTIVATIONS = {"tanh": tf.tanh, "relu": tf.nn.relu, "elu": tf.nn.elu, "silu": lambda x: x * tf.sigmoid(x)}
 
@@ -37,7 +37,7 @@ def mlp(w: Weights, name: str, x: Tensor, config: Config) -> Tensor:
 
 
 def cnn(w: Weights, name: str, image: Tensor) -> Tensor:
-    """Features of images `[B, H, W, C]`: the Atari network of Mnih et al. (2015), or a smaller one."""
+    """Encodes images `[B, H, W, C]` with the Atari network of Mnih et al. (2015), or a smaller one."""
     large = min(image.shape[1:3]) >= 36
     layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 2), (32, 3, 2)]
     for index, (filters, size, stride) in enumerate(layers):
@@ -53,7 +53,7 @@ def state_shape(cell: str, size: int) -> tuple[int, ...]:
 
 
 def recurrent_step(w: Weights, name: str, cell: str, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The cell's output and next state. An LSTM's state is `[B, 2, H]`, h then c; a GRU's is `[B, H]`."""
+    """Returns the cell's output and next state. An LSTM's state is `[B, 2, H]`, h then c; a GRU's is `[B, H]`."""
     size = state.shape[-1]
     gates = 4 if cell == "lstm" else 3
     # An LSTM starts with its forget gate mostly open, so that early gradients reach back in time.
@@ -74,7 +74,7 @@ def recurrent_step(w: Weights, name: str, cell: str, x: Tensor, state: Tensor) -
 
 
 def recurrent_scan(w: Weights, name: str, cell: str, xs: Tensor, state: Tensor, starts: Tensor = None) -> Tensor:
-    """The cell's outputs `[B, L, H]` over `xs` `[B, L, F]`, from zeros again wherever `starts` `[B, L]` is 1.
+    """Returns the cell's outputs `[B, L, H]` for `xs` `[B, L, F]`. The state resets where `starts` `[B, L]` is 1.
 
     This is a graph loop, for learning: unrolled, XLA would take half a minute to compile it.
     """

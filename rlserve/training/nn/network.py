@@ -24,7 +24,7 @@ class Network:
 
 
 def blank_inputs(blueprint: Blueprint) -> dict[str, Tensor]:
-    """One row of zeros for each of the network's inputs."""
+    """Returns one row of zeros for each of the network's inputs."""
     return {name: tf.zeros([1, *kind.shape], kind.dtype) for name, kind in blueprint.network_inputs.items()}
 
 

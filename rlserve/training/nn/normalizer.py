@@ -14,7 +14,7 @@ _CLIP = 10.0  # In standard deviations.
 
 
 def moments(w: Weights, name: str, shape: Shape) -> tuple[Tensor, Tensor]:
-    """The running mean and standard deviation of that name."""
+    """Returns the running mean and standard deviation stored under `name`."""
     w(f"{STATISTIC}{name}_count", (), constant(0))
     variance = w(f"{STATISTIC}{name}_variance", shape, constant(1))
     return w(f"{STATISTIC}{name}_mean", shape, constant(0)), tf.sqrt(variance + 1e-8)
@@ -26,13 +26,13 @@ def normalize(w: Weights, name: str, x: Tensor) -> Tensor:
 
 
 def magnitude(w: Weights, name: str) -> Tensor:
-    """The root mean square of a number. Its spread alone would blow up one that is large but steady."""
+    """Returns a scalar's running root mean square. Dividing by the stddev alone would inflate a large, steady value."""
     mean, stddev = moments(w, name, ())
     return tf.sqrt(mean * mean + stddev * stddev)
 
 
 def observe(variables: Variables, name: str, batch: Tensor) -> None:
-    """Merges `batch` into the moments of that name (Chan et al., 1979)."""
+    """Merges `batch` into the moments stored under `name` (Chan et al., 1979)."""
     stored = [variables[f"{STATISTIC}{name}_{part}"] for part in ("count", "mean", "variance")]
     count, mean, variance = (tf.cast(variable, tf.float64) for variable in stored)
     rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *mean.shape])
@@ -45,26 +45,29 @@ def observe(variables: Variables, name: str, batch: Tensor) -> None:
 
 
 def _without_outliers(rows: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
-    """Clips what lies far beyond both the bulk of this batch and all earlier ones.
+    """Clips values that lie far outside both the bulk of this batch and the spread of earlier batches.
 
-    One reading of 1e6 would else make the stddev so large that every ordinary value is normalised to 0. The network
+    Otherwise one reading of 1e6 would make the stddev so large that every ordinary value normalises to 0. The network
     sees such a reading clipped in any case.
     """
     if rows.shape[0] < 4:
         return rows
-    ignored = rows.shape[0] // 20 + 1  # At each end.
+    ignored = rows.shape[0] // 20 + 1  # The number of rows ignored at each end.
     columns = tf.cast(tf.transpose(tf.reshape(rows, [rows.shape[0], -1])), tf.float32)
     high, low = (
         tf.reshape(tf.cast(sign * tf.math.top_k(sign * columns, ignored + 1).values[:, -1], tf.float64), mean.shape)
         for sign in (1.0, -1.0)
     )
     reach = _CLIP * tf.maximum(high - low, stddev)
-    reach = tf.where(reach > 0, reach, tf.cast(_CLIP, tf.float64))  # With no spread yet, nothing says what is far.
+    reach = tf.where(reach > 0, reach, tf.cast(_CLIP, tf.float64))  # With no spread yet, use a fixed distance.
     return tf.clip_by_value(rows, low - reach, high + reach)
 
 
 class RewardLimit:
-    """Clips a reward to ten times the largest so far. A glitch does little harm, and what recurs soon counts whole."""
+    """Clips rewards to ten times the largest so far.
+
+    One outlier does little harm, and repeated ones raise the limit.
+    """
 
     def __init__(self) -> None:
         self._largest = 0.0

@@ -18,7 +18,7 @@ _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-5
 
 
 def scheduled(value: float, schedule: Schedule, progress: float) -> float:
-    """`value` at the start of a run, falling to 0 at its end unless the schedule is constant."""
+    """Returns the scheduled value: `value` at the start, falling to 0 at the end unless the schedule is constant."""
     progress = min(progress, 1.0)
     return value * {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
 
@@ -29,7 +29,7 @@ class Adam(tf.Module):  # type: ignore[misc]
     def __init__(self, variables: Variables, max_grad_norm: float) -> None:
         super().__init__()
         learnt = {name: variable for name, variable in variables.items() if variable.trainable}
-        self._learnt: Callable[[], Variables] = lambda: learnt  # In a closure, the checkpoint skips them.
+        self._learnt: Callable[[], Variables] = lambda: learnt  # The closure hides them from the checkpoint.
         self._max_grad_norm = max_grad_norm
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.first = {name: tf.Variable(tf.zeros_like(v), trainable=False) for name, v in learnt.items()}

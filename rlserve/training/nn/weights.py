@@ -18,12 +18,12 @@ from rlserve_runtime.support.arrays import Array
 Shape = tuple[int, ...]
 Init = Callable[[np.random.Generator, Shape], Array]
 Weights = Callable[[str, Shape, Init], Tensor]
-"""Gives the weight of that name. The shape and the initialiser matter only when it is first made."""
+"""Returns the weight with the given name. The shape and the initialiser are used only when it is created."""
 
 Variables = dict[str, Tensor]
 
 STATISTIC = "stats_"
-"""The prefix of weights that are measured, not learnt by gradient."""
+"""The prefix of weights that hold statistics, and are not trained by gradient descent."""
 
 
 def lookup(values: Mapping[str, Tensor]) -> Weights:
@@ -50,7 +50,7 @@ def create(use: Callable[[Weights], object], seed: int) -> Variables:
 
 
 def reader(variables: Variables) -> Callable[[], dict[str, Array]]:
-    """A function that gives every variable's value, in one call into TensorFlow rather than one for each."""
+    """Returns a function that reads every variable's value in a single call into TensorFlow."""
     joined = compiled(lambda: tf.concat([tf.reshape(v, [-1]) for v in variables.values()], axis=0), jit=False)
     shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
     ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
@@ -65,7 +65,7 @@ def constant(value: float | Array) -> Init:
 
 
 def orthogonal(gain: float) -> Init:
-    """Orthogonal between the last axis and all the others (Saxe et al., 2014)."""
+    """Returns an initialiser that is orthogonal between the last axis and all the others (Saxe et al., 2014)."""
 
     def init(rng: np.random.Generator, shape: Shape) -> Array:
         rows, columns = int(np.prod(shape[:-1])), shape[-1]

@@ -1,7 +1,7 @@
-"""Acts for a trainer, through the same ONNX sampler that an export ships.
+"""Chooses actions during training, with the same ONNX sampler that an export contains.
 
 A call into TensorFlow costs over 200 µs, ten times what onnxruntime needs for a small policy's whole step.
-So the network is converted once, with its weights as inputs. That also verifies, before training starts, that
+So the network is converted once, with its weights as inputs. That also checks, before training starts, that
 it can be exported.
 """
 
@@ -54,7 +54,7 @@ class Actor:
             self._weights[name][...] = value
 
     def bind(self, rows: int, fixed: Mapping[str, float]) -> Act:
-        """A step for that many rows. It takes every input that `fixed` does not hold, by graph name.
+        """Returns a step function for `rows` rows. It takes every input that is not in `fixed`, by graph name.
 
         Actions that are trained without masks need none, and a deterministic step needs no noise.
         """

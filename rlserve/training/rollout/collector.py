@@ -22,11 +22,11 @@ from rlserve_runtime.support.arrays import Array, all_finite
 Tensors = dict[str, Array]
 
 NEXT = "next/"
-"""In a flat batch of steps, the prefix of the inputs that followed them."""
+"""In a flat batch of steps, the name prefix of each step's next inputs."""
 
 
 def as_rows(tensors: Mapping[str, Array]) -> Tensors:
-    """From `[steps, envs, ...]` to `[steps * envs, ...]`."""
+    """Reshapes each array from `[steps, envs, ...]` to `[steps * envs, ...]`."""
     return {name: x.reshape(-1, *x.shape[2:]) for name, x in tensors.items()}
 
 
@@ -36,11 +36,11 @@ def next_inputs(batch: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Rollout:
-    """Arrays that begin `[steps, envs]`.
+    """The steps of one rollout, as arrays whose first axes are `[steps, envs]`.
 
     Attributes:
         inputs: What the policy saw: observations, masks and recurrent state, by graph name.
-        next_inputs: What followed within the same episode. Where one ended, that is its last observation.
+        next_inputs: The next inputs within the same episode. At an episode's end, they hold its last observation.
         draws: What the policy drew, by `draw__X` name.
         terminated: The episode reached a terminal state, after which nothing more is earned.
         ended: It terminated, or was cut off by a time limit.
@@ -59,7 +59,7 @@ class Collector:
 
     Attributes:
         step: How many environment steps the run has taken, over all its environments.
-        recent_returns: Of the latest episodes that began during the present lesson, newest last.
+        recent_returns: The returns of the latest episodes that began during the current lesson, newest last.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class Collector:
         return Rollout(*(_stack(column) for column in zip(*rows, strict=True)))
 
     def start_lesson(self, parameters: Mapping[str, Any]) -> None:
-        """The episodes that are under way finish with the old parameters."""
+        """Sets the parameters for new episodes. Running episodes finish with the old ones."""
         self._envs.call("configure", parameters)
         self.recent_returns.clear()
         self._in_lesson[:] = False

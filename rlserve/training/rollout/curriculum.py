@@ -7,7 +7,7 @@ from rlserve.training.config import Lesson
 
 
 def parameters(lessons: Sequence[Lesson], index: int) -> dict[str, Any]:
-    """What is in force during a lesson: its own parameters, over those of the lessons before it."""
+    """Returns a lesson's effective parameters: its own, merged over those of the earlier lessons."""
     return {name: value for lesson in lessons[: index + 1] for name, value in lesson.parameters.items()}
 
 
@@ -16,7 +16,7 @@ def is_passed(lesson: Lesson, progress: float, returns: Sequence[float]) -> bool
 
     Args:
         progress: The share of the run's steps that have been taken.
-        returns: Of the episodes that began during this lesson, newest last.
+        returns: The returns of the episodes that began during this lesson, newest last.
     """
     if lesson.progress is not None and progress >= lesson.progress:
         return True

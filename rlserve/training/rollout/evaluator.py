@@ -13,7 +13,7 @@ from rlserve_runtime.support.arrays import Array
 
 
 class Evaluator:
-    """Plays deterministically in an environment of its own, at the last lesson, from the same seeds every time."""
+    """Runs deterministic episodes in its own environment, at the last lesson, with the same seeds every time."""
 
     def __init__(self, env: FlatEnv, actor: Actor, config: Config) -> None:
         self._env, self._manifest, self._max_steps = env, actor.manifest, config.eval_max_steps

@@ -1,4 +1,4 @@
-"""An environment in the graph's own terms: flat dicts of tensors, with the masks among the observations."""
+"""Wraps an environment to use the graph's format: flat dicts of tensors, with the masks among the observations."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from rlserve_runtime.support.messages import suggest
 
 
 def probe(env: Env, config: Config) -> Spaces:
-    """Tries the environment for one step, so that a fault shows before anything is written."""
+    """Returns the environment's spaces. It also tries one step, so that an error appears before anything is written."""
     observations = describe_observations(env.observation_space)
     for name in (name for lesson in config.lessons for name in lesson.parameters):
         if not env.has_wrapper_attr(name):
@@ -41,7 +41,7 @@ def probe(env: Env, config: Config) -> Spaces:
 
 
 def _mild_action(action: Action, inputs: Mapping[str, Array]) -> Array:
-    """Each branch's first allowed choice, or the value nearest to zero."""
+    """Returns each branch's first allowed choice, or the continuous value nearest to zero."""
     if not action.sizes:
         return np.reshape(np.clip(0, *Head(action).bounds), action.shape)
     branches = np.split(inputs.get(MASK + action.tensor, np.ones(action.choices)), action.branch_starts[1:])
@@ -49,7 +49,7 @@ def _mild_action(action: Action, inputs: Mapping[str, Array]) -> Array:
 
 
 class FlatEnv(gym.Wrapper[Any, Any, Any, Any]):
-    """Observations go through the runtime's own checks, so what trains is what will be served."""
+    """Flattens an environment. Observations pass the runtime's own checks, so training and serving see the same."""
 
     def __init__(self, env: Env, spaces: Spaces) -> None:
         super().__init__(env)

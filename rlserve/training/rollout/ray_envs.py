@@ -1,4 +1,4 @@
-"""Environments that step on a Ray cluster. They give what the same ones give in this process, bit for bit."""
+"""Environments that step on a Ray cluster. Their results are bit-identical to those of local environments."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ class RayEnvs:
     def __init__(self, factory: EnvFactory, spaces: Spaces, count: int) -> None:
         self.num_envs = count
         worker: Any = ray.remote(_Worker)
-        # They reserve no CPU, so that they start at once on a cluster that is busy.
+        # The workers reserve no CPU, so that they start at once on a busy cluster.
         spread = worker.options(num_cpus=0, scheduling_strategy="SPREAD")
         self._workers = [(spread.remote(), slice(rows.start, rows.stop)) for rows in shares(count)]
         gather([each.start.remote(factory, spaces, rows.stop - rows.start) for each, rows in self._workers])

@@ -1,4 +1,4 @@
-"""All that a network needs to know of its environment, and so all that a checkpoint keeps of it."""
+"""The description of an environment that a network needs, and that a checkpoint stores."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from rlserve_runtime.format.manifest import Action, Observation
 
 @dataclass(frozen=True)
 class Spaces:
-    """`wrappers` is None where they are not known, as for a log."""
+    """An environment's observations and actions. `wrappers` is None if they are unknown, as for a log."""
 
     observations: tuple[Observation, ...]
     actions: tuple[Action, ...]

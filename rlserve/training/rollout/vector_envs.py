@@ -17,7 +17,7 @@ EnvFactory = Callable[[], Env]
 
 
 def vectorize(factory: EnvFactory, spaces: Spaces, count: int, subprocess: bool) -> Any:
-    """An environment that ends starts again within the same step."""
+    """Returns a vector environment, in which a finished episode resets within the same step."""
     if subprocess:
         return _Workers(lambda: _InWorker(factory(), spaces), count)
     makers = [lambda: FlatEnv(factory(), spaces)] * count
@@ -25,7 +25,7 @@ def vectorize(factory: EnvFactory, spaces: Spaces, count: int, subprocess: bool)
 
 
 def distinct(factory: EnvFactory) -> EnvFactory:
-    """Refuses a function that returns one environment again, which would then play several episodes at once."""
+    """Wraps a factory to raise if it returns one environment twice, which would then run several episodes at once."""
     made: list[Env] = []
 
     def make() -> Env:
@@ -41,7 +41,7 @@ def distinct(factory: EnvFactory) -> EnvFactory:
 class _InWorker(FlatEnv):
     def __init__(self, env: Env, spaces: Spaces) -> None:
         super().__init__(env, spaces)
-        if multiprocessing.parent_process():  # Ctrl-C is the trainer's to handle: it still needs its workers.
+        if multiprocessing.parent_process():  # The trainer handles Ctrl-C, and still needs its workers afterwards.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def reset(self, **options: Any) -> Any:
@@ -55,7 +55,7 @@ class _InWorker(FlatEnv):
 
 @contextlib.contextmanager
 def _as_text() -> Iterator[None]:
-    """Gymnasium pickles a worker's error, and waits for ever for one that cannot be pickled."""
+    """Turns errors into `InputError`. Gymnasium pickles a worker's error, and hangs if it cannot be pickled."""
     try:
         yield
     except InputError:
@@ -79,12 +79,13 @@ class _Workers(AsyncVectorEnv):
             return super().step(actions)
 
     def close_extras(self, *arguments: Any, **options: Any) -> None:
-        with contextlib.suppress(InputError), self._watching():  # A signal to the whole group has ended them.
+        # A signal to the process group may have ended the workers already.
+        with contextlib.suppress(InputError), self._watching():
             super().close_extras(*arguments, **options)
 
     @contextlib.contextmanager
     def _watching(self, advice: str = "It may have crashed, or run out of memory.") -> Iterator[None]:
-        """Gymnasium takes a worker's death for a broken pipe, and its `close` then trips over that pipe again."""
+        """Turns a worker's death into `InputError`. Gymnasium sees a broken pipe, on which `close` would fail again."""
         try:
             yield
         except (EOFError, ConnectionError) as error:
