@@ -1,1 +1,1 @@
-"""What an application holds: a policy, and its agents and groups."""
+"""The objects that an application uses: a policy, its agents and its groups."""

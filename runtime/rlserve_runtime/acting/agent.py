@@ -1,4 +1,4 @@
-"""One agent: a stream of noise and a recurrent state, acting one observation at a time."""
+"""An agent acts on one observation at a time, with its own noise stream and recurrent state."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ _SHARED = "Another thread is using this agent. Give each thread its own, or use 
 
 
 class Agent:
-    """Made by `Policy.agent` or `Policy.restore`. A call that overlaps another thread's is refused."""
+    """One agent, made by `Policy.agent` or `Policy.restore`. Calls from two threads at once raise InputError."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Agent:
         log: DecisionLog | None,
     ) -> None:
         self._seed, self._id, self._number, self._t = seed, id, number_of(id), t
-        self._log, self._was_reset = log, False  # Whether the log's next line is to say so.
+        self._log, self._was_reset = log, False  # True if the next log line must record a reset.
         self._is_busy = False
         self._use(verified, options, stepper)
 
@@ -60,14 +60,14 @@ class Agent:
         """Decides on one observation, and advances the state and the noise. A failed call changes neither.
 
         Args:
-            obs: Raw, in the environment's structure, with no batch axis.
+            obs: The raw observation, in the environment's structure, with no batch axis.
             mask: True where a discrete choice is allowed: one array, or a dict by action name.
             temperature, epsilon: For this call only.
 
         Raises:
             InputError: An argument is wrong, or the policy computed NaN or infinity from it.
         """
-        # `_alone`, written out: a lock would add a fifth to a small step.
+        # This is `_alone`, inlined for speed. A lock would make a small step 20% slower.
         was_busy, self._is_busy = self._is_busy, True
         if was_busy:
             raise InputError(_SHARED)
@@ -97,16 +97,16 @@ class Agent:
             self._was_reset = True
 
     def snapshot(self) -> bytes:
-        """All that `Policy.restore` or `Group.add` needs to go on as this agent would."""
+        """Returns bytes from which `Policy.restore` or `Group.add` can continue this agent exactly."""
         with self._alone():
             return snapshot.encode(self._snapshot())
 
     def swap(self, new: Successor, *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
-        """Goes on under another policy, with the same seed, id, `t` and options. A refusal changes nothing.
+        """Switches to another policy, and keeps the seed, id, `t` and options. A refused swap changes nothing.
 
         Args:
-            state: "reset" or "keep". A recurrent agent in mid-episode must say which.
-            waivers: A reason for each rule, by id, whose findings are accepted.
+            state: "reset" or "keep". It is required for a recurrent agent in the middle of an episode.
+            waivers: Maps a rule id to the reason why that rule's findings are accepted.
 
         Returns:
             The differences between the two policies, none of them breaking.
@@ -121,7 +121,7 @@ class Agent:
             return report
 
     def __copy__(self, memo: object = None) -> "Agent":
-        """A copy goes on by itself, with no log. It has the same noise only if a seed was given."""
+        """Returns an independent copy with no log. The copy has the same noise only if a seed was given."""
         with self._alone():
             return unseeded.copied(self, restore_agent(self._verified, self._snapshot(), None, None))
 

@@ -1,4 +1,4 @@
-"""Decisions whose every input is given, for a server and a log, which keep no agents."""
+"""Computes decisions from explicit inputs, for the server and the log, which keep no `Agent` objects."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,12 +20,12 @@ from rlserve_runtime.support.arrays import Array
 
 @dataclass(frozen=True)
 class BatchInputs:
-    """All that some decisions depend on, with a row for each. Unlike a group's, ids may repeat.
+    """All inputs of a batch of decisions, with one row per decision. Unlike in a group, ids may repeat.
 
     Attributes:
         sampling: For each sampling setting that the graph takes: one number, or one for each row.
         state: `[rows, ...]` for each of the manifest's state entries, after any reset.
-        obs: `[rows, ...]` for each of its observations.
+        obs: `[rows, ...]` for each of the manifest's observations.
         masks: `[rows, choices]` by action name, for the actions that have one.
     """
 
@@ -40,7 +40,7 @@ class BatchInputs:
 
 @dataclass(frozen=True)
 class BatchOutputs:
-    """What was decided for `BatchInputs`, with the actions and the next state in the manifest's order."""
+    """The results for a `BatchInputs`. The actions and the next state are in the manifest's order."""
 
     actions: Sequence[Array]
     log_prob: Array
@@ -49,7 +49,7 @@ class BatchOutputs:
 
 
 class BatchRunner:
-    """Decides for `BatchInputs` with buffers that it keeps. It belongs to one thread at a time."""
+    """Computes decisions for `BatchInputs`, and reuses its buffers. Only one thread may use it at a time."""
 
     def __init__(self, verified: VerifiedPolicy, extras: tuple[str, ...] = ()) -> None:
         self._verified, self._options = verified, resolve(verified.manifest, RequestedOptions(extras=extras))
@@ -71,24 +71,24 @@ class BatchRunner:
 
 
 def leaves(layout: Any, value: Any, place: str) -> list[Any]:
-    """A value in the environment's structure, as a list in the manifest's order."""
+    """Flattens a value in the environment's structure into a list in the manifest's order."""
     return [value] if layout == 0 else [leaf for _, leaf in sorted(unpack(layout, value, place), key=lambda x: x[0])]
 
 
 def stacked_observations(entry: Entry, values: Sequence[Any]) -> Array:
-    """One observation from each row, as the graph takes them. An error speaks of the first bad one alone."""
+    """Stacks one observation per row into a graph input. An error describes only the first bad row."""
     return _stacked(write_observation, entry, values, np.empty((len(values), *entry.shape), entry.tensor_type.dtype))
 
 
 def stacked_masks(action: Action, values: Sequence[Any]) -> Array:
-    """As `stacked_observations`. None allows every choice."""
+    """Stacks one mask per row, like `stacked_observations`. A mask of None allows every choice."""
     everything = [1] * action.choices
     given = [everything if value is None else value for value in values]
     return _stacked(write_mask, action, given, np.empty((len(values), action.choices), np.bool_))
 
 
 def setting_column(values: Sequence[float]) -> float | Array:
-    """One number where all rows agree, which lets the runtime prune the graph."""
+    """Returns one number if all rows are equal, so that the runtime can prune the graph. Otherwise returns an array."""
     return values[0] if len(set(values)) == 1 else np.array(values)
 
 

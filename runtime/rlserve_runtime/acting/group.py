@@ -26,11 +26,11 @@ from rlserve_runtime.support.arrays import Array
 if TYPE_CHECKING:
     from rlserve_runtime.compatibility.report import Report
 
-_MOST_CALLS_WITH_GAPS = 8  # Closing the gaps costs about as much as going round them this often.
+_MOST_CALLS_WITH_GAPS = 8  # Compacting the rows costs about as much as this many calls with gaps.
 
 
 class Group:
-    """Made by `Policy.group` or `Policy.restore`. Calls from several threads take turns."""
+    """A batch of agents, made by `Policy.group` or `Policy.restore`. Calls from several threads run one at a time."""
 
     def __init__(
         self,
@@ -43,19 +43,19 @@ class Group:
         self._verified, self._options, self._seed, self._log = verified, options, seed, log
         self._stepper, self._lock = verified.stepper(options, 0), threading.RLock()
         self._roster = Roster(departed)
-        self._were_reset: set[AgentId] = set()  # Those whose next line in the log is to say so.
-        self._sampling_differs = False  # Agents that joined from snapshots may have brought their own.
-        self._settled: tuple[Ids, Sampling] | None = None  # For a call of all, while nobody joins or leaves.
+        self._were_reset: set[AgentId] = set()  # The agents whose next log line must record a reset.
+        self._sampling_differs = False  # Agents added from snapshots may have their own temperature or epsilon.
+        self._settled: tuple[Ids, Sampling] | None = None  # Cached for calls without `ids`, until the members change.
         self._calls_with_gaps = 0
 
     @property
     def seed(self) -> int:
-        """The seed of its agents, but for those that joined from a snapshot."""
+        """The seed of the group's agents. Agents added from a snapshot keep their own seed."""
         return self._seed
 
     @property
     def ids(self) -> tuple[AgentId, ...]:
-        """The agents, in the order in which they were added."""
+        """The agents' ids, in the order in which they were added."""
         with self._lock:
             return self._roster.ids
 
@@ -76,7 +76,7 @@ class Group:
         epsilon: Any = None,
         on_device: bool = False,
     ) -> Decision:
-        """Decides for every agent, or for `ids` alone. A failed call changes no agent.
+        """Decides for every agent, or only for `ids`. A failed call changes no agent.
 
         Args:
             obs: In the environment's structure, each array with one row for each acting agent.
@@ -104,20 +104,20 @@ class Group:
             return self._act_and_log(self._log, obs, mask, sampling, acting, rows, reset)
 
     def reset(self, ids: Iterable[AgentId] | None = None) -> None:
-        """Starts a new episode for every agent, or for `ids` alone."""
+        """Starts a new episode for every agent, or only for `ids`."""
         with self._lock:
             chosen, rows = self._find_or_all(ids)
             self._stepper.clear_state(rows)
             self._note_resets(chosen)
 
     def add(self, ids: Iterable[AgentId] | bytes, *, t: int | None = None, state: StateChoice = None) -> None:
-        """Adds agents after the others.
+        """Adds agents at the end of the group.
 
         Args:
-            ids: New agents, each at the start of an episode. Or a snapshot of an agent or a group, whose members go
-                on with their own seed, `t`, sampling settings and state.
-            t: The number of their first decision. It is 0 by default, but an id that was removed goes on from where
-                it was, and so does not repeat its noise.
+            ids: The ids of new agents, which start a new episode. Or a snapshot of an agent or a group, whose members
+                continue with their own seed, `t`, temperature, epsilon and state.
+            t: The number of their first decision. The default is 0, but an id that was removed earlier continues from
+                its last `t`, so that it does not repeat its noise.
             state: For a snapshot that another policy made, as in `Policy.restore`.
         """
         with self._lock:
@@ -137,7 +137,7 @@ class Group:
             self._append(new, records, None)
 
     def remove(self, ids: Iterable[AgentId]) -> None:
-        """Forgets agents, but for how far their noise had come. The others keep their order, state and noise."""
+        """Removes agents, but remembers their `t`. The other agents keep their order, state and noise."""
         with self._lock:
             gone, rows = self._roster.find(ids)
             self._roster.remove(gone, rows)
@@ -147,12 +147,12 @@ class Group:
                 self._close_gaps()
 
     def snapshot(self, ids: Iterable[AgentId] | None = None) -> bytes:
-        """All that `Policy.restore` or another group's `add` needs for every agent, or `ids` alone, to go on."""
+        """Returns bytes from which `Policy.restore` or `Group.add` can continue every agent, or only `ids`."""
         with self._lock:
             return snapshot.encode(self._snapshot(ids))
 
     def swap(self, new: Successor, *, state: StateChoice = None, waivers: Mapping[str, str] | None = None) -> "Report":
-        """Moves every agent to another policy, as `Agent.swap` does for one. A refusal changes nothing."""
+        """Switches every agent to another policy, like `Agent.swap`. A refused swap changes nothing."""
         with self._lock:
             verified, report = checked_successor(self._verified, new, self._options.extras, waivers)
             saved, manifest, count = self._snapshot(None), verified.manifest, len(self)
@@ -170,7 +170,7 @@ class Group:
             return report
 
     def __copy__(self, memo: object = None) -> "Group":
-        """A copy goes on by itself, with no log. It has the same noise only if a seed was given."""
+        """Returns an independent copy with no log. The copy has the same noise only if a seed was given."""
         with self._lock:
             return unseeded.copied(self, restore_group(self._verified, self._snapshot(None), None, None))
 
@@ -210,7 +210,7 @@ class Group:
             self._were_reset.update(ids)
 
     def _select(self, ids: Iterable[AgentId] | None) -> tuple[Ids, Array | None, Sampling]:
-        """The acting agents, their rows (None for the first ones, in order) and their sampling settings."""
+        """Returns the acting ids, their rows (None means the first rows, in order) and their sampling settings."""
         if ids is None:
             self._calls_with_gaps += 1
             if self._calls_with_gaps > _MOST_CALLS_WITH_GAPS and len(self) < self._roster.size:

@@ -1,4 +1,4 @@
-"""Writes the decision log, which docs/log.md lays out."""
+"""Writes the decision log. docs/log.md describes the format."""
 
 import base64
 import contextlib
@@ -26,32 +26,32 @@ from rlserve_runtime.support.file_lock import locked
 from rlserve_runtime.support.messages import brief
 
 VERSION = 1
-OPENING = b'{"decision_id":"'  # Of every line.
+OPENING = b'{"decision_id":"'  # Every line starts with this.
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 _open_privately = functools.partial(os.open, mode=0o600)  # A log holds raw observations.
 
 
 class LogError(Error):
-    """The log cannot be written, so the decision was not given."""
+    """The log cannot be written, so the decision was not returned."""
 
 
 class DecisionLog:
-    """Appends each call's lines, all or none. Threads and local processes may share the file.
+    """Appends all of a call's lines, or none. Threads and local processes may share the file.
 
-    The file is opened and locked for every write. So nothing waits in a buffer for a kill to lose, there is nothing
-    to close or for a forked child to inherit, and a file that was rotated away is simply started again.
+    The file is opened and locked for every write. So a killed process loses no buffered lines, there is no open file
+    to close or for a forked child to inherit, and a new file is started after log rotation.
     """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._end = (0, 0)  # The file's inode and size after the last write.
-        self._described: set[str] = set()  # The policies whose spaces the file has.
+        self._described: set[str] = set()  # The ids of the policies whose spaces are already in the file.
         self._recent = RecentDecisions()
         self._unwritten = 0  # The size of the last write, if it failed.
 
     def probe(self) -> None:
-        """Raises `LogError` unless it can be written. After a failed write, it tries as much again."""
+        """Raises `LogError` if the log is not writable. After a failed write, it test-writes the same size."""
         with self._opened() as file:
             if os.fstat(file.fileno()).st_size:
                 self._require_log(file)
@@ -59,7 +59,7 @@ class DecisionLog:
                 with locked(file, wait=True):
                     size = os.fstat(file.fileno()).st_size
                     try:
-                        _write_all(file, OPENING.ljust(self._unwritten))  # To a reader, a line that was cut short.
+                        _write_all(file, OPENING.ljust(self._unwritten))  # A reader sees this as a truncated line.
                     finally:
                         file.truncate(size)
                 self._unwritten = 0
@@ -74,7 +74,7 @@ class DecisionLog:
         state: Sequence[Array],
         resets: Sequence[bool],
     ) -> None:
-        """For one call of an agent's or a group's `act`, which started from `state`."""
+        """Logs one `act` call of an agent or a group. `state` is the state before the call."""
         manifest, signature, unbatched = verified.manifest, verified.signature, isinstance(decision.id, int | str)
         ids = (decision.id,) if unbatched else decision.id
         given = signature.converted(signature.by_tensor(obs, mask), ids, unbatched)
@@ -115,7 +115,7 @@ class DecisionLog:
                 self._unwritten = len(data)
                 _write_all(file, data)
             except BaseException:
-                if alone:  # Left there, these decisions would take the rewards of those that are made in their place.
+                if alone:  # Remove the lines, or they would get the rewards of the decisions that replace them.
                     with contextlib.suppress(OSError):
                         file.truncate(found.st_size)
                 raise
@@ -124,7 +124,10 @@ class DecisionLog:
             self._described.add(manifest.id)
 
     def _require_log(self, file: BinaryIO) -> None:
-        """Its first line may have been cut short. A whole one without a policy may be that of a rewards file."""
+        """Raises unless the file is a decision log.
+
+        The first line may be truncated. A complete line without a policy id may come from a rewards file.
+        """
         file.seek(0)
         line = file.read(1024).partition(b"\n")[0].rstrip()
         opens_alike = line and OPENING.startswith(line[: len(OPENING)])
@@ -150,7 +153,7 @@ def _write_all(file: BinaryIO, data: bytes) -> None:
 
 
 def open_log(path: str | os.PathLike[str]) -> DecisionLog:
-    """The process's one writer for that file, once the file is seen to be writable."""
+    """Returns this process's shared writer for the file, after checking that the file is writable."""
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"log is {brief(path)}, but must be the path of a file, such as 'decisions.jsonl'.")
     log = _writer(Path(path).absolute())
@@ -162,7 +165,7 @@ _writer = functools.lru_cache(maxsize=64)(DecisionLog)
 
 
 def by_row(entries: Sequence[Entry], columns: Sequence[Array]) -> list[Any]:
-    """Each row as JSON data, in the environment's structure."""
+    """Returns each row as JSON data, in the environment's structure."""
     if not entries[0].path:
         return list(columns[0].tolist())
     layout = layout_of(entries)

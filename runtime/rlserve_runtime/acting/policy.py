@@ -30,11 +30,11 @@ LogPath = str | os.PathLike[str]
 
 
 class Policy:
-    """Made by `load`. It is immutable, and safe to share between threads."""
+    """A loaded policy, made by `load`. It is immutable, and safe to share between threads."""
 
     def __init__(self, verified: VerifiedPolicy) -> None:
         self._verified = verified
-        self._idle: dict[tuple[str, ...], list[Stepper]] = {}  # For `decide` to use again.
+        self._idle: dict[tuple[str, ...], list[Stepper]] = {}  # Idle steppers, which `decide` reuses.
 
     @property
     def manifest(self) -> dict[str, Any]:
@@ -61,14 +61,14 @@ class Policy:
         extras: Iterable[str] = (),
         log: LogPath | None = None,
     ) -> Agent:
-        """An agent at the start of an episode. It samples as the manifest's `defaults` say, unless told.
+        """Returns an agent at the start of an episode. By default it samples with the manifest's `defaults`.
 
-        The same seed, id and `t` give the same noise. So keep an agent for as long as it lives: a new
-        one for each request would make the same draw every time.
+        The same seed, id and `t` give the same noise. So reuse the agent: a new agent for each
+        request would draw the same random numbers every time.
 
         Args:
-            seed: None picks one, which `.seed` shows. A copy or a forked process then picks another.
-            id: A string, or a whole number below 2**53. Agents with other ids get independent noise.
+            seed: None picks a random seed, which `.seed` shows. A copy or a forked process then picks a new one.
+            id: A string, or an integer from 0 to 2**53 - 1. Agents with different ids get independent noise.
             t: The number of the first decision.
             deterministic: Temperature 0 and epsilon 0.
             extras: Names from the manifest's `extras`, to compute on every decision.
@@ -90,7 +90,7 @@ class Policy:
         extras: Iterable[str] = (),
         log: LogPath | None = None,
     ) -> Group:
-        """Agents that act in one batch. `ids` is their ids, or a count for the ids 0, 1, and so on.
+        """Returns a group of agents that act in one batch. `ids` is their ids, or a count N for 0 to N - 1.
 
         The other arguments are those of `agent`, and each member acts as that agent would alone.
         """
@@ -102,15 +102,15 @@ class Policy:
         return unseeded.track(group) if seed is None else group
 
     def restore(self, snapshot: bytes, *, state: StateChoice = None, log: LogPath | None = None) -> Any:
-        """The `Agent` or `Group` that made this snapshot, to go on as it would have.
+        """Recreates the `Agent` or `Group` that made this snapshot. It continues exactly as the original would.
 
         Args:
             state: "reset" or "keep". It is needed when another policy made the snapshot in mid-episode.
-            log: As for `agent`. A snapshot does not hold it.
+            log: The same as for `agent`. A snapshot does not store the log's path.
 
         Raises:
             InputError: The snapshot is damaged.
-            IncompatibleModelError: Its state is another policy's, and `state` does not say what to do.
+            IncompatibleModelError: The state comes from another policy, and `state` does not say what to do.
         """
         saved = decode(snapshot)
         return (restore_agent if saved.header.kind == "agent" else restore_group)(
@@ -131,7 +131,7 @@ class Policy:
         extras: Iterable[str] = (),
         log: LogPath | None = None,
     ) -> Decision:
-        """One decision of a policy without state, from any thread.
+        """Makes one decision with a policy that has no recurrent state. Any thread may call it.
 
         `id` should be unique to the decision, such as a request id: it is what makes the noise differ. The seed is 0
         unless one is given, so a retry is the same decision in any process.
@@ -168,7 +168,7 @@ def _opened(log: LogPath | None) -> DecisionLog | None:
 
 
 def file_of(policy: Policy) -> PolicyFile:
-    """For rlserve's own commands, which want the typed manifest."""
+    """Returns the policy's file, for rlserve's own commands, which need the typed manifest."""
     return policy._verified.file
 
 
@@ -189,7 +189,7 @@ def load(
     """Opens a policy: an ONNX file or its bytes, or a SavedModel folder.
 
     Args:
-        device: "cpu", "cuda", "cuda:N" or "webgpu". Only "auto" may choose, and it prefers a GPU.
+        device: "cpu", "cuda", "cuda:N" or "webgpu". "auto" chooses a device, and prefers a GPU.
         engine: "auto" for the fastest that fits. Else "native" (CPU), "fused" (CUDA) or "onnxruntime" for ONNX, and
             "tensorflow" for a SavedModel.
         threads: How many threads one call may use. TensorFlow keeps its own pool.

@@ -1,4 +1,4 @@
-"""Notices a decision's id that comes again with other inputs. It would get the same noise, and the same reward."""
+"""Detects a decision id that is reused with different inputs. Both would get the same noise and the same reward."""
 
 import itertools
 
@@ -10,22 +10,22 @@ from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.messages import brief
 
 REMEMBERED = 50_000
-"""At least this many of the latest decisions, and fewer than twice as many with the last call's."""
+"""The minimum number of recent decisions that are remembered. The maximum is about twice this, plus one call."""
 
 
 class ReusedIdError(InputError):
-    """A recent seed, id and `t` came again, and not as a retry."""
+    """A recent seed, id and `t` were used again with different inputs, so the call is not a retry."""
 
 
 class RecentDecisions:
-    """Keeps a hash of each one's inputs, by a hash of its policy, seed, id and `t`. The caller serialises calls."""
+    """Maps a hash of each decision's policy, seed, id and `t` to a hash of its inputs. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._newer: dict[int, int] = {}
         self._older: dict[int, int] = {}
 
     def checked(self, manifest: Manifest, rows: BatchInputs) -> dict[int, int]:
-        """What to `add` once these decisions are given. Raises `ReusedIdError`."""
+        """Returns the entries to `add` after these decisions succeed. Raises `ReusedIdError` for a reused id."""
         keys = list(map(hash, zip(itertools.repeat(manifest.id), rows.seeds, rows.ids, rows.t)))
         inputs = _hashes_of_inputs(manifest, rows)
         entries = dict(zip(keys, inputs, strict=True))

@@ -1,4 +1,4 @@
-"""Who is in a group, and in which row. Adding and removing take time for the ids that are passed alone."""
+"""Tracks a group's agents and their rows. Adding or removing takes time proportional to the number of ids passed."""
 
 import itertools
 from collections import Counter, OrderedDict
@@ -19,11 +19,11 @@ MOST_DEPARTED = 65_536
 
 
 class Roster:
-    """A removed agent leaves a gap among the rows, until `close_gaps`.
+    """Maps agents to rows. A removed agent leaves an unused row (a gap) until `close_gaps` is called.
 
     Attributes:
-        rows: Each agent's, in the order of adding.
-        size: The rows that are in use, gaps included.
+        rows: The row of each agent, in the order in which the agents were added.
+        size: The number of rows in use, including gaps.
     """
 
     def __init__(self, departed: Departed | None) -> None:
@@ -50,7 +50,7 @@ class Roster:
         return slice(self.size) if self.size == len(self.rows) else np.flatnonzero(self._is_live[: self.size])
 
     def find(self, ids: Iterable[AgentId]) -> tuple[tuple[AgentId, ...], Array]:
-        """The ids as plain ints and strings, and their rows."""
+        """Returns the ids as plain ints and strings, and their rows."""
         given = listed(ids)
         integers = isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1
         if not integers and not set(map(type, given)) <= {int, str}:  # True and 1.0 would find agent 1.
@@ -69,7 +69,7 @@ class Roster:
         return records
 
     def unused_t(self, ids: Sequence[AgentId]) -> list[int] | int:
-        """The first decision whose noise each of these ids has not had in this group."""
+        """Returns, for each id, the first `t` whose noise that id has not yet used in this group."""
         return [self._departed.get(each, self._first_t) for each in ids] if self._departed else 0
 
     def require_new(self, ids: Sequence[AgentId]) -> None:
@@ -97,7 +97,7 @@ class Roster:
         self._is_live[rows], self._ids = False, None
 
     def close_gaps(self) -> None:
-        """The agents move to the first rows, in their order."""
+        """Moves the agents to the first rows, and keeps their order."""
         rows, members = self.everyone(), self.members
         self.members = Members(members.seeds[rows], members.keys[rows], members.next_t(rows))
         self._records, self._is_live = self._records[rows], self._is_live[rows]

@@ -1,4 +1,4 @@
-"""Whether one policy can take another's place: behind `check --against OLD`, `swap` and the server's hot swap."""
+"""Checks whether one policy can replace another. `check --against OLD`, `swap` and the server's hot swap use it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,10 +22,10 @@ _ELEMENTWISE = ("Add", "Sub", "Mul", "Div")
 
 
 def against_policy(old: PolicyFile, new: VerifiedPolicy, extras: tuple[str, ...] | None = None) -> Iterator[Finding]:
-    """Every difference that matters to a caller of the older policy.
+    """Yields every difference that matters to a caller of the old policy.
 
     Args:
-        extras: Those that the caller is known to use. With None, it may use any of the old policy's.
+        extras: The extras that the caller uses. None means all of the old policy's extras.
     """
     yield from against_manifest(old.manifest, new.manifest, extras)
     if old.manifest.id == new.manifest.id:
@@ -44,13 +44,16 @@ def _have_same_weights(old: PolicyFile, new: PolicyFile) -> bool:
     if before and after:
         return bool(before.weights) and before.weights == after.weights
     if all(file.manifest.source.get("trainer") == "rlserve" for file in (old, new)):
-        return False  # No spec can change how a run is processed, and its normaliser moves on its own.
+        return False  # A spec cannot change a run's processing, and its normaliser changes during training.
     matrices = _matrices(old)
     return bool(matrices) and matrices == _matrices(new)
 
 
 def _matrices(file: PolicyFile) -> set[tuple[int, int]]:
-    """For a file with no hash of its weights: a digest of each, which a converter's transpose does not change."""
+    """Returns a digest of each weight matrix, for a file with no hash of its weights.
+
+    A digest stays the same if a converter transposes the matrix.
+    """
     if isinstance(file.content, Path):
         prepare_tensorflow("Comparing with a SavedModel of release 0.1", "tensorflow")
         from rlserve_runtime.engines.tensorflow.engine import stored_variables
@@ -64,12 +67,13 @@ def _matrices(file: PolicyFile) -> set[tuple[int, int]]:
     return {
         (array.size, int(np.ascontiguousarray(array).view(np.uint32).sum(dtype=np.uint64)))
         for array in arrays
-        if array.dtype == np.float32 and array.ndim > 1 and not np.array_equal(array, array.round())  # Not a sampler's.
+        # Skip sampler tables.
+        if array.dtype == np.float32 and array.ndim > 1 and not np.array_equal(array, array.round())
     }
 
 
 def _other_answers(old: Manifest, new: VerifiedPolicy) -> Iterator[Finding]:
-    """Gives the new policy the older one's reference inputs. That shows what neither manifest declares."""
+    """Runs the new policy on the old policy's reference inputs, to find changes that neither manifest declares."""
     names = _paired_tensors(old, new.manifest)
     if names is None:
         return
@@ -91,7 +95,7 @@ def _other_answers(old: Manifest, new: VerifiedPolicy) -> Iterator[Finding]:
                 continue
             expected = step.outputs[names[name]]
             value = _within_bounds(expected.value, actions[name]) if name in actions else expected.value
-            if name in parameters and actual.ndim == 3:  # The mean, without the stddev, which only shapes exploration.
+            if name in parameters and actual.ndim == 3:  # Compare only the mean: the stddev affects only exploration.
                 value, actual = value[:, 0], actual[:, 0]
             wrong = np.abs(actual - value) > 2 * (expected.atol + expected.rtol * np.abs(value))
             if wrong.any():
@@ -101,7 +105,7 @@ def _other_answers(old: Manifest, new: VerifiedPolicy) -> Iterator[Finding]:
 
 
 def _paired_tensors(old: Manifest, new: Manifest) -> dict[str, str] | None:
-    """The older policy's tensor for each of the new one's. None if a caller's own arrays would not fit both."""
+    """Maps the new policy's tensor names to the old policy's. Returns None if the same arrays cannot fit both."""
     names: dict[str, str] = {}
     for before, after, prefixes in (
         (old.observations, new.observations, (OBSERVATION,)),
@@ -125,7 +129,7 @@ def _greedy_inputs(step: ReferenceStep, names: dict[str, str], manifest: Manifes
 
 
 def _within_bounds(values: Array, action: Action) -> Array:
-    """Tighter bounds are safe, and have a rule of their own."""
+    """Clips values to the action's bounds. Tighter bounds are safe, and a separate rule reports them."""
     low, high = (
         np.array(each or [None] * action.size, float).reshape(action.shape) for each in (action.low, action.high)
     )

@@ -1,4 +1,4 @@
-"""What happens to running agents when another policy takes them over, by `swap` or by `restore`."""
+"""Moves running agents to another policy, for `swap` and `restore`."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -19,7 +19,7 @@ StateChoice = Literal["reset", "keep"] | None
 
 
 class Successor(Protocol):
-    """A `Policy`, which agents and groups cannot import."""
+    """Stands for `Policy`, which agent.py and group.py cannot import without a cycle."""
 
     _verified: VerifiedPolicy
 
@@ -29,7 +29,7 @@ class Successor(Protocol):
 def checked_successor(
     old: VerifiedPolicy, new: Successor, extras: tuple[str, ...], waivers: Mapping[str, str] | None
 ) -> tuple[VerifiedPolicy, "Report"]:
-    """The new policy and what differs, or an error if it would break the old one's caller."""
+    """Returns the new policy and a report of the differences. Raises if a difference would break the caller."""
     from rlserve_runtime.acting.successor import against_policy
     from rlserve_runtime.compatibility.compare import require_fit
     from rlserve_runtime.compatibility.report import checked_waivers
@@ -42,9 +42,9 @@ def checked_successor(
 
 
 def carried_state(snapshot: Snapshot, new: Manifest, choice: StateChoice) -> list[Array]:
-    """The state with which the agents go on under `new`, in its order.
+    """Returns the state that the agents continue with under `new`, in the order of that manifest.
 
-    An agent is in mid-episode when its state is not all zeros. For any other, both choices are the same.
+    An agent is in mid-episode when its state is not all zeros. For other agents, "reset" and "keep" do the same.
     """
     if choice not in (None, "reset", "keep"):
         raise InputError(f"state is {brief(choice)}, but must be 'reset' or 'keep'.")

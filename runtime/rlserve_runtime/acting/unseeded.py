@@ -1,4 +1,4 @@
-"""Agents and groups that were given no seed. A copy of one, or a forked process, must not repeat its noise."""
+"""Tracks agents and groups that have no explicit seed, so that a copy or a forked process gets new noise."""
 
 import os
 import weakref
