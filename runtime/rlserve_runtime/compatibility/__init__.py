@@ -1,1 +1,1 @@
-"""One set of rules for whether a policy fits its caller: behind `check`, `load(expect=...)` and `swap`."""
+"""The rules that decide whether a policy fits its caller. `check`, `load(expect=...)` and `swap` use them."""

@@ -17,7 +17,7 @@ from rlserve_runtime.support import schema
 
 
 def is_contract(source: object) -> bool:
-    """Tells a contract from a policy. What is neither is left for the policy's reader to explain."""
+    """Returns whether the source is a contract. Anything else goes to the policy reader, which reports bad files."""
     if not isinstance(source, str | os.PathLike):
         return isinstance(source, Mapping)
     path = Path(source)
@@ -31,7 +31,7 @@ def is_contract(source: object) -> bool:
 
 
 def read_contract(source: SpecSource) -> Spec:
-    """An export's spec serves too."""
+    """Reads a contract. An export spec is also accepted."""
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".onnx":
         raise InputError(f"{source} is a policy, not a contract. Make one with `rlserve inspect --contract`.")
     spec = read_spec(source, "contract")
@@ -43,7 +43,7 @@ def read_contract(source: SpecSource) -> Spec:
 
 
 def contract_of(manifest: Manifest) -> Spec:
-    """All that a caller of this policy may rely on."""
+    """Returns a contract with everything that a caller of this policy may rely on."""
     interface, network = _interface_of(manifest), manifest.network or NetworkRecord()
     sent = {
         entry.name: dataclasses.replace(stated, **processing.relied_on(entry))
@@ -67,7 +67,7 @@ def contract_of(manifest: Manifest) -> Spec:
 
 
 def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
-    """A key that the contract leaves out is not checked."""
+    """Yields the differences between a policy and a contract. A key that the contract omits is not checked."""
     new = _with_mjlab_facts(new)
     sent = [each for each in contract.observations if not each.feedback]
     yield from compare_entries("observations", sent, new.observations)
@@ -101,10 +101,10 @@ def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
 
 
 def against_manifest(old: Manifest, new: Manifest, extras: tuple[str, ...] | None = None) -> Iterator[Finding]:
-    """The old policy's interface as a contract, and what only two manifests can show: state, extras and versions.
+    """Checks `new` against the old policy's interface, and also compares state, extras and versions.
 
     Args:
-        extras: Those that the caller is known to use. With None, it may use any of the old policy's.
+        extras: The extras that the caller uses. None means all of the old policy's extras.
     """
     old, new = _with_mjlab_facts(old), _with_mjlab_facts(new)
     used = old.extras if extras is None else extras
@@ -132,7 +132,7 @@ def against_manifest(old: Manifest, new: Manifest, extras: tuple[str, ...] | Non
 
 
 def require_fit(name: str, expected: str, findings: Iterable[Finding], waivers: Mapping[str, str]) -> Report:
-    """The report, or an error that lists every breaking finding."""
+    """Returns the report, or raises an error that lists every breaking finding."""
     report = Report(name, judged(findings, waivers), checked=(f"against {expected}",))
     if not report.ok:
         raise IncompatibleModelError(f"{name} does not fit {expected}. " + " ".join(map(str, report.failures)))
@@ -140,7 +140,7 @@ def require_fit(name: str, expected: str, findings: Iterable[Finding], waivers: 
 
 
 def _interface_of(manifest: Manifest) -> Spec:
-    """What the application itself sends, receives and applies."""
+    """Returns a spec of what the application itself sends, receives and applies."""
     manifest = _with_mjlab_facts(manifest)
     return Spec(
         observations=tuple(ObservationSpec(**_stated(entry)) for entry in manifest.observations),
@@ -158,7 +158,7 @@ def _interface_of(manifest: Manifest) -> Spec:
 
 
 def _with_mjlab_facts(manifest: Manifest) -> Manifest:
-    """Release 0.1 kept an mjlab file's gains and terms in `metadata` alone."""
+    """Fills in an mjlab file's gains and terms from `metadata`, the only place where release 0.1 stores them."""
     if manifest.network or manifest.source.get("trainer") != "mjlab":
         return manifest
 

@@ -17,7 +17,7 @@ def compare_entries(role: str, expected: Sequence[EntrySpec], actual: Sequence[E
 
     Args:
         role: "observations" or "actions".
-        expected: All that the caller has. With none, nothing is checked.
+        expected: All of the caller's entries. If it is empty, nothing is checked.
     """
     if not expected:
         return
@@ -46,12 +46,12 @@ def compare_entries(role: str, expected: Sequence[EntrySpec], actual: Sequence[E
 
 
 def same_number(old: float, new: float) -> bool:
-    """Equal but for a trip through float32, or for being typed with six digits."""
+    """Returns whether two numbers are equal, apart from rounding to float32 or to six digits."""
     return math.isclose(old, new, rel_tol=1e-5)
 
 
 def same_value(old: Any, new: Any) -> bool:
-    """For any key's value. A list of one number stands for any count of it."""
+    """Returns whether two values of a key are equal. A list of one number matches any number of repeats."""
     if isinstance(old, tuple | list) and isinstance(new, tuple | list):
         if old and new and isinstance(old[0], float):
             old, new = (each * max(len(old), len(new)) if len(each) == 1 else each for each in (old, new))
@@ -61,7 +61,11 @@ def same_value(old: Any, new: Any) -> bool:
 
 
 def match_entries(expected: Sequence[EntrySpec | Entry], actual: Sequence[Entry]) -> dict[int, int]:
-    """By name. Of those left over, the next of the same shape is the same entry, renamed or left nameless."""
+    """Maps expected entries to actual ones by index.
+
+    Entries are matched by name first. A remaining entry, renamed or unnamed, matches the next free entry of the same
+    shape.
+    """
     positions = {entry.name: position for position, entry in enumerate(actual)}
     matches = {index: positions[old.name] for index, old in enumerate(expected) if old.name in positions}
     free = [position for position in range(len(actual)) if position not in matches.values()]
@@ -92,7 +96,7 @@ def _compare(place: str, old: EntrySpec, new: Entry) -> Iterator[Finding]:
             yield found(rule, f"{place}.distribution", old.distribution, new.distribution)
     if old.shape not in (None, new.shape):
         yield found(Rule.SHAPE_CHANGED, f"{place}.shape", old.shape, new.shape)
-        return  # Its elements no longer line up.
+        return  # The elements can no longer be compared one by one.
 
     for key in ("stiffness", "damping"):
         stated, gains = getattr(old, key, None), getattr(new, key, None)
@@ -138,7 +142,7 @@ def _compare_bounds(place: str, lists: dict[str, Any], new: Entry) -> Iterator[F
                 [math.inf if b is None else outward * b for b in each] for each in (before, after or [None] * new.size)
             ]
             moves = [now > then for then, now in zip(*reach, strict=True) if not same_number(then, now)]
-            if moves:  # One wider element makes an action unsafe; one narrower leaves an observation uncovered.
+            if moves:  # An action counts as wider if any element is wider, an observation only if all changes are.
                 wider = any(moves) if role == "ACTION" else all(moves)
                 yield found(
                     Rule[f"{role}_BOUNDS_{'WIDENED' if wider else 'NARROWED'}"], f"{place}.{key}", before, after

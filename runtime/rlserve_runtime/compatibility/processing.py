@@ -1,4 +1,4 @@
-"""Compares what is done around a network: with what a contract states, or with what an older policy did."""
+"""Compares a policy's pre- and post-processing with a contract, or with an older policy."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -16,9 +16,9 @@ _NEUTRAL: dict[str, Any] = {
     **{"scale": (1.0,), "offset": (0.0,), "mean": (0.0,), "stddev": (1.0,)},
     **{"history": 1, "greedy": False, "probabilities": False},
 }
-"""What a key that a policy leaves out amounts to."""
+"""The value that a key has when a policy omits it."""
 
-# The others name the model's tensors, or only shape exploration. If they matter, the policy's answers show it.
+# The other keys name tensors or affect only exploration. A change that matters shows in the policy's outputs.
 _OBSERVATION_KEYS = ("feedback", "outside", "offset", "scale", "mean", "stddev", "clip", "history")
 _ACTION_KEYS = ("clip", "scale", "offset")
 _NAMES = re.compile(r"(.*\.(source|mask)|state\[.*\.(name|next|shape)|noise|extra_sources\..*)", re.DOTALL)
@@ -29,7 +29,7 @@ Difference = tuple[str, Any, Any]
 
 
 def relied_on(entry: Entry) -> dict[str, Any]:
-    """The processing that a contract written from this entry states. Its absence is stated too."""
+    """Returns the processing keys that a contract states for this entry, including the steps that it does not use."""
     if not isinstance(entry, Observation | Action) or entry.source is None or entry.sizes:
         return {}
     moving = ("mean", "stddev") if isinstance(entry, Observation) and entry.learnt else ()
@@ -38,7 +38,7 @@ def relied_on(entry: Entry) -> dict[str, Any]:
 
 
 def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
-    """A file of release 0.1 records none of this, and so cannot be seen to have it."""
+    """Yields the processing that differs from the contract. A file of release 0.1 records none, so it cannot match."""
     for place, stated, actual in _stated_keys(contract, new):
         if new.network is None:
             yield found(Rule.NAME_NOT_RECORDED if _NAMES.fullmatch(place) else Rule.KEY_MISSING, place, stated)
@@ -47,7 +47,7 @@ def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
 
 
 def differences(old: Manifest, new: Manifest) -> Iterator[Difference]:
-    """In what both policies declare. Entries that do not pair up are another rule's concern."""
+    """Yields the differences in processing that both policies declare. Other rules report unmatched entries."""
     if not (old.network and new.network):
         return
     pairs: list[tuple[str, Any, Any, tuple[str, ...]]] = []

@@ -24,7 +24,7 @@ class Finding:
         place: Where in the policy, such as "observations['obs'].labels".
         old, new: What the caller expects and what the policy has, as JSON data. None where there is nothing.
         fix: What to do.
-        waived: The reason for which it was accepted, if it was.
+        waived: The reason given in its waiver, or None.
     """
 
     rule: str
@@ -38,7 +38,7 @@ class Finding:
 
     @property
     def change(self) -> str:
-        """The old and new value on one line, or nothing if there are none."""
+        """The old and new value on one line, or "" if both are None."""
         return "" if self.old is None and self.new is None else f"{_shown(self.old)} -> {_shown(self.new)}"
 
     def __str__(self) -> str:
@@ -49,10 +49,10 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """What a check found. It is true if the check passed.
+    """The result of a check. It is truthy if the check passed.
 
     Attributes:
-        findings: The worst first.
+        findings: Sorted with the most severe first.
         checked: What was looked at, in a few words each.
         drift: The measurements, when behaviour was compared.
     """
@@ -65,7 +65,7 @@ class Report:
 
     @property
     def failures(self) -> tuple[Finding, ...]:
-        """The findings that fail the check: breaking ones, warnings too if `strict`, and none that is waived."""
+        """The findings that fail the check: breaking ones, and warnings if `strict`. Waived ones are excluded."""
         levels = _LEVELS[: 1 + self.strict]
         return tuple(each for each in self.findings if each.level in levels and not each.waived)
 
@@ -87,7 +87,7 @@ def found(rule: Rule, place: str, old: Any = None, new: Any = None, detail: str 
 
 
 def checked_waivers(waivers: Mapping[str, str] | None) -> dict[str, str]:
-    """Reasons by exact rule id."""
+    """Validates the waivers, and returns their reasons by canonical rule id."""
     if waivers is not None and not isinstance(waivers, Mapping):
         raise InputError('waivers must be a dict of reasons by rule id, as in {"EXTRA_REMOVED": "unused"}.')
     result = {}
@@ -104,7 +104,7 @@ def checked_waivers(waivers: Mapping[str, str] | None) -> dict[str, str]:
 
 
 def judged(findings: Iterable[Finding], waivers: Mapping[str, str]) -> tuple[Finding, ...]:
-    """The findings with their waivers applied, worst first."""
+    """Returns the findings with their waivers applied, the most severe first."""
     result = [dataclasses.replace(each, waived=waivers.get(each.rule)) for each in findings]
     used = {each.rule for each in result}
     result += [found(Rule.WAIVER_UNUSED, f"waivers.{name}") for name in waivers if name not in used]

@@ -12,7 +12,7 @@ _RETRAIN = "Look at both policies with `rlserve eval`. If the change is meant, s
 
 
 class Rule(Enum):
-    """An id is never reused or given another meaning."""
+    """A compatibility rule. An id is never reused or given another meaning."""
 
     def __init__(self, level: Level, purpose: str, fix: str) -> None:
         self.level, self.purpose, self.fix = level, purpose, fix
@@ -21,8 +21,8 @@ class Rule(Enum):
     def waivable(self) -> bool:
         return self not in _UNWAIVABLE
 
-    # The file alone.
-    FILE_DAMAGED = "breaking", "The file is not a whole policy.", "Copy, export or adopt it again."
+    # The file itself.
+    FILE_DAMAGED = "breaking", "The file is damaged, or is not a complete policy.", "Copy, export or adopt it again."
     FORMAT_UNSUPPORTED = "breaking", "This runtime does not read the file's format.", "Upgrade rlserve."
     GRAPH_MISMATCH = "breaking", "The graph is not what its manifest describes.", "Export it again."
     REPLAY_FAILED = "breaking", "The policy does not act here as it did at export.", "Export it again."
@@ -30,7 +30,7 @@ class Rule(Enum):
     POLICY_UNTRAINED = "warning", "It was exported at step 0, before any training.", "Export a later checkpoint."
 
     # Checkpoints.
-    CHECKPOINT_DAMAGED = "breaking", "The checkpoint is not whole.", "Copy it again, or use an earlier one."
+    CHECKPOINT_DAMAGED = "breaking", "The checkpoint is damaged or incomplete.", "Copy it again, or use an earlier one."
     CHECKPOINT_NOT_RESUMABLE = "breaking", "This trainer cannot resume it.", "Use the trainer that wrote it."
     CHECKPOINT_VERSION_DIFFERS = (
         "warning",
@@ -48,7 +48,7 @@ class Rule(Enum):
     ACTION_REMOVED = "breaking", "The caller applies an action that the policy does not give.", _MATCH
     ACTION_RENAMED = "breaking", "An action has another name.", _RENAME
     ACTIONS_REORDERED = "breaking", "The actions are in another order.", _MATCH
-    PATH_CHANGED = "breaking", "An entry lies elsewhere in the dict or tuple.", _MATCH
+    PATH_CHANGED = "breaking", "An entry is at another place in the dict or tuple.", _MATCH
     TENSOR_RENAMED = "breaking", "An entry's graph tensor has another name.", _RENAME
     KIND_CHANGED = "breaking", "An entry went from discrete to continuous, or back.", _MATCH
     SHAPE_CHANGED = "breaking", "An entry has another shape.", _MATCH
@@ -93,15 +93,15 @@ class Rule(Enum):
         "Check the code that reads its `params__` extra or sets a temperature.",
     )
 
-    # What is done around the network.
+    # Pre- and post-processing.
     PROCESSING_CHANGED = (
         "breaking",
-        "The same weights get other processing, so one of the two policies is wrong.",
+        "The weights are the same but the processing differs, so one of the two policies is wrong.",
         "Export or adopt it with the processing that it was trained with. Waive this if the older one was wrong.",
     )
     PROCESSING_DIFFERS = (
         "warning",
-        "Other weights come with other processing.",
+        "Both the weights and the processing differ.",
         "Check that the spec is the one that these weights were trained with.",
     )
     PROCESSING_NOT_ACCEPTED = (
@@ -125,13 +125,17 @@ class Rule(Enum):
         "The policy was trained for another control rate.",
         "Run it at its own rate, or train it at the application's.",
     )
-    EXTRA_REMOVED = "breaking", "An extra went away.", "Stop asking for it, or waive this if nothing does."
+    EXTRA_REMOVED = "breaking", "An extra was removed.", "Stop asking for it, or waive this if no caller uses it."
     EXTRA_SHAPE_CHANGED = "breaking", "An extra has another shape.", "Update the code that reads it."
     EXTRA_ADDED = "note", "There is a new extra.", _NOTHING
-    KNOB_REMOVED = "breaking", "Setting this sampling setting above 0 is now an error.", "Waive this if no call does."
+    KNOB_REMOVED = (
+        "breaking",
+        "The policy no longer takes this setting (temperature or epsilon), so a value above 0 is an error.",
+        "Waive this if no call passes a value above 0.",
+    )
     DEFAULT_CHANGED = (
         "warning",
-        "The policy explores differently unless told.",
+        "The policy's default temperature or epsilon is different.",
         "Pass `temperature` and `epsilon` explicitly.",
     )
     STATE_ADDED = (
@@ -153,7 +157,11 @@ class Rule(Enum):
 
     # Versions.
     FORMAT_NOT_ACCEPTED = "breaking", "The application does not read this format.", "Upgrade the application first."
-    TRAINER_NOT_ACCEPTED = "breaking", "Another trainer than the contract's made it.", "Use the contract's trainer."
+    TRAINER_NOT_ACCEPTED = (
+        "breaking",
+        "The policy was not made by the contract's trainer.",
+        "Use the contract's trainer.",
+    )
     TRAINER_VERSION_OUT_OF_RANGE = (
         "breaking",
         "The trainer's version is outside the contract's range.",
@@ -173,7 +181,11 @@ class Rule(Enum):
     KL_HIGH = "breaking", "The two policies' action probabilities are too far apart.", _RETRAIN
     DISTANCE_HIGH = "breaking", "The two policies' continuous actions are too far apart.", _RETRAIN
     EPISODES_CUT_OFF = "warning", "Episodes were cut off, so the returns are partial.", "Raise `--max-steps`."
-    DRIFT_NOT_MEASURED = "breaking", "The two policies could not both play.", "Fix the cause that is named."
+    DRIFT_NOT_MEASURED = (
+        "breaking",
+        "At least one of the two policies could not be run.",
+        "Fix the cause that is named.",
+    )
 
     WAIVER_UNUSED = "note", "A waiver matches no finding.", "Remove it, or it will hide the next such change."
 
