@@ -1,4 +1,4 @@
-"""From a policy file to code that does a whole step. It is Python and numpy alone, and runs nothing.
+"""Compiles a policy file to code for a complete step. It uses only Python and numpy, and does not run the code.
 
     policy file -> pruned graph -> from_onnx/ -> tensor graph -> passes/ -> targets/ -> bytecode or CUDA source
 
@@ -8,4 +8,4 @@ Start with ops.py and graph.py. pipeline.py runs the stages in order.
 
 
 class UnsupportedError(Exception):
-    """The compiler cannot take this graph. The message is a clause that says why."""
+    """The compiler does not support this graph. The message is a clause that says why."""

@@ -1,4 +1,4 @@
-"""Operations on values. numpy does those on constants now, and the others become nodes of the tensor graph."""
+"""Operations on values. numpy computes operations on constants at once. The others become tensor graph nodes."""
 
 import dataclasses
 import itertools
@@ -13,7 +13,7 @@ from rlserve_runtime.compiler.graph import BOOL, FLOAT, INT64, UNBOUNDED, Node, 
 from rlserve_runtime.compiler.ops import OPS
 from rlserve_runtime.support.arrays import Array
 
-EXACT = 2**24  # Every integer up to this is a float32.
+EXACT = 2**24  # float32 holds every integer up to this exactly.
 _MOST_ELEMENTS = 2**25
 
 Value: TypeAlias = Array | Tensor
@@ -21,7 +21,7 @@ Operand: TypeAlias = Value | float
 
 
 def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """The shape, unless a small file is asking for a huge tensor."""
+    """Returns the shape as a tuple. Refuses a huge shape, which even a small file can ask for."""
     lengths = tuple(map(int, shape))
     if math.prod(lengths) > _MOST_ELEMENTS:
         raise UnsupportedError(f"it makes a tensor of shape {list(lengths)}, which is too large")
@@ -35,7 +35,7 @@ def as_constant(value: Value) -> Array:
 
 
 def as_tensor(value: Value, shape: tuple[int, ...] | None = None) -> Tensor:
-    """As a node's input, broadcast to `shape`."""
+    """Returns the value as a tensor that a node can read, broadcast to `shape`."""
     if not value.size:
         raise UnsupportedError("it computes with an empty tensor")
     if not isinstance(value, Tensor):
@@ -159,14 +159,14 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
 
 
 def reinterpret(x: Value, dtype: np.dtype[Any]) -> Value:
-    """As another type, which must be able to hold the values unchanged."""
+    """Returns the value with another dtype, which must be able to hold the values unchanged."""
     if not isinstance(x, Tensor):
         return x.astype(dtype)
     return dataclasses.replace(x, dtype=dtype, bounds=UNBOUNDED if dtype == FLOAT else bounds_of(x))
 
 
 def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
-    """Over `axes`, which stay, with length 1."""
+    """Reduces over `axes`, and keeps them with length 1."""
     axes = sorted(range(x.ndim)[axis] for axis in axes)
     if not isinstance(x, Tensor):
         result = _fold(op, x, axis=axes[0] if op == "argmax" else tuple(axes), keepdims=True)
@@ -183,7 +183,7 @@ def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
 
 
 def dot(a: Value, b: Value, axis: int) -> Value:
-    """The sum along `axis` of `a * b`, which broadcast. The axis goes."""
+    """Returns the sum of `a * b` along `axis`, and removes that axis. `a` and `b` broadcast."""
     shape = checked_shape(np.broadcast_shapes(a.shape, b.shape))
     if not _vary((a, b)) or a.dtype != FLOAT:
         return rearrange(lambda array: array.squeeze(axis), reduce("reduce_sum", mul(a, b), [axis]))
@@ -232,7 +232,7 @@ def _node(op: str, shape: tuple[int, ...], *inputs: Value) -> Node:
 
 
 def _select(source: Tensor, indices: Array) -> Value:
-    """The elements of `source.node` at these indices: a view of the node that computed them, where strides allow."""
+    """Selects the elements of `source.node` at these indices. The result is a view where strides allow it."""
     if not indices.size:
         return np.empty(indices.shape, source.dtype)
     node = source.node
@@ -250,7 +250,7 @@ def _select(source: Tensor, indices: Array) -> Value:
 
 
 def _origin(node: Node, indices: Array) -> tuple[Node, Array] | None:
-    """Where a node that only moves elements took these from, if that is one place."""
+    """Returns the node and indices that a copying node took these elements from, if they have a single source."""
     if node.op == "gather_static":
         return node.inputs[0].node, np.asarray(node.data.ravel()[indices])
     if node.op == "concat" and indices.size < node.size:
@@ -266,7 +266,7 @@ def _origin(node: Node, indices: Array) -> tuple[Node, Array] | None:
 
 
 def _from_the_front(index: Tensor, n: int) -> Tensor:
-    """An index that is not negative. Its bounds tell passes/checks.py whether it can be out of range."""
+    """Makes an index non-negative. Its bounds tell passes/checks.py whether it can be out of range."""
     low, high = index.bounds
     number = reinterpret(index, FLOAT)
     wrapped = as_tensor(where(less(number, 0), add(number, n), number) if low < 0 else number)
@@ -284,7 +284,7 @@ def _vary(values: Sequence[Value]) -> bool:
 
 
 def _typed(a: Any, b: Any) -> tuple[Value, Value]:
-    """A Python number takes the type of the other operand."""
+    """Converts a Python number to the dtype of the other operand."""
     if isinstance(a, int | float):
         return np.array(a, b.dtype), b
     return a, np.array(b, a.dtype) if isinstance(b, int | float) else b

@@ -31,7 +31,7 @@ class Port:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Node:
-    """One use of an op. Its result is `size` values in C order. ops.py says which op has which attribute."""
+    """One use of an op. Its result is `size` values in C order. ops.py lists the attributes that each op uses."""
 
     op: str
     inputs: tuple["Tensor", ...]
@@ -57,8 +57,8 @@ class Tensor:
 
     Attributes:
         strides, offset: In elements.
-        dtype: What ONNX takes it for.
-        bounds: The least and the greatest that an integer can be, which prove that float32 holds it.
+        dtype: The tensor's dtype in ONNX. The values are always stored as float32.
+        bounds: An integer tensor's lowest and highest possible value. They show that float32 holds it exactly.
     """
 
     node: Node
@@ -82,11 +82,11 @@ class Tensor:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it is all of the node's result, in order."""
+        """Whether the view covers all of the node's result, in order."""
         return self.size == self.node.size and self.is_contiguous
 
     def axes(self, start: int = 0, stop: int | None = None) -> tuple[tuple[int, int], ...]:
-        """The fewest `(length, stride)` pairs that visit the same elements in the same order as these axes."""
+        """Returns the fewest `(length, stride)` pairs that visit the same elements in the same order as these axes."""
         merged: list[tuple[int, int]] = []
         for length, stride in zip(self.shape[start:stop], self.strides[start:stop], strict=True):
             if length > 1:
@@ -95,7 +95,7 @@ class Tensor:
         return tuple(merged)
 
     def indices(self) -> Array:
-        """In the tensor's shape, the place of each element in the node's result."""
+        """Returns each element's index in the node's result, as an array of the tensor's shape."""
         places = np.array(self.offset, np.int64)
         for length, stride in self.axes():
             places = places[..., None] + np.arange(length) * stride
@@ -104,13 +104,13 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Graph:
-    """`nodes` has each one after those that it reads."""
+    """A list of nodes in topological order: each node comes after the nodes that it reads."""
 
     nodes: list[Node]
 
     @classmethod
     def reaching(cls, roots: Iterable[Node]) -> "Graph":
-        """The roots and all that they read, each as late as it can come."""
+        """Returns the graph of the roots and all nodes that they depend on, each placed as late as possible."""
         ordered: dict[Node, None] = {}
         stack = [(node, False) for node in reversed(list(roots))]
         while stack:

@@ -13,24 +13,24 @@ import numpy as np
 
 
 class Kind(enum.Enum):
-    """What an op's inputs are to its result."""
+    """How an op's result depends on its inputs."""
 
     SOURCE = "It has no inputs."
     UNARY = "A function of one element. kernels/maths.h has it as `v_NAME`. A dense layer can take it as activation."
-    BINARY = "Likewise of two, whose tensors have the result's shape."
+    BINARY = "The same for two elements. Both inputs have the result's shape."
     REDUCTION = "It runs along its inputs' first axis, in order. Their other axes have the result's size."
-    OTHER = "See its line."
+    OTHER = "See the op's comment in OPS."
     EFFECT = "It has no result, and is never dropped."
 
 
 @dataclass(frozen=True)
 class Op:
-    """One line of the table.
+    """One entry of `OPS`.
 
     Attributes:
-        on_constants: The numpy function that folds it.
-        neutral: As the second input, it leaves the first unchanged.
-        combine: The binary op with which a reduction takes in each element.
+        on_constants: The numpy function that computes the op on constants.
+        neutral: The value of the second input that leaves the first unchanged.
+        combine: The binary op that a reduction uses to accumulate each element.
     """
 
     kind: Kind
@@ -67,22 +67,22 @@ OPS = {
     "reduce_sum": Op(Kind.REDUCTION, np.sum, combine="add"),
     "reduce_prod": Op(Kind.REDUCTION, np.prod, combine="mul"),
     "reduce_max": Op(Kind.REDUCTION, np.max, combine="max"),
-    "argmax": Op(Kind.REDUCTION, np.argmax),  # The first of equals wins.
+    "argmax": Op(Kind.REDUCTION, np.argmax),  # A tie gives the first index.
     "dot": Op(Kind.REDUCTION, combine="add"),  # The sum of two inputs' products.
     "cumsum": Op(Kind.OTHER),  # Along the first axis.
     "where": Op(Kind.OTHER),  # The second input where the first is not 0, and else the third.
     "concat": Op(Kind.OTHER),  # Along `axis`.
     "gather_static": Op(Kind.OTHER),  # The elements of its input that `data` lists, where strides cannot select them.
-    "gather": Op(Kind.OTHER),  # choices[index[i], i] for each place i. An index out of range reads as 0.
-    "lookup": Op(Kind.OTHER),  # data[index], likewise.
-    "dense": Op(Kind.OTHER),  # activation(x @ data + bias). Each sum starts at its bias, and goes in order.
+    "gather": Op(Kind.OTHER),  # choices[index[i], i] for each place i. An index out of range is treated as 0.
+    "lookup": Op(Kind.OTHER),  # data[index]. An index out of range is treated as index 0.
+    "dense": Op(Kind.OTHER),  # activation(x @ data + bias). Each sum starts at its bias, and adds in order.
     "output": Op(Kind.EFFECT),  # Writes the row of `port`.
     "check_finite": Op(Kind.EFFECT),  # Raises `flag` unless every element is finite.
     "check_true": Op(Kind.EFFECT),  # Raises `flag` if any element is 0.
 }
 
 BAD_VALUE, BAD_INDEX = 1, 2
-"""The error flags: an input or a result fails its check; a gather's index is out of range."""
+"""The error flags. BAD_VALUE: an input or a result fails its check. BAD_INDEX: a gather's index is out of range."""
 
 
 def named(kind: Kind) -> list[str]:

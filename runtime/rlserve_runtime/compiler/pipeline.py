@@ -1,4 +1,4 @@
-"""From a policy's ONNX bytes to the tensor graph of one of its variants."""
+"""Compiles a policy's ONNX bytes to the tensor graph of one of its variants."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,9 +18,9 @@ from rlserve_runtime.format.shortcuts import prune
 from rlserve_runtime.support import limits
 
 MOST_VALUES = 2**22
-"""That one row computes. It bounds the memory that a file can make a target use."""
+"""The most values that one row may compute. It limits the memory that a file can make a target use."""
 
-# By name, or by its prefix. Any other input is an observation, and any other output an extra.
+# Roles by tensor name or prefix. Any other input is an observation, and any other output is an extra.
 _INPUTS: dict[str, Role] = {
     "noise": "noise",
     "temperature": "setting",
@@ -32,7 +32,7 @@ _OUTPUTS: dict[str, Role] = {"log_prob": "log_prob", ACTION: "action", NEXT_STAT
 
 
 class Compiler:
-    """For one ONNX model. With its manifest, a graph that gives `log_prob` is a whole step, checks included.
+    """Compiles one ONNX model. With a manifest, a graph that outputs `log_prob` also gets the checks of a step.
 
     Attributes:
         inputs, outputs: The model's batched tensors, as it declares them.
@@ -45,7 +45,7 @@ class Compiler:
         self.outputs: Mapping[str, TensorType] = onnx_proto.batched_types(declared.output)
 
     def graph(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> Graph:
-        """For calls in which each input in `fixed` is filled with that value. The next state comes last."""
+        """Returns the graph for calls where each input in `fixed` is filled with that value. Next state is last."""
         model = prune(self._data, fixed, outputs)
         with _broken_graphs_refused():
             inputs = {name: self._input(name, fixed.get(name)) for name in self.inputs}
@@ -90,7 +90,7 @@ def _port(name: str, kind: TensorType, roles: Mapping[str, Role], otherwise: Rol
 
 @contextlib.contextmanager
 def _broken_graphs_refused() -> Iterator[None]:
-    """A graph that breaks ONNX's rules fails somewhere in numpy. onnxruntime can say what is wrong with it."""
+    """Turns the numpy errors that an invalid ONNX graph causes into UnsupportedError. onnxruntime can explain them."""
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:

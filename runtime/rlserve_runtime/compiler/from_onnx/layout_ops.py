@@ -41,7 +41,7 @@ def _flatten(node: OnnxNode) -> Value:
 
 def _squeeze(node: OnnxNode) -> Value:
     axes = node.integers("axes", 1)
-    if not axes:  # It would take the batch axis too, from a batch of one alone.
+    if not axes:  # It would also remove the batch axis, but only when the batch has one row.
         raise UnsupportedError("a Squeeze names no axes")
     return rearrange(lambda array: array.squeeze(tuple(axes)), node.inputs[0])
 

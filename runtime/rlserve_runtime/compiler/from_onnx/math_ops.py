@@ -1,4 +1,4 @@
-"""The ONNX ops that compute, each in terms of the few that the tensor graph has."""
+"""The ONNX ops that do arithmetic, each written with the few ops of the tensor graph."""
 
 import functools
 import math
@@ -47,14 +47,14 @@ def _cast(x: Value, dtype: np.dtype[Any]) -> Value:
 
 
 def _divide(a: Value, b: Value) -> Value:
-    """Integers round towards zero."""
+    """Divides. Integer division rounds towards zero."""
     if a.dtype.kind == "f":
         return div(a, b)
     if not as_constant(b).all():
         raise UnsupportedError("it divides an integer by zero")
     if not isinstance(a, Tensor):
         return np.asarray((a - np.fmod(a, as_constant(b))) // b)
-    reach = max(map(abs, v.bounds_of(mul(a, -1))))  # Which also verifies that the quotient is exact.
+    reach = max(map(abs, v.bounds_of(mul(a, -1))))  # `mul` also checks that the quotient is exact.
     quotient = _cast(div(v.reinterpret(a, FLOAT), v.reinterpret(b, FLOAT)), a.dtype)
     return v.clip(quotient, -int(reach), int(reach))
 
@@ -85,7 +85,7 @@ def _power(x: Value, exponent: Value) -> Value:
 def _clip(node: OnnxNode) -> Value:
     x: Value = node.inputs[0]
     low, high = node.get("min", node.optional(1)), node.get("max", node.optional(2))
-    if x.dtype.kind == "f":  # A bound that is left out is the type's largest number, and so it clips an infinity.
+    if x.dtype.kind == "f":  # A missing bound defaults to the dtype's largest number, so it clips infinity.
         top = float(np.finfo(x.dtype).max)
         return v.clip(x, -top if low is None else low, top if high is None else high)
     for op, limit in (("max", low), ("min", high)):
@@ -141,7 +141,7 @@ def _least(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    top = v.clip(v.reduce("reduce_max", x, axes), -3e38, 3e38)  # Finite, so that an infinity stays one.
+    top = v.clip(v.reduce("reduce_max", x, axes), -3e38, 3e38)  # Kept finite, so that infinity does not become NaN.
     return add(unary("log", _sum(unary("exp", sub(x, top)), axes)), top)
 
 

@@ -1,4 +1,4 @@
-"""An ONNX node as the ops see it, and the decoding of the tensors in a file."""
+"""Wraps an ONNX node for the op functions, and decodes the tensors stored in a file."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -15,7 +15,7 @@ _FIELDS = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 6: "floats", 7: "ints", 8: "s
 
 
 class OnnxNode:
-    """`inputs` has None for an optional one that is left out."""
+    """An ONNX node with its input values. `inputs` has None for an optional input that is omitted."""
 
     def __init__(self, proto: Any, inputs: Sequence[Any], opset: int) -> None:
         self.op, self.inputs, self.outputs, self.opset = proto.op_type, inputs, len(proto.output), opset
@@ -28,7 +28,7 @@ class OnnxNode:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def integers(self, name: str, position: int) -> list[int] | None:
-        """What older opsets give as an attribute, and newer ones as an input."""
+        """Returns a list of integers that older opsets give as an attribute, and newer ones as an input."""
         given = self.optional(position)
         if given is None:
             return list(self.attributes[name]) if name in self.attributes else None

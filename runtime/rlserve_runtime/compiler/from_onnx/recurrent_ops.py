@@ -13,12 +13,12 @@ from rlserve_runtime.compiler.graph import FLOAT
 from rlserve_runtime.support.arrays import Array
 
 _Cell = Callable[[Value, Sequence[Value]], list[Value]]
-"""From one step's input and the state, to the next state. The first part of a state is also the output."""
+"""Maps one step's input and the state to the next state. The first part of a state is also the output."""
 
 
 @dataclass(frozen=True)
 class _Direction:
-    """Weights are `[inputs, gates * size]`, with the gates in ONNX's order."""
+    """The weights of one direction. They are `[inputs, gates * size]`, with the gates in ONNX's order."""
 
     size: int
     w: Array
@@ -28,7 +28,7 @@ class _Direction:
     activations: Sequence[str]
 
     def gates(self, first: int, count: int) -> Callable[[Value, Value], Value]:
-        """One dense layer over the input and the state together."""
+        """Returns one dense layer that computes these gates from the input and the state together."""
         columns = slice(first * self.size, (first + count) * self.size)
         weights, bias = np.concatenate([self.w[:, columns], self.r[:, columns]]), (self.w_bias + self.r_bias)[columns]
         return lambda x, h: add(dense(v.concat([x, h], 1), weights), bias)

@@ -21,12 +21,12 @@ CONTROL_OPS = frozenset({"If", "Loop", "Scan"})
 
 _STANDARD = ("", "ai.onnx")
 _OPSETS = range(7, 25)  # Older ones broadcast differently, and newer ones are not known.
-# What a file may make the compiler do, in elements; a node counts as a thousand.
+# The most work that a file may cause in the compiler, in elements. Each node counts as 1024 more.
 _BUDGET, _NODE = 2**27, 2**10
 
 
 def evaluate(model: Any, inputs: Mapping[str, Value]) -> dict[str, Value]:
-    """The model's outputs, as constants or as tensors of the graph that leads from `inputs`."""
+    """Returns the model's outputs, as constants or as tensors computed from `inputs`."""
     opset = next((each.version for each in model.opset_import if each.domain in _STANDARD), 0)
     if opset not in _OPSETS:
         raise UnsupportedError(f"it is in opset {opset}")

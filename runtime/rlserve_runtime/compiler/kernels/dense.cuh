@@ -1,13 +1,13 @@
 /* The dense layer. Every output starts from its bias and adds its inputs' products in order, as on the CPU.
  *
  * The block takes a panel of the outputs at a time, and each thread keeps TM rows by TN outputs of it in registers.
- * Weights stream through shared memory in slabs of DEPTH inputs. While one slab is multiplied, the next is on its way
- * from global memory into registers. The two slabs take turns, so each costs one barrier.
+ * Weights stream through shared memory in slabs of DEPTH inputs. While one slab is multiplied, the next is loaded
+ * from global memory into registers. The two slabs alternate, so each costs one barrier.
  */
 
 INLINE Floats v_none(Floats x) { return x; }
 
-/* COUNT floats, in runs of four that lie `apart` from each other, so that a warp reads whole lines. */
+/* Reads COUNT floats in groups of four, `apart` floats from each other, so that a warp reads full cache lines. */
 template <int COUNT> INLINE void read_runs(float (&to)[COUNT], const float *from, int apart) {
     if constexpr (COUNT == 1) {
         to[0] = *from;

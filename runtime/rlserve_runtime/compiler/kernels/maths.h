@@ -4,7 +4,7 @@
  */
 
 #define SIGN 0x80000000u
-#define ROUNDER 0x1.8p23f /* Adding it rounds to a whole number, which is then in the sum's low bits. */
+#define ROUNDER 0x1.8p23f /* Adding it rounds to an integer, which is then in the sum's low bits. */
 #define LN2_HIGH 0x1.62e4p-1f /* Short enough that its multiples are exact. */
 #define LN2_LOW 0x1.7f7d1cp-20f
 
@@ -62,7 +62,7 @@ INLINE Floats v_exp(Floats x) {
 
 INLINE Floats v_elu(Floats x) { return v_relu(x) + exp_less_one(clamp(x, -20, 0)); }
 
-/* A minimax fit up to 8. Beyond that it is a line, which the clamp cuts off. */
+/* A minimax fit up to 8. Beyond 8 the formula is linear, and the clamp limits it to 1. */
 INLINE Floats v_tanh(Floats x) {
     Floats square = at_most(all(64), x * x);
     Floats above = x * mad(mad(square + 257.586123f, square, all(11268.2929f)), square, all(87146.1214f));
@@ -103,7 +103,7 @@ INLINE Floats v_erf(Floats x) {
     return choose(square < 0.25f, series * (x * 1.12837917f), with_sign(1 - tail * v_exp(-square), x));
 }
 
-/* sin(x + quarters * pi / 2). Far from 0, where the reduction would lose digits, the library takes over. */
+/* sin(x + quarters * pi / 2). Far from 0, where the reduction would lose digits, it calls the library. */
 INLINE Floats sine(Floats x, uint32_t quarters) {
     Floats rounded = mad(x, all(0x1.45f306p-1f), all(ROUNDER)), n = rounded - ROUNDER;
     Floats r = mad(n, all(-0x1.4442d2p-24f), mad(n, all(-0x1.fb4p-12f), mad(n, all(-0x1.92p0f), x))), square = r * r;

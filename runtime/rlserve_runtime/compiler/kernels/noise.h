@@ -1,4 +1,4 @@
-/* The noise of docs/format.md, for every target. The includer defines SCALAR, which declares a function. */
+/* The noise of docs/format.md, for every target. The including file defines SCALAR, the function qualifiers. */
 
 /* Output `index` of SplitMix64 seeded with `key`. */
 SCALAR uint64_t draw(uint64_t key, uint64_t index) {

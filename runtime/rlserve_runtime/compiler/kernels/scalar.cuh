@@ -1,4 +1,4 @@
-/* What maths.h and noise.h are written in, as one float for each CUDA thread. NVRTC has no standard headers. */
+/* The primitives of maths.h and noise.h, with one float per CUDA thread. NVRTC has no standard headers. */
 typedef signed char int8_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
@@ -32,6 +32,6 @@ INLINE Floats square_root(Floats x) { return sqrtf(x); }
 INLINE Floats at_least(Floats low, Floats x) { return x < low ? low : x; }
 INLINE Floats at_most(Floats high, Floats x) { return x > high ? high : x; }
 
-/* These are long and seldom run, so there is one copy of each. */
+/* These functions are long and rarely run, so they are not inlined. */
 __device__ __noinline__ Floats library_sine(Floats x, uint32_t quarters) { return quarters ? cosf(x) : sinf(x); }
 __device__ __noinline__ Floats library_pow(Floats a, Floats b) { return powf(a, b); }

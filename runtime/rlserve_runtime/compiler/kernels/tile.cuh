@@ -1,10 +1,10 @@
-/* A block of threads takes a tile of ROWS agents through a whole step. This is how it reads and writes them.
+/* A block of threads runs a complete step for a tile of ROWS agents. This file reads and writes their data.
  *
- * What a row computes lies in slots. Slot s of row r is slots[s * STRIDE + r], so a thread reads four rows at once.
+ * A row's values are stored in slots. Slot s of row r is slots[s * STRIDE + r], so a thread reads four rows at once.
  * The slots are in shared memory or, where they do not fit, in a workspace that lasts over several launches.
  */
 
-/* The type of an array's elements, or what stands for the array. cuda.py has the same list. */
+/* An array's element type, or what replaces the array. cuda.py has the same list. */
 enum Kind { FLOAT32, FLOAT64, FLOAT16, BOOL, UINT8, INT8, INT16, INT32, INT64, NUMBER, DRAWN, ABSENT };
 
 /* A C-contiguous array, with a row for each acting agent. For a NUMBER, `data` is the bits of one float. */
@@ -22,9 +22,9 @@ struct Agent {
 /* The kernel's one parameter. */
 struct Call {
     const Agent *agents;
-    uint64_t steps;     /* That all of them have made since `agents` was written. */
-    uint64_t first_row; /* Of this launch. */
-    uint64_t rows;      /* Of the whole batch. */
+    uint64_t steps;     /* The steps that all agents have made since `agents` was written. */
+    uint64_t first_row; /* The first row of this launch. */
+    uint64_t rows;      /* The number of rows in the batch. */
     uint32_t *flags;
     float *workspace;
     Port reset, ports[PORTS];
@@ -40,9 +40,10 @@ struct Tile {
     Row *rows;
     float *slabs, *slots;
     uint64_t first_row;
-    int live;       /* Rows from here on repeat the last one, so they raise no flag of their own. They are not stored. */
+    /* The number of real rows. Later rows repeat the last one, so they set no new flag. They are not stored. */
+    int live;
     int side;       /* Which of the two slabs is filled next. */
-    uint32_t flags; /* This thread's. */
+    uint32_t flags; /* This thread's error flags. */
 
     INLINE float &at(int slot, int r) const { return slots[slot * STRIDE + r]; }
     INLINE uint64_t row(int r) const { return first_row + (r < live ? r : live - 1); }
@@ -84,7 +85,7 @@ INLINE Tile begin(const Call &call) {
     return tile;
 }
 
-/* Fills `tile.rows`, with the last threads, as the first have the most to load. */
+/* Fills `tile.rows`. The last threads do this, because the first threads have the most inputs to load. */
 INLINE void load_agents(Tile &tile, const Call &call) {
     const int r = THREADS - 1 - threadIdx.x;
     if (r >= ROWS) return;
@@ -109,7 +110,7 @@ template <int SIZE, int TOGETHER> INLINE void load(const Tile &tile, int slot, P
     }
 }
 
-/* A replay of the reference trajectory brings its own noise. */
+/* Draws the noise, or loads it when a replay of the reference trajectory supplies it. */
 template <int SIZE> INLINE void load_noise(const Tile &tile, int slot, Port port) {
 #pragma unroll 1
     FOR_EACH(SIZE, 1) {
@@ -142,7 +143,7 @@ INLINE uint16_t half_bits(float x) {
     return (uint16_t)((bits_of(x) >> 16 & 0x8000) | (((exponent - 113) << 10) + significand));
 }
 
-/* In the dtype that the caller asks for. A step with a result that is not finite is thrown away. */
+/* Stores a result in the caller's dtype. A step with a result that is not finite is discarded. */
 template <int SIZE> INLINE void store(const Tile &tile, Port port, int r, int i, float x) {
     const uint64_t index = (tile.first_row + r) * SIZE + i;
     const int64_t whole = v_abs(x) < 0x1p63f ? (int64_t)x : 0;

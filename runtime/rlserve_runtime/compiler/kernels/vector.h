@@ -1,10 +1,10 @@
-/* What maths.h is written in, as vectors of LANES floats. It names an instruction only where C has no operator. */
+/* The primitives of maths.h, as vectors of LANES floats. Intrinsics are used only where C has no operator. */
 #include <math.h>
 #include <stdint.h>
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef Ints Mask; /* What a comparison gives. */
+typedef Ints Mask; /* The result of a comparison. */
 typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 

@@ -1,1 +1,1 @@
-"""What is done to a graph before a target gets it."""
+"""The passes that transform a graph before a target generates code."""

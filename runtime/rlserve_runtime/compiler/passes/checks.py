@@ -1,4 +1,4 @@
-"""Adds the checks on a step's inputs and results. A check only raises a flag: engines/inputs.py words the error."""
+"""Adds the checks on a step's inputs and results. A check only sets a flag: engines/inputs.py writes the message."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from rlserve_runtime.format.manifest import MASK, OBSERVATION, Action, Manifest,
 
 
 def add_checks(graph: Graph, manifest: Manifest | None) -> Graph:
-    """Without a manifest, only indices are checked."""
+    """Returns the graph with check nodes added. Without a manifest, only indices are checked."""
     observations = {OBSERVATION + entry.tensor: entry for entry in manifest.observations} if manifest else {}
     masks = {MASK + action.tensor: action for action in manifest.discrete_actions} if manifest else {}
     checks: list[Node] = []
@@ -40,7 +40,7 @@ def _observation(x: Tensor, entry: Observation) -> Iterator[Node]:
         high = low + np.reshape(entry.sizes, entry.shape) - 1
         yield _check("check_true", v.equal(v.clip(x, low.astype(FLOAT), np.asarray(high, FLOAT)), x))
     elif entry.takes_infinity:
-        yield _check("check_true", v.equal(x, x))  # False for NaN alone.
+        yield _check("check_true", v.equal(x, x))  # False only for NaN.
     elif entry.tensor_type.dtype == "float32":
         yield _check("check_finite", x)
 

@@ -7,7 +7,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class Allocation(NamedTuple):
-    """It is alive from time `first` to time `last`, both included. The size includes any padding."""
+    """A block that is alive from time `first` to time `last`, both included. The size includes any padding."""
 
     first: int
     last: int
@@ -15,7 +15,7 @@ class Allocation(NamedTuple):
 
 
 def place_in_order(blocks: Mapping[_Key, Allocation]) -> tuple[dict[_Key, int], int]:
-    """Where each block starts, and the arena's size. It is quick, and what a step frees is soon used again."""
+    """Returns each block's start and the arena's size. It is fast, and soon reuses memory that a step frees."""
     starts: dict[_Key, int] = {}
     alive: list[_Key] = []
     for key, block in sorted(blocks.items(), key=lambda item: item[1].first):
@@ -26,7 +26,7 @@ def place_in_order(blocks: Mapping[_Key, Allocation]) -> tuple[dict[_Key, int], 
 
 
 def place_by_size(blocks: Mapping[_Key, Allocation]) -> tuple[dict[_Key, int], int]:
-    """Likewise, with the largest first. It takes longer, and leaves fewer holes."""
+    """Like `place_in_order`, but places the largest blocks first. It is slower, and leaves fewer holes."""
     starts: dict[_Key, int] = {}
     for key, (first, last, size) in sorted(blocks.items(), key=lambda item: -item[1].size):
         met = [

@@ -13,12 +13,12 @@ from rlserve_runtime.compiler.graph import Graph, Node, Tensor
 from rlserve_runtime.compiler.ops import OPS, Kind
 from rlserve_runtime.compiler.passes.memory import Allocation, place_by_size
 
-_SMALL_INPUT = 64  # Up to this size, an input is loaded beside others. A larger one waits for its first use.
+_SMALL_INPUT = 64  # Up to this size, inputs are loaded together. A larger one is loaded at its first use.
 
 
 @dataclass
 class Phase:
-    """Either one dense layer, or inputs to load and loops by their length."""
+    """One dense layer, or else the inputs to load and the loops to run, keyed by loop length."""
 
     layer: Node | None = None
     inputs: list[Node] = field(default_factory=list)
@@ -26,11 +26,13 @@ class Phase:
 
 
 class Schedule:
-    """The first phase has no noise or state, so that a target can look up the acting agents in it.
+    """A graph's phases and slots.
+
+    The first phase reads no noise or state, so a target can use it to look up the acting agents.
 
     Attributes:
-        slots: The first of each node's, for those that have any.
-        size: How many there are.
+        slots: The first slot of each node that has slots.
+        size: The total number of slots.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -60,10 +62,11 @@ class Schedule:
 
     def _earliest(self, node: Node, times: Mapping[Node, int]) -> int:
         if node.op == "dense":
-            self.phases += [Phase(), Phase(layer=node)]  # The first is for checks and stores, which end a value's life.
+            # The empty phase is for checks and stores, which can free slots before the layer.
+            self.phases += [Phase(), Phase(layer=node)]
             return len(self.phases) - 1
         time = max((times[source] + (not fuses) for source, fuses in _sources(node)), default=0)
-        if node.op == "input":  # Slots are scarcest during a layer, so it is not loaded before one.
+        if node.op == "input":  # Slots are scarcest during a layer, so load an input after the layers scheduled so far.
             layers = [index for index, phase in enumerate(self.phases) if phase.layer]
             time = len(self.phases) - 1 if node.size > _SMALL_INPUT else max(layers, default=0)
         if node.port and node.port.role in ("noise", "state", "next_state"):
@@ -75,7 +78,10 @@ class Schedule:
         return time
 
     def _beside_its_readers(self, node: Node, readers: list[tuple[Node, bool]], times: Mapping[Node, int]) -> int:
-        """Later, if it then needs no slots. Its inputs must not wait across a layer."""
+        """Returns the phase of the node's readers, if the node needs no slots there.
+
+        It never moves a node past a layer, because its inputs would have to stay alive.
+        """
         wanted = {times[reader] for reader, _ in readers}
         if len(wanted) != 1 or not all(fuses for _, fuses in readers):
             return times[node]
@@ -84,14 +90,14 @@ class Schedule:
 
 
 def _sources(node: Node) -> Iterator[tuple[Node, bool]]:
-    """The nodes that it reads, and whether it can share each one's loop."""
+    """Yields each node that `node` reads, and whether the two can share a loop."""
     for position, each in enumerate(node.inputs):
         if each.node.op != "constant":
             yield each.node, _is_variable(each.node) and each.is_whole and _reads_own_element(node, position)
 
 
 def _is_variable(node: Node) -> bool:
-    """Whether each turn of its loop computes one element."""
+    """Whether each iteration of the node's loop computes one element."""
     return node.op not in ("input", "dense", "cumsum")
 
 
@@ -101,7 +107,7 @@ def _reads_own_element(node: Node, position: int) -> bool:
 
 
 def _with_functions_of_parts(graph: Graph) -> Graph:
-    """Turns `f(x)[a:b]` into `f(x[a:b])`, which can share its reader's loop. The gates of a recurrent cell are so."""
+    """Rewrites `f(x)[a:b]` as `f(x[a:b])`, which can share its reader's loop. Recurrent gates have this form."""
     read = Counter[Node]()
     for node in graph.nodes:
         for x in node.inputs:
@@ -122,7 +128,7 @@ def _with_functions_of_parts(graph: Graph) -> Graph:
 
 
 def _with_contiguous_layer_inputs(graph: Graph) -> Iterator[Node]:
-    """A layer reads a run of slots. Any other input is first copied, as a concat of one part."""
+    """Copies a layer's input if it is not in consecutive slots. The copy is a concat of one part."""
     for node in graph.nodes:
         if node.op == "dense" and not _ends_in_a_run(x := node.inputs[0]):
             yield (copy := Node("concat", (x,), x.shape))

@@ -1,4 +1,4 @@
-"""Drops what leads to no effect, computes nothing twice, and moves biases and activations into their layers."""
+"""Removes dead code and common subexpressions, and fuses biases and activations into their layers."""
 
 import dataclasses
 from collections import Counter
@@ -11,11 +11,11 @@ from rlserve_runtime.compiler.graph import Graph, Node
 from rlserve_runtime.compiler.ops import OPS, Kind
 from rlserve_runtime.support.arrays import Array
 
-_FEW_VALUES = 1024  # Data that is no larger is compared by value.
+_FEW_VALUES = 1024  # Data up to this size is compared by value.
 
 
 def simplify(graph: Graph) -> Graph:
-    """It edits the nodes, so `graph` is of no further use."""
+    """Returns the simplified graph. It edits the nodes in place, so do not use `graph` afterwards."""
     known: dict[Hashable, Node] = {}
     graph = _replaced(graph, lambda node: known.setdefault(_identity(node), node))
     readers = Counter(each.node for node in graph.nodes for each in node.inputs)
@@ -24,7 +24,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _replaced(graph: Graph, replace: Callable[[Node], Node]) -> Graph:
-    """`replace` gives a node with the same result, once the node's own inputs have been replaced."""
+    """Replaces each node with `replace(node)`, which must have the same result. Inputs are replaced first."""
     stand_ins: dict[Node, Node] = {}
     for node in graph.nodes:
         node.inputs = tuple(
@@ -45,7 +45,7 @@ def _identity(node: Node) -> Hashable:
 
 
 def _fused(node: Node, readers: Counter[Node], joined: dict[tuple[int, ...], Array]) -> Node:
-    """Where this node alone reads a layer, as its bias, its activation or a sum of two, a layer does its work."""
+    """Fuses a bias, an activation or a sum of two layers into a layer, if this node is the layer's only reader."""
     if node.op != "add" and OPS[node.op].kind is not Kind.UNARY:
         return node
     layers = [x.node for x in node.inputs if x.node.op == "dense" and not x.node.activation and x.is_whole]
@@ -54,9 +54,9 @@ def _fused(node: Node, readers: Counter[Node], joined: dict[tuple[int, ...], Arr
     layer, constants = layers[0], [x for x in node.inputs if x.node.op == "constant"]
     if node.op != "add":
         layer.activation = node.op
-    elif len(layers) == 2 and layer.shape == layers[1].shape:  # As PyTorch writes a recurrent cell.
+    elif len(layers) == 2 and layer.shape == layers[1].shape:  # PyTorch exports a recurrent cell this way.
         inputs = as_tensor(concat([each.inputs[0] for each in layers], -1))
-        key = tuple(id(each.data) for each in layers)  # The steps of a sequence go on sharing their weights.
+        key = tuple(id(each.data) for each in layers)  # The steps of a sequence still share their weights.
         weights = joined.setdefault(key, np.vstack([each.data for each in layers]))
         layer = Node("dense", (inputs,), layer.shape, weights, layer.bias + layers[1].bias)
     elif constants:

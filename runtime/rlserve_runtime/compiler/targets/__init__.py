@@ -1,1 +1,1 @@
-"""What a graph is turned into."""
+"""The code generators: bytecode for the CPU, and CUDA source."""

@@ -1,6 +1,6 @@
 """The target of the native engine: a flat plan of steps over slots. engines/native/c/plan.h says what each does.
 
-Shapes end here. A node's result becomes an array of slot numbers, so an op that only moves elements adds no step.
+A plan has no shapes. A node's result is an array of slot numbers, so an op that only moves elements adds no step.
 Copies are made only where a step needs its input in one run of slots.
 """
 
@@ -23,13 +23,13 @@ OPCODES = {
 }
 PANEL = SLACK = 16
 
-_BLOCK = 2**32  # Until it is placed, a slot is numbered: its block times this, plus its offset in the block.
+_BLOCK = 2**32  # Before placement, a slot's number is its block times this, plus its offset in the block.
 _MOST_STEPS = 50_000
 
 
 @dataclass(slots=True)
 class Step:
-    """`operands` are the first slots of a, b and c. `index` is a port's or a constant's."""
+    """One step of a plan. `operands` are the first slots of a, b and c. `index` selects a port or a constant."""
 
     op: str
     width: int
@@ -41,16 +41,16 @@ class Step:
     activation: str | None = None
 
     def blocks(self) -> set[int]:
-        """Those that it reads or writes."""
+        """Returns the blocks that the step reads or writes."""
         read = self.operands if self.gathered is None else self.gathered.tolist()
         return {slot // _BLOCK for slot in (self.out, *read)}
 
 
 class Plan:
-    """A block is the slots that one step, or a few in a row, write once. Block 0 stands for none.
+    """A graph as steps. A block is a set of slots that consecutive steps write once. Block 0 means no block.
 
     Attributes:
-        constants: Flat float32 arrays, in whole panels. They lie outside the encoded plan, so plans can share them.
+        constants: Flat float32 arrays, padded to full panels. They are not in the encoded plan, so plans share them.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -70,7 +70,7 @@ class Plan:
         for time, step in enumerate(self.steps):
             for block in step.blocks() - {0}:
                 times.setdefault(block, []).append(time)
-        # Each has room for a last vector that overruns.
+        # Each block is padded, because a step's last vector may write past the end.
         padded = [(size + 2 * SLACK - 2) // SLACK * SLACK for size in self._sizes]
         starts, slots = place_in_order(
             {block: Allocation(uses[0], uses[-1], padded[block]) for block, uses in times.items()}
@@ -111,7 +111,7 @@ class Plan:
         return out
 
     def _repeated(self, node: Node) -> int:
-        """A step for each vector that a layer takes, or for each index of a lookup."""
+        """Adds one step for each input vector of a layer, or each index of a lookup. Returns the first result slot."""
         n, width, is_dense = len(node.data), node.data[0].size, node.op == "dense"
         key = (node.op, id(node.data), is_dense and node.bias.tobytes())  # The steps of a sequence share weights.
         if key not in self._made:
@@ -125,7 +125,7 @@ class Plan:
         return out
 
     def _block(self, size: int) -> int:
-        """The first slot of a new block."""
+        """Adds a block, and returns its first slot."""
         self._total += size
         if self._total > MOST_VALUES or len(self.steps) > _MOST_STEPS:
             raise UnsupportedError("it computes too many values for each row")
@@ -144,7 +144,7 @@ class Plan:
         return np.arange(first, first + x.size).reshape(x.shape)
 
     def _run(self, x: Tensor) -> int:
-        """The first of a run of slots that holds the tensor. A constant is loaded anew for each use."""
+        """Returns the first of the consecutive slots that hold the tensor. A constant is reloaded for each use."""
         if x.node.op == "constant":
             out = self._block(x.size)
             self.steps.append(Step("constant", x.size, out, index=self._constant(x.node.data.ravel()[x.indices()])))
@@ -154,7 +154,7 @@ class Plan:
         return self._run_of(self._slots_of(x).ravel())
 
     def _run_of(self, slots: Array) -> int:
-        """Those very slots if they are a run, or else copies of them."""
+        """Returns the first of these slots if they are consecutive, or else the first slot of a consecutive copy."""
         starts = [0, *((slots[1:] - slots[:-1] != 1).nonzero()[0] + 1).tolist()]
         if len(starts) == 1:
             return int(slots[0])

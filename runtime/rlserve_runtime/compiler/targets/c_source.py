@@ -1,4 +1,4 @@
-"""Renders the body of a fused loop as C: what each op computes for element `i`. A dialect says where things lie."""
+"""Renders the body of a fused loop as C: what each op computes for element `i`. A dialect supplies memory access."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
 class Dialect(Protocol):
-    """Each method returns C. Its `index` and `value` are C expressions."""
+    """Each method returns C code. The `index` and `value` arguments are C expressions."""
 
     def slot(self, index: str) -> str: ...
 
@@ -32,7 +32,7 @@ def loop_body(nodes: Sequence[Node], schedule: Schedule, dialect: Dialect) -> li
 
 
 def index_of(axes: Sequence[tuple[int, int]], position: str) -> list[str]:
-    """The terms whose sum is the index of the element at `position`, counted in C order over `(length, stride)`."""
+    """Returns the terms that sum to the index of element `position`, counted in C order over `(length, stride)`."""
     terms, inner = [], math.prod(length for length, _ in axes)
     position = position if position.isidentifier() else f"({position})"
     for axis, (length, stride) in enumerate(axes):
@@ -101,7 +101,7 @@ class _Body:
         return _call(node.op, *map(self._read, node.inputs))
 
     def _concat(self, node: Node) -> str:
-        """In each stretch of `whole` elements, every part has one run."""
+        """Renders a concat. Within every `whole` elements of the result, each part fills one consecutive range."""
         inner, start, choices = math.prod(node.shape[node.axis + 1 :]), 0, []
         whole = node.shape[node.axis] * inner
         within = "i" if whole == node.size else f"i % {whole}"
@@ -137,7 +137,10 @@ class _Body:
         yield "}"
 
     def _read(self, x: Tensor, position: str = "i") -> str:
-        """The schedule puts a node in its reader's loop only where the reader takes element `i` of it."""
+        """Renders a read of `x`.
+
+        A node in the same loop is a variable: the schedule allows that only for element `i`.
+        """
         return self._variables.get(x.node) or self._element(x, index_of(x.axes(), position))
 
     def _along(self, x: Tensor, k: str) -> str:
@@ -154,7 +157,7 @@ class _Body:
 
 
 def _unrolling(turns: int) -> list[str]:
-    """Left to itself, a compiler spends seconds unrolling long loops."""
+    """Returns a pragma that limits unrolling. Without it, the compiler spends seconds on long loops."""
     return ["#pragma unroll 4"] * (turns > 16)
 
 

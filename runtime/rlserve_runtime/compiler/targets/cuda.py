@@ -1,4 +1,4 @@
-"""The CUDA target: one kernel that takes a tile of rows through a whole step. Start with kernels/tile.cuh."""
+"""The CUDA target: one kernel that runs a complete step for a tile of rows. Start with kernels/tile.cuh."""
 
 import functools
 import importlib.resources
@@ -28,7 +28,7 @@ AGENT = np.dtype([("key", "i8"), ("t", "i8"), ("place", "u4"), ("is_fresh", "u4"
 PARAMETER_BYTES = 4096
 
 _HEADERS = ("scalar.cuh", "noise.h", "maths.h", "tile.cuh", "dense.cuh")
-_MOST_NODES, _MOST_LAYERS = 2000, 128  # NVRTC would take minutes over more.
+_MOST_NODES, _MOST_LAYERS = 2000, 128  # With more, NVRTC would take minutes.
 _SMALL_CONSTANT = 1024
 _LIGHT_SUMS = 32
 _SHORT_LOOP = 20  # In nodes.
@@ -37,12 +37,12 @@ _FLAGS = {BAD_VALUE: "BAD_VALUE", BAD_INDEX: "BAD_INDEX"}
 
 @dataclass(frozen=True)
 class CudaSource:
-    """A variant of a policy, for one card and size of tile.
+    """The CUDA source of one variant of a policy, for one GPU and one tile size.
 
     Attributes:
         launches: Each kernel's name, and how many blocks it takes for each tile.
         inputs, outputs: `Call.ports`, in this order.
-        weights: `Call.weights`, as flat float32 arrays. The source holds none but single numbers.
+        weights: `Call.weights`, as flat float32 arrays. The source itself holds only scalars.
     """
 
     text: str
@@ -62,7 +62,8 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
     renderer = _Renderer(graph, schedule, tile)
     parts = [list(run) for _, run in itertools.groupby(schedule.phases, lambda phase: tile.is_split and phase.layer)]
     names = [f"step_{number}" for number in range(len(parts))] if tile.is_split else ["step"]
-    # Left to itself, the assembler may spill to fit more blocks. Two blocks leave a thread 128 registers.
+    # Without launch bounds, the assembler may spill registers to fit more blocks. With two blocks, a thread has 128
+    # registers.
     cuts = [choose_cut(tile, *layer.data.shape) for layer in graph.layers]
     is_light = tile.fits_twice(card) and all(cut.rows * cut.columns <= _LIGHT_SUMS for cut in cuts)
     bounds = f"__launch_bounds__(THREADS, {1 + is_light})"
@@ -91,7 +92,7 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
 
 
 def launches_for(data: bytes, manifest: Manifest) -> int:
-    """How many a step of this ONNX policy takes on an H100. Raises UnsupportedError if the target cannot take it."""
+    """Returns the kernel launches per step of this ONNX policy on an H100. Raises UnsupportedError if unsupported."""
     graph, card = Compiler(data, manifest).graph({}, [*manifest.outputs, *manifest.extras]), CARDS["sm_90"]
     return len(render(graph, card, wanted_rows(card, 1)).launches)
 
@@ -102,7 +103,7 @@ def _header(name: str) -> str:
 
 
 class _Renderer:
-    """The CUDA dialect, and what goes around the loops."""
+    """The CUDA dialect, and the code around the loops."""
 
     def __init__(self, graph: Graph, schedule: Schedule, tile: Tile) -> None:
         self._schedule, self._tile = schedule, tile
@@ -188,12 +189,15 @@ class _Renderer:
         return f"call.weights[{len(self._large)}]"
 
     def _port(self, port: Port) -> str:
-        """The name comes from the file, so nothing but plain letters of it may reach the source."""
+        """Renders a port. Its name comes from the file, so only letters, digits and `_` may reach the source."""
         return f"call.ports[{self._ports[port]}] /* {re.sub(r'[^A-Za-z0-9_]', '_', port.name)} */"
 
 
 def _together(size: int) -> int:
-    """Eight floats of a row fill a sector of global memory. A short row takes what leaves no thread idle."""
+    """Returns how many neighbouring threads access one row.
+
+    Eight floats fill a sector of global memory. A short row uses a divisor of its size, so that no thread is idle.
+    """
     return 8 if size > 32 else math.gcd(size, 8)
 
 

@@ -1,4 +1,4 @@
-"""Sizes the work of a CUDA block from the card's limits: how many rows it takes, and how it cuts each layer."""
+"""Sizes the work of a CUDA block from the card's limits: how many rows it takes, and how it splits each layer."""
 
 import math
 from collections.abc import Iterator
@@ -11,18 +11,18 @@ THREADS = 256
 _ROWS = (128, 64, 32, 16, 8, 4)
 _MOST_SPLIT_ROWS = 32
 _SLABS = (4096, 2048, 1024)  # In floats. A larger one needs fewer barriers, and more registers to fetch it.
-_ALONE = 1.5  # A warp that has no other to take turns with waits for its reads, and takes this much longer.
-_ROW_BYTES = 16  # A Row, in kernels/tile.cuh.
-_RESERVED_BYTES = 1024  # Of shared memory, which the driver takes for each block.
+_ALONE = 1.5  # The slowdown of a warp that has no other warp to hide the latency of its reads.
+_ROW_BYTES = 16  # The size of a Row in kernels/tile.cuh.
+_RESERVED_BYTES = 1024  # The shared memory that the driver reserves for each block.
 
 
 @dataclass(frozen=True)
 class Card:
-    """What matters of a GPU.
+    """The properties of a GPU that the compiler needs.
 
     Attributes:
         arch: As NVRTC names it, such as "sm_90".
-        shared_bytes: The most that a block may ask for.
+        shared_bytes: The most shared memory that a block may use.
     """
 
     arch: str
@@ -51,9 +51,9 @@ class Tile:
     """One block's share of a batch.
 
     Attributes:
-        slots: For each row.
+        slots: The number of slots for each row.
         slab: The floats in each of the two buffers through which weights stream.
-        is_split: The slots do not fit in shared memory. They lie in a workspace, and each layer has its own launch.
+        is_split: The slots do not fit in shared memory. They are in a workspace, and each layer has its own launch.
     """
 
     rows: int
@@ -63,7 +63,7 @@ class Tile:
 
     @property
     def stride(self) -> int:
-        """From a slot to the next. The padding spreads one row's slots over the banks."""
+        """The floats from one slot to the next. The padding spreads one row's slots over the memory banks."""
         return self.rows + 4 * (self.rows >= 16)
 
     @property
@@ -90,7 +90,7 @@ class Cut:
 
 
 def wanted_rows(card: Card, batch: int) -> int:
-    """More rows use each weight more often, but every processor should have a block."""
+    """Returns the rows per tile. More rows reuse each weight more, but every processor should get a block."""
     return next((rows for rows in _ROWS if batch / rows >= 0.9 * card.processors), _ROWS[-1])
 
 
@@ -122,7 +122,10 @@ def _cuts(tile: Tile, n: int, width: int) -> Iterator[Cut]:
 
 
 def _cycles(tile: Tile, cut: Cut, n: int, width: int) -> float:
-    """An estimate. A processor issues an instruction a cycle for each of four warps, and has one shared memory."""
+    """Estimates a layer's cycles.
+
+    A processor issues one instruction per cycle for each of four warps, and they all use one shared memory.
+    """
     row_groups, column_groups = tile.rows // cut.rows, cut.panel // cut.columns
     warps = math.ceil(row_groups * column_groups / 32)
     turns, products = math.ceil(warps / 4), cut.rows * cut.columns
