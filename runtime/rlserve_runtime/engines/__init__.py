@@ -1,6 +1,6 @@
-"""What the runtime asks of an engine. Nothing above this package asks which engine it has.
+"""The interface of an engine. Code outside this package does not depend on which engine is used.
 
-An engine gives programs, which run a graph on plain arrays, and steppers, which keep agents' state and act.
+An engine provides programs, which run a graph on plain arrays, and steppers, which keep agents' state and act.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,14 +23,14 @@ class Program(Protocol):
     outputs: Sequence[str]
 
     def noise_inputs(self, noise: Array) -> dict[str, Array]:
-        """The inputs that carry noise `[N, K]`: it alone, or rows of what the graph would first make of it."""
+        """Returns the inputs for noise `[N, K]`: the noise itself, or values precomputed from it for each row."""
         return {"noise": noise} if "noise" in self.inputs else {}
 
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         """Binds a C-contiguous array to each input and output, and ignores the other arrays.
 
-        Each call of the result reads the inputs as they are then, and fills the outputs. It belongs to
-        one thread at a time.
+        Each call of the returned function reads the current inputs, and fills the outputs. Only one thread
+        may use that function at a time.
         """
 
 
@@ -49,7 +49,7 @@ class Programs(Protocol):
 class Stepper(Protocol):
     """Holds `capacity` rows of recurrent state, all zeros at first, and acts on them. A failed step changes nothing.
 
-    It belongs to one thread at a time.
+    Only one thread may use it at a time.
     """
 
     capacity: int
@@ -58,8 +58,10 @@ class Stepper(Protocol):
         """Acts on the first row, with arrays that have no row axis. `number` stands for `id` in the noise."""
 
     def fast_act(self, sampling: Sampling) -> Callable[[int, AgentId, int, int, Any], Decision | None] | None:
-        """Perhaps a quicker `act_one` for this sampling and no mask. It takes `(seed, id, number, t, obs)`, and may
-        decline with None."""
+        """Returns a faster `act_one` for these sampling settings and no mask, or None if there is none.
+
+        That function takes `(seed, id, number, t, obs)`, and returns None if it cannot handle the call.
+        """
         return None
 
     def act_many(
@@ -73,17 +75,17 @@ class Stepper(Protocol):
         reset: Any,
         on_device: bool,
     ) -> Decision:
-        """Acts on `rows`, whose agents are `ids`, and advances their `t`. None is all the members."""
+        """Acts on `rows`, whose agents are `ids`, and advances their `t`. `rows=None` means all members."""
 
     def read_state(self, rows: Array | slice) -> list[Array]:
-        """One array for each of the manifest's state entries, valid until the next call."""
+        """Returns one array for each of the manifest's state entries. They are valid until the next call."""
 
     def write_state(self, rows: Array | slice, values: Sequence[Array]) -> None: ...
 
     def clear_state(self, rows: Array | slice) -> None: ...
 
     def holding(self, rows: Array, capacity: int) -> Self:
-        """A stepper with room for `capacity` rows, whose first ones are these `rows`. It may be this one."""
+        """Returns a stepper with room for `capacity` rows, which starts with these `rows`. It may be `self`."""
 
 
 class Engine(Protocol):
@@ -99,7 +101,7 @@ class Engine(Protocol):
     outputs: Mapping[str, TensorType]
 
     def prepare(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> Program:
-        """A program that may assume that each input in `fixed` is filled with that value."""
+        """Returns a program that may assume that each input in `fixed` is filled with that value."""
 
     def stepper(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> Stepper:
-        """For up to `capacity` rows or, with None, for one agent."""
+        """Returns a stepper for up to `capacity` rows or, with None, for a single agent."""

@@ -14,13 +14,13 @@ Results = tuple[Any, Any, dict[str, Any]]
 
 
 class Decision:
-    """What one `act` decided. The arrays are the caller's: no later call overwrites them.
+    """The result of one `act`. The caller owns the arrays: no later call overwrites them.
 
     From a group, `action`, `log_prob`, `extras`, `seed`, `id` and `t` have one row for each acting agent.
 
     Attributes:
         action: In the environment's structure, dtype, units and bounds.
-        log_prob: Of the joint action under the rule in force: mask, temperature and epsilon included.
+        log_prob: The log-probability of the joint action, after the mask, temperature and epsilon are applied.
         extras: The outputs that were asked for, by tensor name.
         policy_id: The manifest id of the policy that decided.
         seed, id, t: The seed, agent id and decision number that gave the noise.
@@ -42,7 +42,7 @@ class Decision:
 
     @property
     def decision_id(self) -> Any:
-        """What a log calls this decision, and so what its reward is joined on. From a group, a list."""
+        """The decision's id in a log, which rewards are joined on. For a group, it is a list."""
         if isinstance(self.id, int | str):
             return decision_id(self.seed, self.id, self.t)
         return list(map(decision_id, self.seed.tolist(), self.id, self.t.tolist()))
@@ -52,7 +52,7 @@ class Decision:
 
 
 class DeferredDecision(Decision):
-    """A whole group's, whose `seed` and `t` are copied out only if they are read.
+    """A decision of all agents in a group. Its `seed` and `t` are copied only if they are read.
 
     For a large group on a GPU, those two copies would take longer than the step.
     """
@@ -73,12 +73,18 @@ class DeferredDecision(Decision):
 
 
 def decision_id(seed: int, id: int | str, t: int) -> str:
-    """Names the noise, so a retry has the same one. No spreadsheet takes it for a number, a date or a formula."""
+    """Returns an id made from the noise's inputs, so a retry has the same id.
+
+    Spreadsheets do not mistake it for a number, a date or a formula.
+    """
     return f"s{seed}-t{t}{'-' if isinstance(id, str) else ':'}{id}"
 
 
 def action_reader(action: Action, view: Array) -> Callable[[], Any]:
-    """Copies an action out in the environment's dtype. A Discrete one is a scalar, as Gymnasium's own are."""
+    """Returns a function that copies an action in the environment's dtype.
+
+    A Discrete action is a scalar, as in Gymnasium.
+    """
     dtype = np.dtype(action.dtype).type
     if action.sizes and not view.ndim:
         return lambda: dtype(view.item())

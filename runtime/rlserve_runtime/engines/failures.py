@@ -1,4 +1,4 @@
-"""Finds the words for a compiled step that raised an error flag."""
+"""Builds the error for a compiled step that set an error flag."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,8 +25,8 @@ def explain(
     """Runs the step again with its results kept, to see which rows are at fault.
 
     Args:
-        given: Its observations, masks and sampling settings, by tensor name, which have passed their checks.
-        states: What the acting rows started from, before `resets`.
+        given: The step's observations, masks and sampling settings, by tensor name. They have passed their checks.
+        states: The state of the acting rows before the step, and before `resets` is applied.
     """
     manifest = programs.manifest
     arrays = {name: np.ones((len(ids), *kind.shape), kind.dtype) for name, kind in programs.types.items()}

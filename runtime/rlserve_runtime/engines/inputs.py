@@ -21,7 +21,7 @@ Ids = Sequence[AgentId]
 
 _FLOAT32 = np.dtype(np.float32)
 _LARGEST = np.finfo(np.float32).max
-_DIVERGED = 1e4  # Far beyond what a healthy cell or a fed-back action holds.
+_DIVERGED = 1e4  # Far above any normal value of a recurrent state or a fed-back action.
 
 
 def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
@@ -35,7 +35,7 @@ def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
         with np.errstate(over="ignore"):
             out[...] = array
         if isinstance(entry, Observation) and entry.takes_infinity:
-            np.clip(out, -_LARGEST, _LARGEST, out=out)  # The graph clips that alike, and a log can hold it.
+            np.clip(out, -_LARGEST, _LARGEST, out=out)  # The graph clips this like infinity, and a log can store it.
         if not all_finite(out):
             raise _bad_elements(what, array, ~np.isfinite(out), ids, "a finite float32", entry)
         return
@@ -53,7 +53,7 @@ def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
 
 
 def masks_by_action(actions: Sequence[Action], mask: Any) -> list[Any]:
-    """The caller's mask for each of the discrete `actions`, or None where there is none."""
+    """Returns the caller's mask for each of the discrete `actions`, or None where there is none."""
     names = [action.name for action in actions]
     if mask is None or isinstance(mask, Mapping):
         for name in mask or ():
@@ -97,7 +97,7 @@ def write_mask(action: Action, value: Any, out: Array, ids: Ids) -> None:
 
 
 def checked_setting(name: str, value: Any, ids: Ids | None) -> float | Array:
-    """A temperature or epsilon: one number or, given a group's `ids`, one for each row."""
+    """Checks a temperature or epsilon: one number or, given a group's `ids`, one for each row."""
     top = SAMPLING_LIMITS[name]
     if type(value) is float and 0.0 <= value <= top:
         return value
@@ -115,7 +115,7 @@ def checked_setting(name: str, value: Any, ids: Ids | None) -> float | Array:
 
 
 def checked_resets(reset: Any, ids: Ids) -> Array:
-    """The rows to reset, from one flag for all of them or one for each."""
+    """Returns the rows to reset. `reset` is one flag for all rows, or one flag for each row."""
     array = _numeric("reset", reset, (), ())
     array = np.full(len(ids), array) if array.ndim == 0 else _shaped("reset", array, (len(ids),), (), ids)
     if array.dtype != np.bool_ and (bad := (array != 0) & (array != 1)).any():
@@ -130,7 +130,7 @@ def failed_graph(error: Exception, ids: Ids) -> InputError:
 def non_finite_results(
     bad: Array, observations: Mapping[str, Array], states: Mapping[str, Array], ids: Ids
 ) -> InputError:
-    """For a step whose results are not finite in the `bad` rows, though what it started from is."""
+    """Returns the error for a step whose inputs were finite, but whose results are not in the `bad` rows."""
     rows = np.flatnonzero(bad)
 
     def largest(arrays: Mapping[str, Array]) -> tuple[float, str]:
@@ -197,7 +197,10 @@ def _numeric(what: str, value: Any, row_shape: tuple[int, ...], ids: Ids) -> Arr
 
 
 def _has_missing_values(value: Any) -> bool:
-    """`np.asarray` drops the mask of a masked array, and of a list of them. numpy.ma is slow to import."""
+    """Whether a masked array, or a list of them, has masked values.
+
+    `np.asarray` would drop the mask. This avoids numpy.ma, which is slow to import.
+    """
     rows = value if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray) else [value]
     return any(isinstance(row, np.ndarray) and hasattr(row, "mask") and row.mask.any() for row in rows)
 

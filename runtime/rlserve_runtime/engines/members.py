@@ -1,4 +1,4 @@
-"""What a step needs to know of a group's agents: their noise, and how far each has come."""
+"""The data that a step needs about a group's agents: their seeds, noise keys and decision numbers."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ from rlserve_runtime.support.arrays import Array
 class Members:
     """Row `i` of each array belongs to the agent whose state is in row `i` of the stepper.
 
-    Agent `i` makes decision number `t[i] + steps` next. So a step of the whole group can count in `steps`, at no cost
-    for each agent. While `steps` is above 0, nothing writes to `t`.
+    Agent `i` makes decision number `t[i] + steps` next. So a step of all agents only increments `steps`, in constant
+    time. While `steps` is above 0, nothing writes to `t`.
 
     Attributes:
-        seeds, keys, t: int64. An agent's noise follows from its key.
+        seeds, keys, t: int64. An agent's key determines its noise.
         epoch: Replaced whenever `t` changes here. A stepper may keep what it derived from `t` until then.
     """
 
@@ -24,7 +24,7 @@ class Members:
     def __init__(self, seeds: Array, keys: Array, t: Array) -> None:
         self.seeds, self.keys, self.t = seeds, keys, t
         self.steps, self.epoch = 0, object()
-        self._store: Array | None = None  # The three arrays with room to grow, while they are views of it.
+        self._store: Array | None = None  # The growable buffer that the three arrays are views of, or None.
 
     def append(self, seeds: Array, keys: Array, t: Array) -> None:
         before, after = len(self.t), len(self.t) + len(t)

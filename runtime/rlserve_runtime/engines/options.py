@@ -16,7 +16,7 @@ from rlserve_runtime.support.messages import brief, suggest
 Sampling = Mapping[str, float | Array]
 
 Specialization = tuple[tuple[str, float], ...]
-"""The inputs that a variant of the graph takes to be filled with one value: absent masks, and sampling settings at 0 or 1."""
+"""The inputs that a graph variant assumes constant: absent masks, temperature 0 or 1, and epsilon 0."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def resolve(manifest: Manifest, requested: RequestedOptions) -> ResolvedOptions:
 
 
 def override(sampling: Sampling, temperature: Any, epsilon: Any, ids: Ids | None) -> Sampling:
-    """`sampling` with the values that are not None. With a group's `ids`, values may differ by row."""
+    """Returns `sampling` updated with the values that are not None. With a group's `ids`, they may differ by row."""
     result = dict(sampling)
     for name, given in (("temperature", temperature), ("epsilon", epsilon)):
         if given is None:
@@ -64,14 +64,14 @@ def override(sampling: Sampling, temperature: Any, epsilon: Any, ids: Ids | None
         value = checked_setting(name, given, ids)
         if name in sampling:
             result[name] = value
-        elif np.any(value):  # Zero asks for no exploration, which such a policy gives.
+        elif np.any(value):  # Zero is allowed: it means no exploration, which is what this policy does.
             lacks = "discrete action to sample" if name == "epsilon" else "distribution to sample from"
             raise InputError(f"{name} has no effect on this policy, which has no {lacks}. Leave it out.")
     return result
 
 
 def sampling_by_row(manifest: Manifest, options: ResolvedOptions, records: Array, ids: Ids) -> Sampling:
-    """A group's own sampling settings, unless agents that joined from snapshots brought others."""
+    """Returns the group's sampling settings, or per-row values if agents from snapshots have different ones."""
     requested = (
         np.where(np.isnan(records[name]), manifest.sampling.get(name, 0.0), records[name])
         for name in ("temperature", "epsilon")

@@ -63,13 +63,13 @@ def open_verified(
             raise
         raise DeviceError(f"{file.name} needs onnxruntime's CUDA provider, because {reason}. {error}") from None
     verified = VerifiedPolicy(file, opened, verify)
-    if verify or device != "cpu":  # Even with no steps to replay, this shows that the device takes every op.
+    if verify or device != "cpu":  # Even with no steps to replay, this shows that the device supports every op.
         verified.replay()
     return verified
 
 
 def open_native(file: PolicyFile, threads: int, verify: bool, *, only_if_faster: bool) -> VerifiedPolicy:
-    """Raises UnsupportedError if onnxruntime should run the file instead, or else say what is wrong with it."""
+    """Opens the file on the native engine. Raises UnsupportedError if onnxruntime should run it or report its error."""
     try:
         from rlserve_runtime.engines.native.engine import NativeEngine
     except ImportError as error:
@@ -100,7 +100,7 @@ def _compiled(file: PolicyFile, engine: "Callable[[Compiler], Engine]", verify: 
         with engine_errors(file.name):
             opened = engine(Compiler(file.content, file.manifest))
         verified = VerifiedPolicy(file, opened, verify)
-        verified.replay()  # Even with no steps to replay, this shows that the compiler takes the whole graph.
+        verified.replay()  # Even with no steps to replay, this shows that the compiler supports every op.
     except InvalidModelError as error:
         if isinstance(error.__cause__, UnsupportedError):
             raise error.__cause__ from None
@@ -111,7 +111,7 @@ def _compiled(file: PolicyFile, engine: "Callable[[Compiler], Engine]", verify: 
 def open_engine(
     file: PolicyFile, *, device: str = "cpu", engine: str = "auto", threads: int = 1, tf32: bool = False
 ) -> Engine:
-    """The general engine for this kind of file. Those of the compiler come only from `open_verified`."""
+    """Opens onnxruntime or TensorFlow for the file. Only `open_verified` opens the native and fused engines."""
     device = checked_device(device)
     kind, fitting = ("a SavedModel", "tensorflow") if isinstance(file.content, Path) else ("ONNX", "onnxruntime")
     if engine not in ("auto", fitting):
@@ -149,7 +149,7 @@ def _refuse_if_onnxruntime_is_faster(graph: "Graph") -> None:
 
 
 def checked_device(device: object) -> str:
-    """A device's one name: "cuda" is "cuda:0"."""
+    """Returns a device's canonical name: "cuda" becomes "cuda:0"."""
     if not isinstance(device, str) or not re.fullmatch(r"cpu|webgpu|cuda(:(0|[1-9][0-9]{0,3}))?", device):
         choices = suggest(device, ["cpu", "cuda", "cuda:1", "webgpu"])
         raise DeviceError(f"Device {brief(device)} is not available: it names no one device. {choices}")

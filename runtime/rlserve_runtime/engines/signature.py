@@ -1,4 +1,4 @@
-"""Between the arguments and results of `act`, and the graph's named tensors."""
+"""Maps the arguments and results of `act` to the graph's named tensors."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ _PRUNABLE = frozenset({("temperature", 0.0), ("temperature", 1.0), ("epsilon", 0
 
 
 class Signature:
-    """One policy's. Safe to share between threads.
+    """The signature of one policy. Safe to share between threads.
 
     Attributes:
         observations, masks: The manifest's entries, by the name of their input.
@@ -33,7 +33,7 @@ class Signature:
         self._needs_mask = any(action.masked for action in self._discrete)
 
     def by_tensor(self, obs: Any, mask: Any) -> dict[str, Any]:
-        """The caller's arrays, unchecked, by the name of their input. An absent mask is left out."""
+        """Returns the caller's arrays, unchecked, by the name of their input. An absent mask is left out."""
         if self.observation_layout == 0:
             given = {self._names[0]: obs}
         else:
@@ -46,7 +46,7 @@ class Signature:
         return given
 
     def specialization(self, masks: Iterable[Any], sampling: Sampling) -> Specialization:
-        """For a call with these sampling settings, and a mask or None for each discrete action."""
+        """Returns the fixed inputs of a call with these sampling settings, and a mask or None per discrete action."""
         fixed = []
         for each, mask in zip(self._all_allowed, masks, strict=True):
             if mask is None:
@@ -57,11 +57,11 @@ class Signature:
         return tuple(fixed)
 
     def usual(self, options: ResolvedOptions) -> Specialization:
-        """For a call that has the options' sampling settings, and only the masks that it must."""
+        """Returns the fixed inputs of a call with the options' sampling settings and only the required masks."""
         return self.specialization([action.masked or None for action in self._discrete], options.sampling)
 
     def implied(self, options: ResolvedOptions) -> list[Specialization]:
-        """For the calls that have the options' sampling settings: the usual one, and one with every mask."""
+        """Returns the specializations that these options imply: the usual one, and the one with every mask."""
         return [self.usual(options), self.specialization(self._discrete, options.sampling)]
 
     def write(self, name: str, value: Any, out: Array, ids: Ids) -> None:
@@ -72,13 +72,13 @@ class Signature:
             inputs.write_mask(self.masks[name], value, out, ids)
 
     def converted(self, given: Mapping[str, Any], ids: Ids, unbatched: bool) -> dict[str, Array]:
-        """Checked copies of observations and masks, `[len(ids), ...]` in the graph's dtypes."""
+        """Returns checked copies of observations and masks, `[len(ids), ...]` in the graph's dtypes."""
         arrays = {name: np.empty((len(ids), *self._types[name].shape), self._types[name].dtype) for name in given}
         for name, array in arrays.items():
             self.write(name, given[name], array[0, ...] if unbatched else array, ids)
         return arrays
 
     def non_finite(self, bad: Array, arrays: Mapping[str, Array], states: Sequence[Array], ids: Ids) -> Exception:
-        """The error for a step whose results are not finite in the `bad` rows, from its observations and states."""
+        """Returns the error for a step whose results are not finite in the `bad` rows."""
         observations = {entry.name: arrays[name] for name, entry in self.observations.items()}
         return inputs.non_finite_results(bad, observations, dict(zip(self._states, states, strict=True)), ids)

@@ -1,4 +1,4 @@
-"""A policy file on an engine: checks that they agree, and hands out programs that are verified."""
+"""Checks that a policy file and its engine agree, and provides programs that match the reference trajectory."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -39,7 +39,7 @@ class VerifiedPolicy:
         self._programs: dict[tuple[Specialization, tuple[str, ...]], Program] = {}
 
     def program(self, fixed: Specialization, extras: tuple[str, ...]) -> Program:
-        """The graph, pruned for this kind of call. The first request for a kind takes milliseconds."""
+        """Returns the graph pruned for this kind of call. The first request for a kind takes milliseconds."""
         program = self._programs.get((fixed, extras))
         if program is None:
             program = self._programs[fixed, extras] = self._prepare(fixed, extras)
@@ -49,7 +49,7 @@ class VerifiedPolicy:
         return self.engine.stepper(self, options, capacity)
 
     def replay(self) -> None:
-        """Verifies the whole graph, with every extra."""
+        """Replays the reference trajectory on the full graph, with every extra."""
         self._prepare((), self.manifest.extras)
 
     def verify(self, program: Program, fixed: Specialization) -> None:
@@ -74,7 +74,7 @@ class VerifiedPolicy:
 
 
 def _agreed_types(file: PolicyFile, engine: Engine) -> dict[str, TensorType]:
-    """The manifest's tensors, once the graph is seen to declare the same."""
+    """Returns the manifest's tensor types, after checking that the graph declares the same ones."""
     manifest = file.manifest
     inputs, outputs = manifest.inputs, manifest.outputs
     pairs = [(name, inputs.get(name), engine.inputs.get(name)) for name in [*inputs, *engine.inputs]]
@@ -106,7 +106,7 @@ def _dry_run(file: PolicyFile, step: reference.ReferenceStep) -> None:
 
 
 def _check_versions(file: PolicyFile, engine: Engine, step: reference.ReferenceStep) -> None:
-    """The four version outputs must say what the manifest says."""
+    """Raises unless the four version outputs match the manifest."""
     described = version_values(file.manifest.trainer_version, file.manifest.model_format_version)
     declared = {name: np.zeros((), np.int32) for name in described}
     with engine_errors(file.name):

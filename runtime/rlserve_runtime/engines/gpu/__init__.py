@@ -1,7 +1,7 @@
-"""Policies on a GPU, by one of two routes.
+"""Policies on a GPU, with one of two engines.
 
     fused/       CUDA, through the compiler: a whole step is one kernel
-    providers/   onnxruntime's providers: WebGPU, and CUDA for what the compiler lacks
+    providers/   onnxruntime's providers: WebGPU, and CUDA for graphs that the compiler does not support
 
-Both share the modules beside them. Only those that are named for CUDA need the [cuda] extra.
+Both use the other modules in this folder. Only those with "cuda" in their name need the [cuda] extra.
 """

@@ -21,7 +21,7 @@ _stream_of = functools.lru_cache(maxsize=256)(driver.CUstream)
 
 
 class Resource:
-    """Memory or a module, which is released when nothing refers to it. `address` is what the driver calls it."""
+    """Memory or a module, which is released when nothing refers to it. `address` is the driver's handle."""
 
     __slots__ = ("_cuda", "_release", "address")
 
@@ -29,7 +29,7 @@ class Resource:
         self._cuda, self.address, self._release = cuda, int(handle), release
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # At exit, the driver or this module may have gone first.
+        with contextlib.suppress(Exception):  # At exit, the driver or this module may already be unloaded.
             if owns_gpus():
                 with self._cuda:
                     self._release(self.address)
@@ -42,10 +42,10 @@ class Cuda:
     Any number of threads may do so at once.
 
     Attributes:
-        name: As `load` takes it.
+        name: The device's name, as passed to `load`.
         adapter: The hardware's own name.
         driver_major: The newest major version of CUDA whose cubins the driver takes.
-        stream: rlserve's own, which does not wait for the default one.
+        stream: rlserve's own stream, which does not wait for the default stream.
     """
 
     def __init__(self, index: int) -> None:
@@ -80,12 +80,12 @@ class Cuda:
         return Resource(self, _call(driver.cuMemAlloc, max(size, 1)), driver.cuMemFree)
 
     def pinned(self, size: int) -> Array:
-        """Bytes on the host that a copy can read or write while the host goes on. A kernel can reach them too."""
+        """Allocates pinned host memory, for asynchronous copies. A kernel can access it too."""
         memory = Resource(self, _call(driver.cuMemAllocHost, size), driver.cuMemFreeHost)
         return np.asarray(Borrowed(memory.address, (size,), "uint8", None, memory))
 
     def queue_upload(self, to: int, source: int, size: int, stream: int) -> None:
-        """The source must stay as it is until the stream has been waited for."""
+        """Queues a copy to the device. Do not change the source until the stream has finished."""
         _call(driver.cuMemcpyHtoDAsync, to, source, size, _stream_of(stream))
 
     def queue_download(self, to: int, source: int, size: int, stream: int) -> None:
@@ -112,7 +112,7 @@ class Cuda:
         self.wait(self.stream)
 
     def load(self, cubin: bytes, names: Sequence[str], shared_bytes: int) -> tuple[Resource, list[Any]]:
-        """The module, and those of its kernels, each allowed that much dynamic shared memory."""
+        """Loads a cubin. Returns the module and the named kernels, each allowed `shared_bytes` of shared memory."""
         module = _call(driver.cuModuleLoadData, cubin)
         held = Resource(self, module, lambda handle: driver.cuModuleUnload(driver.CUmodule(handle)))
         kernels = [_call(driver.cuModuleGetFunction, module, name.encode()) for name in names]
@@ -122,7 +122,7 @@ class Cuda:
         return held, kernels
 
     def launch(self, kernel: Any, across: int, down: int, shared_bytes: int, stream: int, parameters: int) -> None:
-        """`parameters` is the address of a list of the parameters' addresses. The driver copies them at once."""
+        """Launches a kernel. `parameters` points to a list of parameter addresses, which the driver reads at once."""
         _call(
             driver.cuLaunchKernel,
             kernel,
@@ -159,7 +159,7 @@ def device_count() -> int:
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
-    """The function's result, if it has one."""
+    """Calls a driver function, and returns its result if it has one. Raises DeviceError on failure."""
     returned = function(*arguments)
     if returned[0]:
         advice = " Use a smaller group, or free some of the GPU's memory." * ("MEMORY" in returned[0].name)

@@ -1,4 +1,4 @@
-"""The arrays of a step that never visit the host: a caller's, read where they lie, and results."""
+"""A step's arrays that stay on the device: the caller's inputs, which are read in place, and the results."""
 
 import collections
 import contextlib
@@ -23,14 +23,14 @@ from rlserve_runtime.support.dlpack import Borrowed, DeviceArray
 _FLAGS = ("bool", "uint8", "int8", "int32", "int64", "float32")
 _TAKEN_FOR = {"float32": ("float32", "float64"), "int32": ("int32", "int64"), "uint8": ("uint8",)}
 _SPARE_BLOCKS = 32
-_ALIGNMENT = 256  # JAX copies an array that is aligned to less.
+_ALIGNMENT = 256  # JAX copies an array that has a smaller alignment.
 
 Layout = Mapping[str, tuple[tuple[int, ...], str]]
 """A shape and a dtype, by name."""
 
 
 class Block:
-    """Memory for results, which goes back to its pool when the caller lets go of the last of them."""
+    """Memory for results. It returns to its pool when the caller releases the last of those results."""
 
     __slots__ = ("_memory", "_returned", "_size", "address")
 
@@ -42,10 +42,10 @@ class Block:
 
 
 class ResultPool:
-    """Safe to share between threads.
+    """A pool of device memory for results. Safe to share between threads.
 
-    A result that its owner has let go may still be read by work queued on any stream. So its memory is used again
-    only after a wait for the whole device, which now and then takes the place of a step's own wait.
+    Work queued on any stream may still read a result that the caller has released. So its memory is reused only
+    after the entire device is synchronised. That occasionally replaces a step's wait for its own stream.
     """
 
     def __init__(self, cuda: Cuda) -> None:
@@ -75,7 +75,7 @@ class ResultPool:
 
 
 class ResultMemory:
-    """A step's results lie in one block."""
+    """Places all results of a step in one block."""
 
     def __init__(self, pool: ResultPool, index: int, layout: Layout) -> None:
         self.starts, size = offsets(layout)
@@ -93,7 +93,7 @@ class ResultMemory:
 
 
 class DeviceArrays:
-    """For one stepper. But for `on_host`, call its methods inside `with cuda:`."""
+    """Handles one stepper's device arrays. Call its methods, except `on_host`, inside `with cuda:`."""
 
     def __init__(self, cuda: Cuda, pool: ResultPool, signature: Signature, unbatched: bool) -> None:
         self._cuda, self._pool, self._unbatched, self.wait = cuda, pool, unbatched, pool.wait
@@ -105,9 +105,9 @@ class DeviceArrays:
             self._expected[name] = f"The mask of action {action.name!r}", (action.choices,), _FLAGS
 
     def borrow(self, given: Mapping[str, Any], ids: Ids, own_stream: bool = False) -> tuple[dict[str, Borrowed], int]:
-        """Those that are on the device, checked in all but their values, and a stream on which they can be read.
+        """Returns the arrays that are on the device, and a stream to read them on. Values are not checked.
 
-        That is their library's if it says which, as nothing then needs ordering.
+        It uses the stream of the arrays' library if that is known, because no synchronisation is then needed.
         """
         cuda, borrowed, lender, stream = self._cuda, {}, None, self._cuda.stream if own_stream else 0
         for name, value in given.items():
@@ -133,7 +133,7 @@ class DeviceArrays:
         return borrowed, stream or cuda.stream
 
     def on_host(self, borrowed: Mapping[str, Borrowed]) -> dict[str, Array]:
-        """Copies, in which the host's checks can find the words for what is wrong."""
+        """Returns host copies of the arrays, so that the host's checks can build the error message."""
         with self._cuda:
             return {name: self._cuda.download(x.address, x.shape, x.dtype) for name, x in borrowed.items()}
 
@@ -146,7 +146,7 @@ def layout_of_rows(types: Mapping[str, TensorType], count: int) -> Layout:
 
 
 def offsets(layout: Layout) -> tuple[dict[str, int], int]:
-    """Where each array starts, and the size of them all, which is never 0."""
+    """Returns each array's offset, and the total size, which is never 0."""
     starts, end = {}, 0
     for name, (shape, dtype) in layout.items():
         starts[name] = end + -end % _ALIGNMENT

@@ -22,7 +22,7 @@ _SWAP = "pip uninstall -y onnxruntime onnxruntime-gpu && pip install 'onnxruntim
 
 @dataclass(frozen=True)
 class Status:
-    """`detail` is the hardware's name, or the reason and the fix."""
+    """Whether a device is usable. `detail` is the hardware's name, or else the reason and the fix."""
 
     device: str
     usable: bool
@@ -30,7 +30,7 @@ class Status:
 
 
 def require_gpu(name: str) -> None:
-    """Raises unless this machine has the device, and what any policy needs to run on it."""
+    """Raises unless this machine has the device, and the software that every policy needs to run on it."""
     try:
         _described(name)
     except DeviceError as error:
@@ -47,7 +47,7 @@ def open_cuda(name: str) -> "Cuda":
 
 @functools.cache
 def open_provider(name: str) -> Device:
-    """The device, once it is seen to take a graph: onnxruntime lists providers that cannot start."""
+    """Opens the device and tests it with a graph, because onnxruntime lists providers that cannot start."""
     import onnxruntime as ort
     from packaging.version import Version
 
@@ -72,7 +72,7 @@ def open_provider(name: str) -> Device:
 
 
 def worth_trying(file: PolicyFile) -> Iterator[str]:
-    """The GPUs that "auto" may choose, best first."""
+    """Yields the GPUs that "auto" may choose, best first."""
     yield "cuda:0"
     if not isinstance(file.content, Path):
         with contextlib.suppress(DeviceError):
@@ -81,7 +81,7 @@ def worth_trying(file: PolicyFile) -> Iterator[str]:
 
 
 def survey() -> list[Status]:
-    """Every device, opened to see whether it works."""
+    """Opens every device, and returns whether each one works."""
     import onnxruntime as ort
 
     count = 1
@@ -100,7 +100,10 @@ def survey() -> list[Status]:
 
 
 def package_clash() -> str | None:
-    """Both packages write the same folder, so the later one wins in silence, and removing either breaks both."""
+    """Returns a message if onnxruntime and onnxruntime-gpu are both installed.
+
+    They write the same folder, so the later one silently overwrites the other, and removing either breaks both.
+    """
     if all(
         next(iter(importlib.metadata.distributions(name=name)), None) for name in ("onnxruntime", "onnxruntime-gpu")
     ):

@@ -1,4 +1,4 @@
-"""GPU drivers do not survive `fork`, so only the process that first used one may go on."""
+"""GPU drivers do not survive `fork`, so only the process that first used one may use it."""
 
 import os
 

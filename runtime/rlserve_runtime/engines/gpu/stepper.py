@@ -1,4 +1,4 @@
-"""What the steppers of both routes share."""
+"""The base class of the fused engine's stepper and the providers' stepper."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,11 +12,11 @@ from rlserve_runtime.format.nesting import Layout, pack
 from rlserve_runtime.support.arrays import Array
 
 RESET = "reset"
-"""Among a call's arrays by tensor name, its `reset`."""
+"""The key of `reset` among a call's arrays, which are keyed by tensor name."""
 
 
 class GpuStepper(Stepper):
-    """Its state stays on the device."""
+    """A stepper whose state stays on the device."""
 
     def __init__(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
         self._programs, self._options = programs, options
@@ -35,12 +35,12 @@ class GpuStepper(Stepper):
         return self._signature.specialization(map(given.get, self._signature.masks), sampling)
 
     def _checked(self, given: Mapping[str, Any], ids: Ids) -> tuple[dict[str, Array], Array | None]:
-        """Copies of the observations and masks, and the rows to reset."""
+        """Returns checked copies of the observations and masks, and the rows to reset."""
         arrays = self._signature.converted({k: x for k, x in given.items() if k != RESET}, ids, self._unbatched)
         return arrays, checked_resets(given[RESET], ids) if RESET in given else None
 
     def _copied_out(self, arrays: Mapping[str, Array]) -> Results:
-        """Results on the host, as the caller's own and in the environment's dtypes."""
+        """Returns copies of the host results, which the caller owns. Actions get the environment's dtypes."""
         views = {name: array[0, ...] for name, array in arrays.items()} if self._unbatched else arrays
         own = {name: action_reader(action, views[name])() for name, action in self._actions.items()}
         own["log_prob"] = views["log_prob"].item() if self._unbatched else views["log_prob"].copy()
@@ -48,7 +48,7 @@ class GpuStepper(Stepper):
 
 
 def _arranger(layout: Layout, actions: Sequence[str], extras: Sequence[str]) -> Callable[[Mapping[str, Any]], Results]:
-    """From arrays by tensor name to a step's results."""
+    """Returns a function that turns arrays, keyed by tensor name, into a step's results."""
     if layout == 0 and not extras:
         return lambda arrays: (arrays[actions[0]], arrays["log_prob"], {})
     return lambda arrays: (

@@ -20,7 +20,7 @@ class Buffers:
     """An array of `capacity` rows for each of the graph's tensors.
 
     A large network pushes numpy's own code out of the cache, after which each numpy call costs microseconds
-    whatever its size. So all that must be finite lies in one block, between the two sides of the state:
+    whatever its size. So all values that must be finite are in one block, between the two state buffers (sides):
 
         | state__X | float observations, actions, log_prob, extras | next_state__X |
 
@@ -64,7 +64,7 @@ class Buffers:
         )
 
     def all_finite_test(self, side: int, rows: int) -> Callable[[], bool]:
-        """A quick test after a step. True verifies `checked[side]` finite; False calls for a closer look."""
+        """Returns a fast test to run after a step. True means `checked[side]` is finite; False needs a full check."""
         span, memory = self._spans[side], self._memory
         if span.stop - span.start <= _FEW_FLOATS:
             # No numpy at all: the top byte of NaN or infinity is the sign and seven ones.

@@ -11,7 +11,7 @@ _MOST_VALUES = 32_768  # Few enough to stay in cache, and to keep the call that 
 
 
 class NoiseBlocks:
-    """Blocks start at one step, and grow while the same agents go on. So a short-lived agent pays for little.
+    """Blocks start at one step, and grow while the same agents keep acting. So a short-lived agent wastes little work.
 
     Each method returns the step of `block` that has the noise for the next decision.
 

@@ -1,4 +1,4 @@
-"""The stepper whose arrays are in host memory, made and bound once."""
+"""The stepper whose arrays are in host memory. They are allocated and bound once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,10 @@ _Noise = tuple[Array, int]
 
 
 def padded(rows: int) -> int:
-    """Rounds a batch up by at most 1/32. Each size that runs costs a binding and a memory plan, so few may."""
+    """Rounds a batch size up by at most 1/32.
+
+    This limits the sizes, each of which needs a binding and a memory plan.
+    """
     step = 1 << max(0, rows.bit_length() - 6)
     return -(-rows // step) * step
 
@@ -34,8 +37,8 @@ def padded(rows: int) -> int:
 class HostStepper(HostState):
     """Acts through the programs of any engine.
 
-    State has two sides. A step reads one and writes the other, and they swap only once the results are
-    seen to be good, so a failed step changes nothing.
+    State has two buffers (sides). A step reads one and writes the other. They swap only after the results
+    pass their checks, so a failed step changes nothing.
     """
 
     def __init__(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
@@ -53,7 +56,7 @@ class HostStepper(HostState):
         self._runs: dict[tuple[Specialization, int], list[Callable[[], None]]] = {}
         self._resize(self.capacity)
 
-        # The usual call has no mask and the options' sampling settings. If that leaves nothing to fill in, it is a fast path.
+        # The usual call has no mask and the options' sampling settings. It takes a fast path if those are all fixed.
         self._usual = self._signature.usual(options)
         all_fixed = len(self._usual) == len(self._discrete) + len(options.sampling)
         self._usual_sampling = options.sampling if all_fixed else None
@@ -93,7 +96,7 @@ class HostStepper(HostState):
         for position, value in ((0, obs),) if layout == 0 else unpack(layout, obs, "obs"):
             entry, buffer, shape = self._observations[position]
             if type(value) is np.ndarray and value.dtype is _FLOAT32 and value.shape == shape:
-                buffer[...] = value  # NaN is looked for below, in one pass with the results.
+                buffer[...] = value  # NaN is checked below, in one pass with the results.
             else:
                 inputs.write_observation(entry, value, buffer, ids)
         fixed = (
@@ -157,7 +160,7 @@ class HostStepper(HostState):
         return results
 
     def _write_rule(self, mask: Any, sampling: Sampling, ids: Ids) -> Specialization:
-        """Fills the masks and sampling settings that vary, and returns those that do not."""
+        """Writes the masks and sampling settings to their buffers, and returns the inputs that are fixed."""
         masks = inputs.masks_by_action(self._discrete, mask)
         for name, value in zip(self._signature.masks, masks, strict=True):
             if value is not None:
@@ -168,7 +171,7 @@ class HostStepper(HostState):
         return self._fixed if result == self._fixed else result
 
     def _resize(self, rows: int) -> None:
-        """Cuts the views through which this many rows are written and read."""
+        """Creates the views through which this many rows are written and read."""
         manifest, buffers = self._manifest, self._buffers
         index: Any = (0, ...) if self._unbatched else slice(rows)
         views = self._views = {name: array[index] for name, array in buffers.arrays.items()}
@@ -200,7 +203,7 @@ class HostStepper(HostState):
         self._block = block
 
     def _bind(self, fixed: Specialization, rows: int) -> list[Callable[[], None]]:
-        """A call for each side of the state."""
+        """Returns one bound call for each side of the state."""
         if not rows:
             return [lambda: None] * 2
         program = self._program

@@ -8,10 +8,10 @@ OPS: str
 """The names of the steps, in the order of their codes."""
 
 def instruction_sets() -> tuple[str, ...]:
-    """Those that this processor can run, the fastest first."""
+    """Returns the instruction sets that this processor can run, the fastest first."""
 
 class Runner:
-    """An encoded plan, verified in bounds, on one instruction set. Safe to share between threads."""
+    """An encoded plan, checked to stay in bounds, on one instruction set. Safe to share between threads."""
 
     def __init__(self, plan: bytes, constants: tuple[Array, ...], instruction_set: str, threads: int, /) -> None: ...
     def run(self, inputs: tuple[Array, ...], outputs: tuple[Array, ...], rows: int, /) -> int:
@@ -20,13 +20,13 @@ class Runner:
 class Act:
     """A runner, bound to the state of `capacity` agents.
 
-    `one` and `many` return None, having changed nothing, if an argument is not of the plainest type or
+    `one` and `many` return None, and change nothing, if an argument needs conversion in Python or
     the plan raises an error flag.
 
     Args:
         arguments: How many of a call's arguments it reads. It ignores any more.
         inputs, outputs: A `Binding` for each port. The first `results` outputs are results, and the rest state.
-        arrange: Makes (action, log_prob, extras) of the results. Without it, they are the action and log_prob.
+        arrange: Builds (action, log_prob, extras) from the results. With None, they are the action and log_prob.
         toolkit: ndarray, empty and int64 from numpy; Decision, and its slots in the order of its arguments.
     """
 

@@ -1,4 +1,4 @@
-"""Says what each port of a plan is bound to in a whole `act`: an argument, the state, the noise or a result."""
+"""Says what each port of a plan is bound to in an `act` call: an argument, the state, the noise or a result."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ def _kinds(*names: str) -> int:
     return sum(1 << _KINDS.index(name) for name in names)
 
 
-# The dtypes for which converting to float32 and then the plan's checks judge just as inputs.py does.
+# The dtypes for which conversion to float32, followed by the plan's checks, accepts the same values as inputs.py.
 _ACCEPTED = {"float32": _kinds(*_KINDS), "uint8": _kinds("bool", "uint8"), "int32": _kinds(*_KINDS[2:])}
 _MASKS = _kinds("float32", *_KINDS[2:])
 
@@ -40,7 +40,7 @@ class Binding(NamedTuple):
 
 
 class Bindings:
-    """For one program, and either single agents or groups. Its outputs must be the results and then the state."""
+    """One program's bindings, for single agents or for groups. Its outputs must be the results, and then the state."""
 
     def __init__(self, manifest: Manifest, inputs: Sequence[Port], outputs: Sequence[Port], unbatched: bool) -> None:
         self._policy_id, self._inputs, self._outputs = manifest.id, inputs, outputs
@@ -77,7 +77,7 @@ def _argument(port: Port, position: int) -> Binding:
 
 
 def _action(action: Action, unbatched: bool) -> Binding:
-    if unbatched and action.sizes and not action.shape:  # A scalar, as Gymnasium's own are. Making one is slow.
+    if unbatched and action.sizes and not action.shape:  # A numpy scalar, as in Gymnasium. Making one is slow.
         return Binding("x", maker=functools.lru_cache(maxsize=1024)(np.dtype(action.dtype).type))
     dtype = action.dtype if action.dtype in _KINDS else action.tensor_type.dtype
     return Binding("r", shape=action.shape, maker=np.dtype(dtype))

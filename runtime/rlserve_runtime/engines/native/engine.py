@@ -20,7 +20,7 @@ _CACHE_LINE = 64
 
 
 class NativeEngine:
-    """`prepare` raises UnsupportedError for a graph that the compiler cannot take. So may `screen`."""
+    """`prepare` raises UnsupportedError for a graph that the compiler does not support, or that `screen` rejects."""
 
     name = "native"
     device = "cpu"

@@ -23,8 +23,7 @@ from rlserve_runtime.support.arrays import Array
 class NativeStepper(HostState):
     """The C call takes plain arrays as they are, makes the noise, and builds the Decision.
 
-    If it declines, the arguments go through inputs.py, which converts them or says what is wrong, and the call is
-    made again.
+    If it returns None, inputs.py converts the arguments or raises an error, and the call is made again.
     """
 
     def __init__(self, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
@@ -77,7 +76,7 @@ class NativeStepper(HostState):
         reset: Any,
         on_device: bool,
     ) -> Decision:
-        """It counts in `members.t` itself, and so leaves `members.steps` at 0."""
+        """Increments `members.t` directly, so `members.steps` stays at 0."""
         seeds, keys, t = members.seeds, members.keys, members.t
         if self._takes_obs_alone and mask is None and sampling is self._options.sampling:
             decision = self._usual.many(seeds, keys, t, ids, rows, reset, obs)
@@ -97,7 +96,7 @@ class NativeStepper(HostState):
         raise explain(self._programs, program, {**given, **sampling}, states, resets, keys[acting], t[acting], ids)
 
     def _arguments(self, obs: Any, mask: Any, sampling: Sampling) -> tuple[Specialization, Act, list[Any]]:
-        """The variant for this kind of call, and its arguments: observations, masks and sampling settings."""
+        """Returns the variant for this kind of call, and its arguments: observations, masks and sampling settings."""
         layout = self._signature.observation_layout
         arguments = [obs]
         if layout != 0:

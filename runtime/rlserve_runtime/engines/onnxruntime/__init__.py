@@ -1,1 +1,1 @@
-"""onnxruntime on the CPU: the reference, and the general route for what the compiler lacks."""
+"""onnxruntime on the CPU: the reference engine, and the fallback for graphs that the compiler does not support."""

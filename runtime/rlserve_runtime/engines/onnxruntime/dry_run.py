@@ -1,10 +1,10 @@
-"""Runs an ONNX graph once, a node at a time, and refuses it before the node that would pass a limit.
+"""Runs an ONNX graph once, a node at a time, and refuses it before the node that would exceed a limit.
 
-A hundred bytes of ONNX can ask for a terabyte, or loop for ever, and onnxruntime would oblige. It does infer a
+A hundred bytes of ONNX can ask for a terabyte, or loop for ever, and onnxruntime would try. It can infer a
 node's shapes without running it, so each node runs alone, and control flow is followed here. Everything is counted
 and nothing is timed, so a file gets the same verdict on every machine.
 
-Only limits are judged. What cannot run here has no value (None), and is left for the engine to explain.
+Only limits are checked. A node that cannot run here gives None, and the engine reports the error later.
 """
 
 import graphlib
@@ -32,17 +32,17 @@ _BROKEN_RULE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueEr
 
 
 def dry_run(model: Any, inputs: Mapping[str, Array], name: str) -> _Values:
-    """The model's outputs. Raises InvalidModelError if one run on these inputs is past a limit."""
+    """Returns the model's outputs. Raises InvalidModelError if one run on these inputs exceeds a limit."""
     try:
         schedule = _Schedule(model.graph)
     except graphlib.CycleError:
-        raise InvalidModelError(f"{name} is damaged: its nodes form a circle. Export it again.") from None
+        raise InvalidModelError(f"{name} is damaged: its nodes form a cycle. Export it again.") from None
     stored = sum(each.size for each in schedule.stored.values() if each is not None)
     return _DryRun(name, Sessions(model.opset_import), stored).run(schedule, {}, inputs)
 
 
 class _Schedule:
-    """A graph's nodes in an order that can run, each with the tensors that nothing needs after it."""
+    """A graph's nodes in topological order, each with the tensors that nothing needs after it."""
 
     def __init__(self, graph: Any) -> None:
         self.graph, self.outputs = graph, [each.name for each in graph.output]
@@ -61,7 +61,7 @@ class _DryRun:
     def __init__(self, name: str, sessions: Sessions, stored: int) -> None:
         self._name, self._sessions = name, sessions
         self._nodes = self._rounds = self._operations = 0
-        self._held = -stored  # Weights may be turned about or scaled, whatever their size.
+        self._held = -stored  # Allows one transposed or scaled copy of the weights, whatever their size.
 
     def run(self, schedule: _Schedule, outer: _Scope, inputs: Mapping[str, Value | None]) -> _Values:
         own: dict[str, Value | None] = {**schedule.stored, **inputs}
@@ -125,7 +125,7 @@ class _DryRun:
         body, count = _Schedule(attributes["body"].g), len(given) - attributes["num_scan_inputs"].i
         carried, rounds = given[:count], []
         scanned = map(np.moveaxis, given[count:], axes("scan_input_axes"), itertools.repeat(0))
-        for parts in zip(*scanned, strict=True):  # A Scan that goes backwards is as large forwards.
+        for parts in zip(*scanned, strict=True):  # A Scan's direction does not affect its size.
             results = self._round(body, scope, [*carried, *map(np.asarray, parts)])
             carried = results[:count]
             rounds.append(results[count:])
@@ -169,14 +169,14 @@ def _stored(tensor: Any) -> Array | None:
 
 
 def _empty(output: Any) -> Array:
-    """What a loop of no rounds gathers."""
+    """Returns the scan output of a loop that runs zero times."""
     declared = output.type.tensor_type
     shape = (0, *(length.dim_value for length in declared.shape.dim))
     return np.zeros(shape, onnx_proto.DTYPES.get(declared.elem_type, "float32"))
 
 
 def _multiplications(node: Any, operands: Sequence[Any], size: int) -> int:
-    """About how many it takes to compute `size` values, for the ops that read many for each."""
+    """Estimates the multiplications to compute `size` values, for ops that read many inputs for each value."""
     op = node.op_type
     if op in ("MatMul", "MatMulInteger"):
         return int(size * operands[0].shape[-1])

@@ -73,7 +73,7 @@ def session_options(threads: int) -> Any:
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
-    # A waiting pool thread would otherwise burn a whole core between the frames of a game.
+    # An idle pool thread would otherwise keep a core busy between the frames of a game.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # The dry run does not enter a branch that is not taken, but constant folding does.
     most_bytes = str(4 * limits.TENSOR.most)
@@ -82,7 +82,10 @@ def session_options(threads: int) -> Any:
 
 
 def run_options() -> Any:
-    """Without these, onnxruntime builds new ones for every call, and is slow to find the graph id missing."""
+    """Returns options to reuse.
+
+    Without them, onnxruntime builds new ones per call, and looks up the graph id slowly.
+    """
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", "-1")
     options.log_severity_level = _FATAL_ONLY
@@ -90,7 +93,7 @@ def run_options() -> Any:
 
 
 def cpu_session(model: Any, options: Any) -> Any:
-    """With its fallback on, onnxruntime would print a failure to stdout and try the same provider again."""
+    """Opens a session with fallback off. Otherwise onnxruntime prints a failure and retries the same provider."""
     providers = ["CPUExecutionProvider"]
     return ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
 

@@ -10,10 +10,10 @@ from rlserve_runtime.support.arrays import Array
 
 
 class RemadeAfterFork:
-    """A `Program` that a child makes anew at its first call.
+    """A `Program` that a forked child rebuilds at its first call.
 
-    The parent's is neither used there, as a lost thread may hold one of its locks, nor freed, which would join those
-    threads, and hang or crash.
+    The child does not use the parent's program, because a missing thread may hold one of its locks. It does not
+    free it either, because joining the missing threads would hang or crash.
     """
 
     def __init__(self, make: Callable[[], Program]) -> None:
@@ -50,4 +50,4 @@ class RemadeAfterFork:
 
 def _keep_if_inherited(program: Program, pid: int) -> None:
     if pid != os.getpid():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(program))  # A mere reference would be dropped at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(program))  # Leak it: a normal reference is freed at exit.

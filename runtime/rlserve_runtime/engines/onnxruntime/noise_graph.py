@@ -9,7 +9,7 @@ _FLOAT_OPS = frozenset({"Add", "Sub", "Mul", "Div", "Log", "Sqrt", "Cos", "Clip"
 
 
 def split_off_noise(model: Any) -> Any | None:
-    """Moves what follows from the noise alone into a model of its own, whose outputs become inputs here.
+    """Moves the nodes that depend only on the noise into a separate model, whose outputs become inputs of `model`.
 
     That part, such as turning uniforms into normals, is most of a continuous sampler's nodes, and can run
     for many steps at once. Returns None, and changes nothing, if there is too little of it.

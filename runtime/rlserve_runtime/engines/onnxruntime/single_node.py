@@ -12,8 +12,9 @@ from rlserve_runtime.engines.onnxruntime.engine import cpu_session, session_opti
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.support.arrays import Array
 
-_SHAPE_SIZED = 64  # An input that says how large a result is has no more values: two pads for each axis.
-_NEVER_LARGER = re.compile("Slice|Reshape|Squeeze|Unsqueeze|Split|Sequence")  # Than their inputs together.
+_SHAPE_SIZED = 64  # The most values in an input that determines a result's shape: two pads for each axis.
+# Ops whose results are never larger than their inputs together.
+_NEVER_LARGER = re.compile("Slice|Reshape|Squeeze|Unsqueeze|Split|Sequence")
 _KEPT_SESSIONS = 512
 
 
@@ -32,7 +33,7 @@ Value = Array | Tensors
 
 @dataclass(frozen=True)
 class Ready:
-    """A node with its inputs. `shapes` has None for a result whose shape takes a run to learn."""
+    """A node with its inputs. `shapes` has None for a result whose shape is known only after running."""
 
     session: Any
     shapes: list[list[int] | None]

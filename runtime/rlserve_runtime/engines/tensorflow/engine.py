@@ -55,14 +55,14 @@ class TensorFlowEngine:
 
 
 def stored_variables(folder: Path) -> list[Array]:
-    """A SavedModel's, read without loading its graph."""
+    """Reads a SavedModel's variables without loading its graph."""
     with readable(folder) as safe:
         reader = tf.train.load_checkpoint(str(safe / "variables" / "variables"))
         return [np.asarray(reader.get_tensor(name)) for name in reader.get_variable_to_shape_map()]
 
 
 class _GpuStepper(HostStepper):
-    """Its state and results pass through the host."""
+    """A stepper for TensorFlow on a GPU. Its state and results pass through the host."""
 
     def act_many(self, *arguments: Any) -> Decision:
         *_, on_device = arguments
@@ -97,7 +97,7 @@ _first_user = functools.cache(os.getpid)
 
 
 def _refuse_forked_child() -> None:
-    """A child has none of TensorFlow's threads, and would wait for them for ever."""
+    """Raises in a forked child, which has none of TensorFlow's threads and would wait for them for ever."""
     if os.getpid() != _first_user():
         raise DeviceError(
             "This process was forked from one that had loaded a SavedModel, and TensorFlow does not survive that. "
@@ -119,7 +119,7 @@ def _gpu_named(device: str) -> str:
 
 @contextlib.contextmanager
 def _strictly_on(gpu: str, tf32: bool) -> Iterator[None]:
-    """Turns off TensorFlow's quiet move to the CPU. That and TF32 are the process's settings, so they are put back."""
+    """Turns off TensorFlow's silent CPU fallback. That and TF32 are process-wide, so they are restored afterwards."""
     config = tf.config
     with _SETTINGS:
         before = config.get_soft_device_placement(), config.experimental.tensor_float_32_execution_enabled()
@@ -137,9 +137,10 @@ def _strictly_on(gpu: str, tf32: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def readable(path: Path, files: Iterable[Path] | None = None) -> Iterator[Path]:
-    """A SavedModel's folder, or a checkpoint's prefix with its `files`, or else a copy under a plain name.
+    """Yields a path that TensorFlow can read: `path` itself, or a temporary copy under a plain name.
 
-    TensorFlow takes a path like `run[1]` for a pattern, and cannot spell one that is not UTF-8.
+    `path` is a SavedModel's folder, or a checkpoint's prefix with its `files`. TensorFlow treats a path like `run[1]`
+    as a glob pattern, and cannot open a path that is not UTF-8.
     """
     if not any(re.search(r"[*?[\]\\\ud800-\udfff]", part) for part in path.parts if part != path.anchor):
         yield path

@@ -16,7 +16,7 @@ from rlserve_runtime.support import limits
 
 TAG = "serve"
 
-# An op with effects needs text to name a file or a host. These take text for other ends, or only read.
+# An op with side effects needs a string to name a file or a host. These use strings otherwise, or only read.
 _HARMLESS = re.compile(
     "Var.*|TemporaryVariable|RestoreV2|StatefulPartitionedCall|CheckNumerics.*|DeviceIndex|TensorArray.*|Stack.*|"
     "Mutex.*|Cudnn.*|.*Table.*|Print(V2)?|ResourceScatter.*"
@@ -49,7 +49,7 @@ def checked_meta_graph(folder: Path) -> Any:
 
 
 def _ops_that_may_run(meta_graph: Any, functions: Mapping[str, Any]) -> set[str]:
-    """Those behind its signatures, its start-up and restoring, and the functions of its objects."""
+    """Returns the ops that are reachable from the signatures, initialisation, restoring, and object functions."""
     tensors = [each.name for signature in meta_graph.signature_def.values() for each in signature.outputs.values()]
     tensors += [name for each in meta_graph.collection_def.values() for name in each.node_list.value]
     tensors.append(meta_graph.saver_def.restore_op_name)

@@ -1,4 +1,4 @@
-"""Runs an ONNX policy on a CUDA device, one launch a step."""
+"""Runs an ONNX policy on a CUDA device, with one kernel launch per step."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -15,7 +15,7 @@ from rlserve_runtime.support.arrays import Array
 
 
 class FusedEngine:
-    """`prepare` raises UnsupportedError for a graph that the compiler cannot take."""
+    """`prepare` raises UnsupportedError for a graph that the compiler does not support."""
 
     name = "fused"
 

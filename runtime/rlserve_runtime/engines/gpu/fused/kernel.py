@@ -20,12 +20,12 @@ Ports = Mapping[str, tuple[int, int]]
 """The `data` and `kind` of each of a kernel's ports and of `RESET`, by name."""
 
 AGENTS = ""
-"""Among the arrays that are sent, the bytes of the `AGENT` records."""
+"""The key of the `AGENT` records among the arrays that are uploaded."""
 
 NO_RESET = {RESET: (0, ABSENT)}
 
 _MOST_WORKSPACE_BYTES = 2**28
-_STEPS, _FIRST_ROW, _ROWS, _WORKSPACE, _PORTS = 1, 2, 3, 5, 6  # Among the 64-bit words of a `Call`.
+_STEPS, _FIRST_ROW, _ROWS, _WORKSPACE, _PORTS = 1, 2, 3, 5, 6  # Indices of 64-bit words in a `Call`.
 
 
 class Kernel(Program):
@@ -44,7 +44,7 @@ class Kernel(Program):
         self._pack = struct.Struct(f"{_PORTS + 2 * len(self._ports) + len(self._weights)}Q").pack_into
 
     def word_of(self, name: str) -> int | None:
-        """Where in `Call` a port's address is, if the kernel has that port."""
+        """Returns the index of a port's address in `Call`, or None if the kernel has no such port."""
         return _PORTS + 2 * self._ports.index(name) if name in self._ports else None
 
     def describe(self, transfers: Transfers, ports: Ports, agents: int, rows: int) -> None:
@@ -55,7 +55,7 @@ class Kernel(Program):
         self._pack(transfers.call, 0, *words, *self._addresses)
 
     def queue(self, transfers: Transfers, steps: int, stream: int) -> None:
-        """Queues the step that was described."""
+        """Queues the step that `describe` wrote."""
         tile, call, launch = self._tile, transfers.call, self._cuda.launch
         call[_STEPS], transfers.flags.value, tiles = steps, 0, -(-call[_ROWS] // tile.rows)
         if not tiles:
@@ -74,7 +74,7 @@ class Kernel(Program):
         return lambda: self._run(arrays)
 
     def _run(self, arrays: Mapping[str, Array]) -> None:
-        """Each row is an agent of its own, with its state in the first of its two places."""
+        """Runs one step on host arrays. Each row is a separate agent, with its state in the first of its two places."""
         cuda, rows = self._cuda, len(arrays[self.outputs[0]])
         states = {name: STATE + name.removeprefix(NEXT_STATE) for name in self.outputs if name.startswith(NEXT_STATE)}
         sent = {name: arrays[name] for name in self.inputs}

@@ -29,7 +29,7 @@ class Kernels:
 
     @contextlib.contextmanager
     def transfers(self) -> Iterator[Transfers]:
-        """For one step. They are kept for a later one."""
+        """Lends a `Transfers` for one step, and keeps it afterwards for reuse."""
         try:
             transfers = self._idle.pop()
         except IndexError:
@@ -41,7 +41,7 @@ class Kernels:
         return Kernel(self.cuda, render(self._compiler.graph(fixed, outputs), self.cuda.card, most_rows), self._weights)
 
     def verified(self, programs: Programs, fixed: Specialization, extras: tuple[str, ...], most_rows: int) -> Kernel:
-        """Each size of tile is another kernel, so each replays the reference trajectory."""
+        """Returns a verified kernel. Each tile size is a separate kernel, so each replays the reference trajectory."""
         kernel = self._verified.get(key := (fixed, extras, most_rows))
         if kernel is None:
             try:

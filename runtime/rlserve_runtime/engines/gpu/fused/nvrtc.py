@@ -41,7 +41,10 @@ def require_fit(arch: str, driver_major: int) -> None:
 
 
 def build(source: str, arch: str) -> tuple[bytes, str]:
-    """The cubin, and the compiler's report of registers and spills. A driver may refuse PTX that is newer than it."""
+    """Returns the cubin, and the compiler's report of registers and spills.
+
+    It builds a cubin because a driver may refuse PTX from a newer compiler.
+    """
     options, compiler = [each.encode() for each in (f"--gpu-architecture={arch}", *_OPTIONS)], f"NVRTC {version()}"
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"step.cu", 0, [], []))
     try:
@@ -59,7 +62,10 @@ def build(source: str, arch: str) -> tuple[bytes, str]:
 
 
 def cached_cubin(source: str, arch: str) -> bytes:
-    """An entry is a checksum and the cubin. One that is damaged, or a folder that cannot be written, costs a build."""
+    """Returns the cubin from the disk cache, or builds it.
+
+    A cache entry is a checksum and the cubin. A damaged entry or an unwritable folder only causes a rebuild.
+    """
     key = hashlib.sha256(repr((source, arch, _OPTIONS, version())).encode()).hexdigest()
     path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rlserve", "cubins", key)  # noqa: PTH111
     with contextlib.suppress(OSError):
@@ -67,7 +73,7 @@ def cached_cubin(source: str, arch: str) -> bytes:
         if entry == _entry(key, entry[_DIGEST:]):
             return entry[_DIGEST:]
     cubin = build(source, arch)[0]
-    if path.is_absolute():  # It is not for a user who has no home.
+    if path.is_absolute():  # The path is relative if the user has no home folder.
         with contextlib.suppress(OSError):
             _store(path, _entry(key, cubin))
     return cubin

@@ -1,4 +1,4 @@
-"""The quick way through a step that is like the one before it, as nearly all of a simulation's are.
+"""The fast path for a step that has the same form as the previous one, like nearly all steps of a simulation.
 
 A small policy's kernel can take less time than the Python that prepares it. Here only the addresses change.
 """
@@ -15,7 +15,7 @@ from rlserve_runtime.support.dlpack import Exchange
 
 
 class RepeatedStep:
-    """A step of a whole group, whose inputs are one library's arrays on the device, and whose results stay there."""
+    """A step of all agents in a group, with inputs from one library on the device, and results that stay there."""
 
     def __init__(
         self,
@@ -27,14 +27,14 @@ class RepeatedStep:
         results: ResultMemory,
         arrange: Callable[[Mapping[str, Any]], Results],
     ) -> None:
-        """`transfers` describes that step, and is this object's from now on. `given` has passed its checks."""
+        """Takes ownership of `transfers`, which describes the step. `given` must have passed its checks."""
         self._cuda, self._kernel, self._transfers, self._exchange = cuda, kernel, transfers, exchange
         self._results, self._arrange = results, arrange
         self._inputs = {name: (exchange.locator(value), kernel.word_of(name)) for name, value in given.items()}
         self._outputs = [(word, start) for name, start in results.starts.items() if (word := kernel.word_of(name))]
 
     def run(self, given: Mapping[str, Any], steps: int) -> Results | None:
-        """None if the arrays are not like the first ones, or a check fails. The general way can then say why."""
+        """Returns None if the arrays are unlike the first step's, or a check fails. The general path then runs."""
         cuda, transfers, call = self._cuda, self._transfers, self._transfers.call
         if given.keys() != self._inputs.keys():
             return None
@@ -50,7 +50,7 @@ class RepeatedStep:
                 call[word] = block.address + start
             try:
                 self._kernel.queue(transfers, steps, stream)
-                results = self._arrange(self._results.arrays_in(block))  # While the kernel runs.
+                results = self._arrange(self._results.arrays_in(block))  # This overlaps with the kernel.
             finally:
                 self._results.wait(stream)
         return None if transfers.flags.value else results

@@ -12,15 +12,15 @@ from rlserve_runtime.support.arrays import Array
 
 
 class StateTable:
-    """Each agent has two neighbouring places. A step reads one and writes the other, so a failed one changes nothing.
+    """Each agent has two adjacent places. A step reads one and writes the other, so a failed step changes nothing.
 
     The host knows which place is current, and which agents count as zeros whatever the device holds. So a reset,
-    a subset or a removal moves no state. Call what does move some inside `with cuda:`.
+    a subset or a removal moves no state. Call the methods that copy state inside `with cuda:`.
 
     Attributes:
         ports: The kernel's ports for the state and the next state.
-        steps: How many the whole group has made since the table last changed otherwise. They are counted, and applied
-            only when something needs the places.
+        steps: The number of steps of the entire group since any other change to the table. They are applied to
+            the places only when the places are needed.
     """
 
     def __init__(self, cuda: Cuda, entries: Sequence[State], capacity: int) -> None:
@@ -40,12 +40,12 @@ class StateTable:
         agents["place"], agents["is_fresh"] = self._places[rows], self._fresh[rows]
 
     def advance(self, rows: Array | slice) -> None:
-        """Accepts the step that these rows have just made."""
+        """Commits the step that these rows have just made."""
         self._places[rows] ^= 1
         self._fresh[rows] = False
 
     def advance_all(self, count: int) -> None:
-        """Likewise for the first `count`, at no cost for each."""
+        """Commits a step of the first `count` rows, in constant time."""
         self.steps, self._stepping = self.steps + 1, count
 
     def clear(self, rows: Array | slice) -> None:
@@ -74,7 +74,7 @@ class StateTable:
         self._fresh[rows] = False
 
     def keep(self, rows: Array) -> None:
-        """Makes these its first rows, and clears the others."""
+        """Makes `rows` the table's first rows, and clears the others."""
         self._settle()
         order = np.concatenate([rows, np.setdiff1d(np.arange(len(self._places)), rows, assume_unique=True)])
         self._places, self._fresh = self._places[order], self._fresh[order]
@@ -95,7 +95,7 @@ class StateTable:
             self.steps = 0
 
     def _spanning(self, places: Array) -> tuple[int, list[Array]]:
-        """The lowest of these places, and each entry's state from there to the highest."""
+        """Returns the lowest of these places, and each entry's state from there to the highest."""
         first, count = int(places.min()), int(np.ptp(places)) + 1
         return first, [
             self._cuda.download(memory.address + first * size, (count, *entry.shape), "float32")

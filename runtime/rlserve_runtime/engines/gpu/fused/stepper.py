@@ -36,8 +36,8 @@ _Ports = dict[str, tuple[int, int]]
 class FusedStepper(GpuStepper):
     """The kernel reads a record for each acting agent: its noise key, its `t`, and where its state is.
 
-    A subset's records are sent with its inputs. Those of the whole group stay on the device while it steps together,
-    so with arrays on the device the host does nothing for each agent.
+    A subset's records are sent with its inputs. The records stay on the device while all agents step together,
+    so with device arrays the host does no work per agent.
     """
 
     def __init__(self, kernels: Kernels, programs: Programs, options: ResolvedOptions, capacity: int | None) -> None:
@@ -49,13 +49,13 @@ class FusedStepper(GpuStepper):
             self._table = StateTable(self._cuda, self._manifest.state, self.capacity)
         self._ports: _Ports = {**NO_RESET, "noise": (0, DRAWN), **self._table.ports}
         self._host_types = {name: programs.types[name] for name in (*self._actions, "log_prob", *options.extras)}
-        # No host will convert actions that stay on the device, so the kernel writes the environment's dtypes.
+        # The host does not convert actions that stay on the device, so the kernel writes the environment's dtypes.
         self._device_types = self._host_types | {
             name: TensorType(a.dtype, a.shape) for name, a in self._actions.items()
         }
         self._records: Resource | None = None
         self._records_address = 0
-        self._records_epoch: object = None  # That of the members whom `_records` describes, if it still does.
+        self._records_epoch: object = None  # The `Members.epoch` that `_records` is valid for, or None.
         self._repeated: RepeatedStep | None = None
         self._own_transfers: Transfers | None = None
         if self.capacity:  # Built now, so that the first decision is as quick as the rest.
@@ -115,7 +115,7 @@ class FusedStepper(GpuStepper):
         return result
 
     def _changing(self) -> StateTable:
-        """The table, for anything but a step of the whole group. The records on the device are then out of date."""
+        """Returns the table, and marks the records on the device as stale. A step of all agents does not use it."""
         self._records_epoch = self._repeated = None
         return self._table
 
@@ -132,7 +132,7 @@ class FusedStepper(GpuStepper):
         on_device: bool,
         is_usual: bool,
     ) -> Results:
-        """With `is_usual`, later steps may repeat this one."""
+        """Runs one step. With `is_usual`, it also prepares the fast path for later steps of the same form."""
         cuda, kernel, count = self._cuda, self._kernel(self._specialization(given, sampling)), len(ids)
         ports = self._ports | _numbers(sampling)
         with cuda, self._kernels.transfers() as transfers:
@@ -156,7 +156,7 @@ class FusedStepper(GpuStepper):
                 kernel.queue(transfers, self._table.steps, stream)
                 if not on_device:
                     transfers.fetched.queue_download(stream)
-            finally:  # Whatever was queued must not outlive the arrays that it uses.
+            finally:  # Queued work must finish before its arrays are freed.
                 self._arrays.wait(stream)
             if transfers.flags.value:
                 raise self._failure(kernel, {**given, **self._arrays.on_host(borrowed)}, sampling, members, ids, rows)
@@ -168,7 +168,7 @@ class FusedStepper(GpuStepper):
         exchanges = {exchange_of(value.__class__) for value in given.values()}
         if len(exchanges) == 1 and (exchange := exchanges.pop()) and count:
             self._own_transfers = self._own_transfers or Transfers(self._cuda)
-            self._repeated = None  # Its call is about to be written over.
+            self._repeated = None  # Its `Call` is about to be overwritten.
             kernel.describe(self._own_transfers, ports, self._records_address, count)
             memory = self._arrays.results(self._device_types, count)
             self._repeated = RepeatedStep(
@@ -186,7 +186,7 @@ class FusedStepper(GpuStepper):
         rows: Array | None,
         stream: int,
     ) -> int:
-        """Checks the host's arrays and queues them, with the records of any `members`. Returns the records' address."""
+        """Checks and uploads the host arrays, and the records of `members` if given. Returns the records' address."""
         count, types = len(ids), self._programs.types
         names = [*given, *(name for name in sampling if name not in ports)]
         layout = layout_of_rows({name: _FLAG if name == RESET else types[name] for name in names}, count)
@@ -232,7 +232,7 @@ def _ports_of(arrays: Mapping[str, Borrowed]) -> _Ports:
 
 
 def _numbers(sampling: Sampling) -> _Ports:
-    """The sampling settings that are the same for every row."""
+    """Returns ports for the sampling settings that are the same for every row."""
     return {
         name: (int.from_bytes(_FLOAT.pack(x), "little"), NUMBER) for name, x in sampling.items() if type(x) is float
     }

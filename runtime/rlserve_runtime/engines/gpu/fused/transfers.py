@@ -1,4 +1,4 @@
-"""What one step sends to the device and fetches back: one copy each way, from memory that is kept for the next."""
+"""The data that one step uploads and downloads. There is one copy each way, and the buffers are reused."""
 
 import ctypes
 
@@ -11,12 +11,12 @@ from rlserve_runtime.support.arrays import Array
 
 
 class Transfers:
-    """It serves one step at a time.
+    """The buffers and kernel arguments of a step. Only one step may use them at a time.
 
     Attributes:
-        flags: Where the kernel raises its error flags. They are in host memory, so a good step copies nothing back.
+        flags: The kernel's error flags. They are in host memory, so reading them needs no copy.
         call: The kernel's parameter.
-        parameters: The same, as the driver takes it.
+        parameters: A pointer to `call`, in the form that the driver takes.
     """
 
     def __init__(self, cuda: Cuda) -> None:
@@ -31,14 +31,14 @@ class Transfers:
         self._workspace: tuple[int, Resource] | None = None
 
     def workspace(self, size: int) -> int:
-        """The address of at least that many bytes."""
+        """Returns the address of a device buffer of at least `size` bytes."""
         if not self._workspace or self._workspace[0] < size:
             self._workspace = size, self._cuda.allocate(size)
         return self._workspace[1].address
 
 
 class Staging:
-    """Arrays that lie side by side in pinned memory, and again on the device.
+    """Arrays packed into one pinned host buffer, with the same layout in a device buffer.
 
     Attributes:
         ports: Each array's address on the device, and its kind.
@@ -49,7 +49,7 @@ class Staging:
         self.ports: dict[str, tuple[int, int]] = {}
 
     def lay_out(self, layout: Layout) -> dict[str, Array]:
-        """The arrays on the host. They take the place of any earlier ones."""
+        """Returns host arrays for this layout. They replace any earlier ones."""
         starts, self._used = offsets(layout)
         if self._used > self._capacity:
             size = max(self._used, self._capacity * 3 // 2)

@@ -1,1 +1,1 @@
-"""onnxruntime's GPU providers: WebGPU, and CUDA for what the compiler lacks."""
+"""onnxruntime's GPU providers: WebGPU, and CUDA for graphs that the compiler does not support."""

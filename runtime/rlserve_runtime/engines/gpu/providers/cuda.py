@@ -20,7 +20,7 @@ _WARNING, _ERROR = 2, 3
 
 
 class CudaProvider(Device):
-    """It computes on rlserve's stream, for which a caller's arrays are ordered."""
+    """Runs on rlserve's stream. A caller's device arrays are synchronised with that stream."""
 
     provider = "CUDAExecutionProvider"
     advice = "onnxruntime-gpu needs a recent driver, and CUDA and cuDNN: pip install 'onnxruntime-gpu[cuda,cudnn]'."
@@ -28,7 +28,7 @@ class CudaProvider(Device):
 
     def __init__(self, cuda: Cuda) -> None:
         self._cuda, self.name, self.adapter, self._pool = cuda, cuda.name, cuda.adapter, ResultPool(cuda)
-        if importlib.util.find_spec("nvidia"):  # Its libraries from pip are on no search path.
+        if importlib.util.find_spec("nvidia"):  # NVIDIA's libraries from pip are not on the search path.
             with contextlib.redirect_stdout(io.StringIO()):
                 ort.preload_dlls()
 

@@ -1,4 +1,4 @@
-"""All that differs between providers."""
+"""The interface that hides the differences between providers."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,13 +21,13 @@ class Buffer(Protocol):
 
 
 class Device(Protocol):
-    """A GPU, opened once for the process. Call its methods inside `using`. Each has finished when it returns.
+    """A GPU, opened once for the process. Call its methods inside `using`. They are all synchronous.
 
     Attributes:
-        name: As `load` takes it.
-        provider: onnxruntime's name for what runs on it.
+        name: The device's name, as passed to `load`.
+        provider: The name of onnxruntime's execution provider for it.
         adapter: The hardware's own name.
-        software: It is a stand-in that runs on the CPU.
+        software: True if it is emulated on the CPU.
         advice: What to try when the provider fails.
     """
 
@@ -44,7 +44,7 @@ class Device(Protocol):
         return contextlib.nullcontext()
 
     def device_arrays(self, signature: Signature, unbatched: bool) -> "DeviceArrays | None":
-        """None if its memory cannot be shared with other libraries."""
+        """Returns None if the device's memory cannot be shared with other libraries."""
         return None
 
     def session(self, model: bytes, options: Any, tf32: bool) -> Any: ...

@@ -1,4 +1,4 @@
-"""One thread at a time in onnxruntime's GPU providers. With two, WebGPU's crashes, even to free a buffer."""
+"""Lets one thread at a time use onnxruntime's GPU providers. With two, WebGPU crashes, even when freeing a buffer."""
 
 import atexit
 import collections
@@ -14,7 +14,7 @@ _dropped: collections.deque[Any] = collections.deque()
 
 
 class DeviceHandle:
-    """An object of onnxruntime's, which is freed under the lock whichever thread lets go of it."""
+    """Holds an onnxruntime object, and frees it under the lock, whichever thread releases it."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -38,6 +38,6 @@ def device_lock() -> Iterator[None]:
 
 @atexit.register
 def _keep_the_lock() -> None:
-    """A daemon thread that is inside onnxruntime when Python stops it aborts the process."""
+    """Takes the lock at exit. The process aborts if Python stops a daemon thread that is inside onnxruntime."""
     if owns_gpus():
         _lock.acquire(timeout=10)

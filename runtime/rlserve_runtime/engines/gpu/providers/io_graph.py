@@ -1,6 +1,6 @@
-"""The nodes that go around a policy's graph, so that its state and a caller's arrays can stay on the device.
+"""Adds nodes around a policy's graph, so that its state and a caller's arrays can stay on the device.
 
-The state of all agents is one matrix, `TABLE`. A step reads the acting rows, and writes it anew as `NEXT_TABLE`.
+The state of all agents is one matrix, `TABLE`. A step reads the acting rows, and writes a new matrix, `NEXT_TABLE`.
 """
 
 import copy
@@ -20,10 +20,10 @@ TABLE, NEXT_TABLE, ROWS, FRESH = "io/table", "io/next_table", "io/rows", "io/fre
 """`ROWS` says which of the table's rows act, and `FRESH` which of those start from zeros."""
 
 ERRORS = "io/errors"
-"""For each row, sums of all that must be finite and that the host will not see."""
+"""For each row, the sums of the values that must be finite and that are not copied to the host."""
 
 ON_DEVICE = "io/on_device/"
-"""Before the name of a caller's array or a result that stays there, in its own dtype."""
+"""The name prefix of a caller's array or a result that stays on the device, in its own dtype."""
 
 _NUMBER, _INDEX, _MATRIX = TensorType("float32", ()), TensorType("int32", ()), TensorType("float32", (0,))
 
@@ -37,7 +37,7 @@ class CallVariant:
 
 
 def state_columns(manifest: Manifest) -> dict[str, slice]:
-    """Each state entry's columns of the table, by its `tensor` key."""
+    """Returns each state entry's columns of the table, by its `tensor` key."""
     columns, end = {}, 0
     for entry in manifest.state:
         columns[entry.tensor] = slice(end, end := end + math.prod(entry.shape))
@@ -45,14 +45,18 @@ def state_columns(manifest: Manifest) -> dict[str, slice]:
 
 
 def scores(manifest: Manifest) -> list[str]:
-    """The discrete actions' scores, which the pruned model must keep: WebGPU's Softmax turns NaN into 0."""
+    """Returns the discrete actions' score outputs. Pruning must keep them, as WebGPU's Softmax turns NaN into 0."""
     return [name for action in manifest.discrete_actions if (name := PARAMS + action.tensor) in manifest.extras]
 
 
 def result_types(
     manifest: Manifest, outputs: Mapping[str, TensorType], on_device: bool, exact: bool
 ) -> dict[str, TensorType]:
-    """No host will convert actions that stay on the device. `exact` leaves float16 ones in float32."""
+    """Returns the results' types.
+
+    Actions that stay on the device get the environment's dtypes, because the host does not convert them. `exact` keeps
+    float16 actions in float32.
+    """
     dtypes = {
         ACTION + a.tensor: a.dtype for a in manifest.actions if on_device and not (exact and a.dtype == "float16")
     }
@@ -82,7 +86,7 @@ def put_around(model: Any, manifest: Manifest, results: Mapping[str, TensorType]
         nodes.output(nodes.cast(name, kind.dtype, ON_DEVICE + name) if call.results else name, kind.dtype)
         if call.results and kind.dtype.startswith("float"):
             watched.append(nodes.flat(name, kind))
-    # A score of -inf rules a choice out, and is sound.
+    # A score of -inf is valid: it rules out a choice.
     watched += [nodes("Exp", nodes("Mul", name, np.float32(1e-37))) for name in scores(manifest)]
     if manifest.state:
         watched.append(_write_table(nodes, manifest))
@@ -91,7 +95,7 @@ def put_around(model: Any, manifest: Manifest, results: Mapping[str, TensorType]
 
 
 def mover() -> bytes:
-    """A model that makes the next table out of this one's rows."""
+    """Returns a model that builds the next table from selected rows of the current one."""
     model = onnx_proto.Model()
     model.ir_version = onnx_proto.IR_VERSION
     model.opset_import.add(version=18)
@@ -118,7 +122,7 @@ def _write_table(nodes: Nodes, manifest: Manifest) -> str:
 
 
 def _checks(nodes: Nodes, manifest: Manifest, name: str, kind: TensorType) -> Iterable[str]:
-    """Matrices that are finite only in the rows where a caller's device array passes the host's checks."""
+    """Yields matrices that are finite only in the rows where a caller's device array would pass the host's checks."""
     for entry in manifest.observations:
         if name == OBSERVATION + entry.tensor and entry.sizes and entry.start:
             wide = nodes.reshape(nodes.cast(ON_DEVICE + name, "int64"), (entry.size,))

@@ -15,7 +15,7 @@ _INT_ATTRIBUTE = 2
 
 
 class Nodes:
-    """Empties a graph of all but its weights, to fill it anew. Tensors are named by strings."""
+    """Removes everything but the weights from a graph, and then adds new nodes. Tensors are named by strings."""
 
     def __init__(self, graph: Any) -> None:
         self._graph, self._numbers = graph, itertools.count()
@@ -30,7 +30,7 @@ class Nodes:
         return str(node.output[0])
 
     def input(self, name: str, kind: TensorType) -> str:
-        """The batch may have any size, and so may an axis of size 0."""
+        """Adds an input. The batch axis is dynamic, and so is any axis given with size 0."""
         tensor = self._graph.input.add(name=name).type.tensor_type
         tensor.elem_type = CODES[kind.dtype]
         for size in (0, *kind.shape):
@@ -41,14 +41,14 @@ class Nodes:
         self._graph.output.add(name=name).type.tensor_type.elem_type = CODES[dtype]
 
     def cast(self, tensor: str, dtype: str, name: str | None = None) -> str:
-        """onnxruntime drops one that changes nothing."""
+        """Adds a Cast. onnxruntime removes a Cast that changes nothing."""
         return self("Cast", tensor, to=CODES[dtype], name=name)
 
     def reshape(self, tensor: str, row: Sequence[int], name: str | None = None) -> str:
         return self("Reshape", tensor, np.array([-1, *row], np.int64), name=name)
 
     def flat(self, tensor: str, kind: TensorType) -> str:
-        """As a float32 matrix."""
+        """Returns the tensor as a float32 matrix."""
         return self.reshape(self.cast(tensor, "float32"), [math.prod(kind.shape)])
 
     def row_sums(self, matrix: str) -> str:

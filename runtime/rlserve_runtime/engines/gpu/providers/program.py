@@ -1,4 +1,4 @@
-"""A variant of a policy, in a session that is wholly on a provider's device."""
+"""A variant of a policy, in a session that runs entirely on a provider's device."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from rlserve_runtime.support.arrays import Array
 
 @dataclass(frozen=True)
 class OnDevice:
-    """A policy, and where it is to run. `outputs` has all that its graph declares."""
+    """A policy, and where it is to run. `outputs` lists all outputs that its graph declares."""
 
     name: str
     data: bytes
@@ -31,10 +31,10 @@ class OnDevice:
 
 
 class Session:
-    """One pruned graph inside its `io_graph`. `exact` leaves out TF32 and float16, which a replay cannot allow.
+    """A pruned graph wrapped by `io_graph`. `exact` turns off TF32 and float16, which would fail a replay.
 
     Attributes:
-        host_inputs: Those of the policy's that it reads from the host.
+        host_inputs: The policy's inputs that are read from the host.
         results: All the outputs but the next state.
     """
 
@@ -72,7 +72,7 @@ class Session:
 
 
 class ProviderProgram(Program):
-    """`bind` is for replays, and takes the way that a step of this kind does."""
+    """A program for replays. `bind` uses the same code path as a real step of this kind."""
 
     def __init__(self, policy: OnDevice, fixed: Mapping[str, float], outputs: Sequence[str], call: CallVariant) -> None:
         self._policy, self._call = policy, call

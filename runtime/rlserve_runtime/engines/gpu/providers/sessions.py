@@ -1,4 +1,4 @@
-"""onnxruntime sessions that are wholly on a device, or do not open."""
+"""Opens onnxruntime sessions that run entirely on a device, or fails."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ def strict_session(device: Device, what: str, model: bytes, tf32: bool = False) 
     with using(device, what):
         try:
             return DeviceHandle(_session(device, model, "session.disable_cpu_ep_fallback", tf32))
-        except Exception:  # Its message does not say which nodes. A lenient session does.
+        except Exception:  # The error does not name the nodes. A session with CPU fallback does.
             lenient = _session(device, model, "session.record_ep_graph_assignment_info", tf32)
             parts = [part for part in lenient.get_provider_graph_assignment_info() if part.ep_name != device.provider]
             if not (ops := sorted({node.op_type for part in parts for node in part.get_nodes()})):
@@ -36,5 +36,5 @@ def _session(device: Device, model: bytes, flag: str, tf32: bool) -> Any:
 
 @functools.cache
 def mover_of(device: Device) -> DeviceHandle:
-    """The session of `io_graph.mover`. Opening it also shows that the provider takes a graph at all."""
+    """Returns the session of `io_graph.mover`. Opening it also shows that the provider can load a graph."""
     return strict_session(device, "A one-node graph", io_graph.mover())

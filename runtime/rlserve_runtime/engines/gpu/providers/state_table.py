@@ -26,13 +26,13 @@ class StateTable:
         self.fresh = np.ones(self._shape[0], np.bool_)
 
     def bind(self, binding: Any, rows: Array, source: "StateTable") -> None:
-        """For a graph that reads these rows of `source`, and writes this table's next side."""
+        """Binds a graph that reads these rows of `source`, and writes this table's second matrix."""
         binding.bind_cpu_input(ROWS, rows.astype(np.int32))
         self._device.bind(binding, TABLE, source.sides[0], output=False)
         self._device.bind(binding, NEXT_TABLE, self.sides[1], output=True)
 
     def advance(self, rows: Array) -> None:
-        """Accepts the step that these rows have just made."""
+        """Commits the step that these rows have just made."""
         self.fresh[rows] = False
         self.sides.reverse()
 
@@ -51,7 +51,7 @@ class StateTable:
         self.fresh[rows] = is_blank
 
     def take_rows(self, source: "StateTable", rows: Array, mover: DeviceHandle) -> None:
-        """Makes its first rows those `rows` of `source`, which may be this table, within the device."""
+        """Copies `rows` of `source` to this table's first rows, on the device. `source` may be this table."""
         fresh = np.ones_like(self.fresh)
         fresh[: len(rows)] = source.fresh[rows]
         if self.sides and not fresh.all():

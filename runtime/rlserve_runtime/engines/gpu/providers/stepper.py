@@ -36,7 +36,7 @@ class ProviderStepper(GpuStepper):
         self._arrays = policy.device.device_arrays(self._signature, self._unbatched)
         with self._using():
             self._table = StateTable(policy.device, self._manifest, self.capacity)
-        self._session(self._signature.usual(options), CallVariant())  # A refusal comes now, not in a step.
+        self._session(self._signature.usual(options), CallVariant())  # Fail now, not in the first step.
 
     def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         step = self._blocks.for_agent(seed, number, t)

@@ -1,4 +1,4 @@
-"""Asks Vulkan what it would draw on. onnxruntime lists a machine's cards whether or not they have a driver."""
+"""Lists the adapters that Vulkan can use. onnxruntime lists a machine's GPUs even if they have no driver."""
 
 import ctypes
 import struct

@@ -70,7 +70,7 @@ class WebGpu(Device):
 
 
 def _vulkan_adapter() -> vulkan.Adapter:
-    """The plugin takes hardware where there is any."""
+    """Returns the adapter that the plugin will use: a hardware adapter, if there is one."""
     found = sorted(vulkan.adapters(), key=lambda adapter: adapter.software)
     if not found:
         raise DeviceError("Vulkan finds no adapter. Install the GPU's Vulkan driver, or use 'cpu'.")

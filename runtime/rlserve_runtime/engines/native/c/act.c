@@ -1,7 +1,7 @@
-/* A whole `act` in one call: from the caller's arrays to a Decision. _core.pyi documents the interface.
+/* A complete `act` in one call: from the caller's arrays to a Decision. _core.pyi documents the interface.
  *
- * It handles only success. Given anything unusual, or after a flag, it returns None having changed nothing,
- * and Python converts the arguments or words the error.
+ * It handles only success. For an unusual argument or an error flag, it returns None and changes nothing.
+ * Python then converts the arguments or builds the error.
  */
 #include "binding.h"
 
@@ -10,11 +10,11 @@ enum { FIELDS = 7 };
 /* What one port is bound to. The objects belong to the Act's `arguments`. */
 typedef struct {
     enum { ARGUMENT = 'a', SETTING = 'k', STATE = 's', UNIFORMS = 'n', ARRAY = 'r', NUMBER = 'x' } role;
-    int position;         /* Of an ARGUMENT or SETTING among the call's. */
-    unsigned kinds;       /* That its array may have: a bit for each. */
-    PyObject *shape;      /* Of one row. */
+    int position;         /* The index of an ARGUMENT or SETTING among the call's arguments. */
+    unsigned kinds;       /* The kinds that its array may have, with one bit for each. */
+    PyObject *shape;      /* The shape of one row. */
     PyObject *maker;      /* An ARRAY's dtype, or what turns a NUMBER's Python int into a result. */
-    Port now, next;       /* A STATE. A step writes `next`, which is copied to `now` once all is well. */
+    Port now, next;       /* For a STATE. A step writes `next`, which is copied to `now` on success. */
 } Binding;
 
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
     bool is_noisy;
 } Act;
 
-/* Who acts, and on what. */
+/* The acting agents and the arguments of one call. */
 typedef struct {
     Py_ssize_t rows; /* Or UNBATCHED. */
     const int64_t *places;
@@ -67,7 +67,7 @@ static bool bind_input(const Act *self, const Call *call, size_t i, BufferViews 
         bool is_integer = PyLong_CheckExact(value) || type == self->int64;
         bool whole = call->rows == UNBATCHED && binding->kinds >> INT64 & 1 && is_integer;
         if (axes || width != 1 || !(whole || (binding->role == SETTING && PyFloat_CheckExact(value)))) return false;
-        *port = (Port){.kind = FLOAT64, .data = (char *)number}; /* With no stride, so that it serves every row. */
+        *port = (Port){.kind = FLOAT64, .data = (char *)number}; /* Stride 0, so every row reads this number. */
         *number = whole ? (double)PyLong_AsLongLong(value) : PyFloat_AsDouble(value);
         return *number != -1 || !PyErr_Occurred() || (PyErr_Clear(), false);
     }
@@ -117,7 +117,7 @@ static PyObject *new_decision(const Act *self, const Call *call, PyObject **resu
         for (int i = 0; made && i < 3; i++)
             if (!(values[i] = PyTuple_GetItem(made, i))) Py_CLEAR(made);
     }
-    /* Through the slots' descriptors, as calling __init__ would take a fifth of a small policy's decision. */
+    /* Set the fields through the slot descriptors: __init__ would take a fifth of a small policy's decision time. */
     PyObject *decision = made ? PyType_GenericAlloc((PyTypeObject *)self->decision_type, 0) : NULL;
     for (int i = 0; decision && i < FIELDS; i++) {
         PyObject *field = PyTuple_GetItem(self->fields, i);
@@ -199,7 +199,7 @@ static PyObject *act_many(PyObject *object, PyObject *const *arguments, Py_ssize
     if (rows < 0) return NULL;
     if (members > self->capacity || rows > members) return PyErr_BadArgument(), NULL;
 
-    /* What says where to read is copied, so that no other thread can change it while the GIL is released. */
+    /* The row indices and resets are copied, so that no other thread can change them while the GIL is released. */
     uint64_t *noise_keys = PyMem_Malloc(rows * (2 * sizeof(int64_t) + 1) + 1);
     if (!noise_keys) return PyErr_NoMemory();
     int64_t *places = chosen == Py_None ? NULL : (int64_t *)noise_keys + rows;

@@ -8,7 +8,7 @@
 
 #include "run.h"
 
-enum { MOST_PORTS = 256 }; /* Of each direction, so that a call can keep them on its stack. */
+enum { MOST_PORTS = 256 }; /* For inputs and for outputs, so that a call can keep them on its stack. */
 
 /* The buffers that have been acquired, to release together. */
 typedef struct {
@@ -22,7 +22,7 @@ typedef struct {
     const Kernels *kernels;
     size_t threads;
     BufferViews constants;
-    float *spare_arena; /* A call takes it, under the GIL, and so never shares it. */
+    float *spare_arena; /* A call takes it while holding the GIL, so two calls never share it. */
 } Runner;
 
 /* Acquires an array of `rows` rows, or with UNBATCHED of one row that has no axis, and points `port` at it.

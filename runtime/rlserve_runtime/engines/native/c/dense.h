@@ -6,13 +6,16 @@
 enum {
     MOST_SUMS = REGISTERS * 3 / 4,
     PANEL_VECTORS = PANEL / LANES,
-    MOST_ROWS = MOST_SUMS / PANEL_VECTORS < 6 ? MOST_SUMS / PANEL_VECTORS : 6, /* Of a block of a row-major tile. */
-    OUTPUTS = MOST_SUMS / TILE_VECTORS,                                       /* Of a block of a column-major tile. */
-    DEPTH = 1024 / LANES, /* Inputs at a time: few enough to stay in the first cache, with a panel. */
+    /* The most rows in a block of a row-major tile. */
+    MOST_ROWS = MOST_SUMS / PANEL_VECTORS < 6 ? MOST_SUMS / PANEL_VECTORS : 6,
+    /* The outputs in a block of a column-major tile. */
+    OUTPUTS = MOST_SUMS / TILE_VECTORS,
+    DEPTH = 1024 / LANES, /* Inputs per pass: few enough to stay in the L1 cache together with a panel. */
 };
 
-/* Some rows of a row-major tile, and vectors of the outputs of some panels. */
-INLINE void row_major_block(float *out, const float *x, size_t apart, const float *panel, size_t n, int rows, int panels) {
+/* Computes `panels` panels of outputs for `rows` rows of a row-major tile. */
+INLINE void row_major_block(float *out, const float *x, size_t apart, const float *panel, size_t n, int rows,
+                            int panels) {
     Floats sums[MOST_SUMS];
     size_t next_panel = PANEL * (n + 1);
 #define EACH_SUM \
@@ -29,7 +32,7 @@ INLINE void row_major_block(float *out, const float *x, size_t apart, const floa
 #undef EACH_SUM
 }
 
-/* Panels `first` to `end`. */
+/* Computes the panels from `first` up to `end`. */
 INLINE void row_major_rows(float *out, const float *x, size_t apart, const float *weights, size_t n, size_t first,
                        size_t end, int rows) {
     const int fit = (rows == 1 ? 8 : MOST_SUMS) / (rows * PANEL_VECTORS), together = fit > 4 ? 4 : fit == 3 ? 2 : fit;
@@ -56,9 +59,9 @@ static void dense_loose(const Step *s, float *out, const float *x, const float *
     for (size_t row = 0; row < rows; row++) unary(s->activation, out + row * apart, out + row * apart, s->width);
 }
 
-/* Vectors of the rows of a column-major tile, and some neighbours in a panel, for inputs `from` to `to`. */
-INLINE void column_major_block(float *out, const float *x, const float *panel, size_t n, size_t from, size_t to, int outputs,
-                         int vectors) {
+/* Computes `outputs` adjacent outputs of a panel for a column-major tile, over inputs `from` to `to`. */
+INLINE void column_major_block(float *out, const float *x, const float *panel, size_t n, size_t from, size_t to,
+                               int outputs, int vectors) {
     Floats sums[MOST_SUMS];
 #define EACH_SUM UNROLLED for (int j = 0; j < outputs; j++) UNROLLED for (int v = 0; v < vectors; v++)
 #define SUM sums[j * vectors + v]
@@ -70,7 +73,7 @@ INLINE void column_major_block(float *out, const float *x, const float *panel, s
     _Pragma("GCC unroll 2") for (size_t k = from; k < to; k++) {
         Floats inputs[TILE_VECTORS];
         const float *row = panel + (k + 1) * PANEL;
-        /* The next panel's, as a number, because the last panel has no next. */
+        /* Prefetch from the next panel. The address is computed as an integer, because the last panel has no next. */
         __builtin_prefetch((const void *)((uintptr_t)row + sizeof(float) * PANEL * (n + 1)), 0, 2);
         UNROLLED for (int v = 0; v < vectors; v++) inputs[v] = load(x + (k * vectors + v) * LANES);
         EACH_SUM SUM = mad(inputs[v], all(row[j]), SUM);
@@ -80,7 +83,8 @@ INLINE void column_major_block(float *out, const float *x, const float *panel, s
 #undef EACH_SUM
 }
 
-INLINE void column_major_rows(const Step *s, float *out, const float *x, const float *weights, int outputs, int vectors) {
+INLINE void column_major_rows(const Step *s, float *out, const float *x, const float *weights, int outputs,
+                              int vectors) {
     size_t n = s->n, width = s->width, lanes = vectors * LANES;
     for (size_t from = 0, to; from < n; from = to) {
         to = from + DEPTH < n ? from + DEPTH : n;

@@ -39,7 +39,7 @@ static void unary(uint32_t op, float *out, const float *a, size_t count) {
         } \
         break;
 
-/* The first of equals wins. */
+/* A tie gives the first index. */
 INLINE Floats argmax(const float *runs, size_t n, size_t apart) {
     Floats best = load(runs), place = all(0), index = all(0);
     for (size_t k = 1; k < n; k++) {
@@ -79,13 +79,13 @@ INLINE Mask faults(uint32_t op, const float *a, size_t count) {
     return found;
 }
 
-/* Macros, because only an operand that the step really has is known to lie in the arena. */
+/* These are macros, because only the operands that a step uses are known to be inside the arena. */
 #define OUT (arena + s.out * lanes)
 #define A (arena + s.a * lanes)
 #define B (arena + s.b * lanes)
 #define C (arena + s.c * lanes)
 
-/* Any step but a dense one, on a column-major tile or on one row of a row-major one. */
+/* Runs any step except a dense one, on a column-major tile or on one row of a row-major tile. */
 INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, Mask *flags) {
     const Plan *plan = batch->plan;
     size_t lanes = span.lanes, count = s.width * lanes;

@@ -1,12 +1,12 @@
 /* The extension module, and its Runner: a plan on one instruction set. _core.pyi documents the interface. */
 #include "binding.h"
 
-enum { LONG_CALL = 1000000 }; /* In multiply-adds: some 25 µs. For less, the GIL is not worth losing. */
+enum { LONG_CALL = 1000000 }; /* In multiply-adds: about 25 µs. A shorter call does not release the GIL. */
 
 PyObject *runner_type;
 
 static bool kind_of(const Py_buffer *view, Kind *kind) {
-    if (!view->format || !view->format[0] || view->format[1]) return false; /* A prefix: swapped or unaligned. */
+    if (!view->format || !view->format[0] || view->format[1]) return false; /* A prefix: byte-swapped or unaligned. */
     switch (view->format[0]) {
     case 'f': *kind = FLOAT32; return view->itemsize == 4;
     case 'd': *kind = FLOAT64; return view->itemsize == 8;

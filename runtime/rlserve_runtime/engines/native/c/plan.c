@@ -1,4 +1,4 @@
-/* Decodes a plan and verifies it in bounds. The kernels trust what passes, and check nothing again. */
+/* Decodes a plan and checks that it stays in bounds. The kernels trust a checked plan, and do not check again. */
 #include "plan.h"
 
 #include <stdlib.h>
@@ -51,9 +51,11 @@ static bool in_bounds(const Plan *plan, const Step *s) {
     return false;
 }
 
-/* A column-major tile pays to transpose its ports. A row-major one pays for each step, and for vectors that it cannot fill. */
+/* Adds a step's estimated cost. A column-major tile must transpose its ports. A row-major tile has an overhead for each
+ * step, and for vectors that it cannot fill. */
 static void add_costs(Plan *plan, const Step *s) {
-    double width = s->width, whole = (s->width + PANEL - 1) / PANEL * PANEL, column_major = 4 * width, row_major = 4 * whole;
+    double width = s->width, whole = (s->width + PANEL - 1) / PANEL * PANEL;
+    double column_major = 4 * width, row_major = 4 * whole;
     switch (s->op) {
         UNARY_OPS(AS_CASE) column_major *= 4, row_major *= 4; break;
         REDUCING_OPS(AS_CASE)

@@ -56,9 +56,10 @@ typedef struct {
     Header count;
     const uint32_t *input_widths, *output_widths, *constant_sizes, *gathered;
     const Step *steps;
-    const float **constants; /* The plan's owner points each at that many floats, before the plan runs. */
-    double cost, row_major_cost; /* A guess at the time of one row of a column-major and of a row-major tile, in multiply-adds. */
+    const float **constants; /* Before the plan runs, its owner points each at `constant_sizes[i]` floats. */
+    /* The estimated time of one row of a column-major and of a row-major tile, in multiply-adds. */
+    double cost, row_major_cost;
 } Plan;
 
-/* A copy of the encoded plan that stays in bounds, or NULL and the reason. Release it with free(). */
+/* Returns a bounds-checked copy of the encoded plan, or NULL and sets `fault`. Release it with free(). */
 Plan *plan_new(const void *encoded, size_t size, const char **fault);

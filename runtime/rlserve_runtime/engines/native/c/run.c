@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A thread must have a few times as much to do as it costs to start it and clear its arena. In multiply-adds. */
+/* In multiply-adds. A thread's work must be a few times the cost of starting it and clearing its arena. */
 enum { MOST_THREADS = 64, COST_PER_THREAD = 6000000, COST_PER_SLOT = 1000 };
 
 extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;
@@ -36,7 +36,8 @@ static unsigned run_rows(const Batch *batch, float *arena, size_t first, size_t 
         size_t left = end - span.first;
         span.rows = left <= most ? left : left <= most + lanes ? 2 * lanes : most; /* A small last tile is slow. */
         span.lanes = (span.rows + lanes - 1) & -lanes;
-        size_t paid_for = span.lanes == lanes ? lanes * 3 / 2 : span.lanes; /* One vector waits for its weights. */
+        /* A tile of one vector is limited by loading the weights. */
+        size_t paid_for = span.lanes == lanes ? lanes * 3 / 2 : span.lanes;
         bool is_row_major = span.rows == 1 || span.rows * plan->row_major_cost < paid_for * plan->cost;
         flags |= (is_row_major ? kernels->run_loose : kernels->run_packed)(batch, arena, span);
     }
@@ -66,7 +67,7 @@ static void *help(void *argument) {
     return NULL;
 }
 
-/* Threads last for one call. So none idles between calls, and a forked child has none to miss. */
+/* Threads last for one call. So none is idle between calls, and a forked child needs none from its parent. */
 unsigned batch_run(const Batch *batch, float *arena) {
     size_t threads = batch->threads < MOST_THREADS ? batch->threads : MOST_THREADS, lanes = batch->kernels->lanes;
     if (threads <= 1) return run_rows(batch, arena, 0, batch->rows);
@@ -78,7 +79,7 @@ unsigned batch_run(const Batch *batch, float *arena) {
     Work work = {.batch = batch, .share = lanes * (vectors > 4 ? TILE_VECTORS : vectors)};
     pthread_t helpers[MOST_THREADS];
     while (started < threads - 1 && pthread_create(&helpers[started], NULL, help, &work) == 0) started++;
-    take_shares(&work, arena); /* Including those of any helper that could not start. */
+    take_shares(&work, arena); /* This also does the work of any helper that could not start. */
     while (started) pthread_join(helpers[--started], NULL);
     return work.flags;
 }

@@ -1,4 +1,4 @@
-/* Runs a plan on a batch, a tile of rows at a time. Nothing here knows of Python. */
+/* Runs a plan on a batch, a tile of rows at a time. Nothing here depends on Python. */
 #pragma once
 
 #include "plan.h"
@@ -8,12 +8,12 @@
 
 typedef enum { FLOAT32, FLOAT64, BOOL, UINT8, INT8, INT32, INT64, NOISE } Kind;
 
-/* Where the rows of one input or output lie. Each row is contiguous, and as wide as the plan says. */
+/* The location of the rows of one input or output. Each row is contiguous, and as wide as the plan says. */
 typedef struct {
     Kind kind;
-    char *data;             /* For NOISE, a uint64 for each row, from which the row's uniforms follow. */
+    char *data;             /* For NOISE, a uint64 key for each row, which determines the row's uniforms. */
     ptrdiff_t stride;       /* In bytes. */
-    const int64_t *places;  /* If not NULL, row i of an input lies at place places[i]. */
+    const int64_t *places;  /* If not NULL, row i of an input is at index places[i]. */
     const uint8_t *cleared; /* If not NULL, the rows of an input that are flagged here read as zeros. */
 } Port;
 
@@ -41,13 +41,13 @@ struct Kernels {
 
 enum { TILE_VECTORS = 3, MOST_LANES = 16 * TILE_VECTORS };
 
-/* Those that this processor can run, the fastest first, and then NULL. */
+/* Returns the kernels that this processor can run, by index: the fastest first, and NULL after the last. */
 const Kernels *kernels_available(size_t index);
 
-/* Floats from one row of a row-major tile to the next: an odd number of cache lines, so that rows share no cache set. */
+/* The floats between rows of a row-major tile: an odd number of cache lines, so rows share no cache set. */
 static inline size_t row_room(const Plan *plan) { return ((plan->count.slots + SLACK + 15) / 16 | 1) * 16; }
 
-/* Room for any tile of this plan. Release it with free(). */
+/* Allocates memory for any tile of this plan. Release it with free(). */
 float *arena_new(const Plan *plan, const Kernels *kernels);
 
 /* Returns the flags that any row raised. */
