@@ -1,1 +1,1 @@
-"""docs/format.md as code. Nothing here runs a graph."""
+"""Implements docs/format.md. Nothing here runs a graph."""

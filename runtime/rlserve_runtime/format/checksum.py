@@ -19,7 +19,7 @@ def digest(parts: Iterable[bytes], recorded: str = BLANK) -> str:
 
 
 def saved_model_parts(folder: Path) -> Iterator[bytes]:
-    """The files that count, sorted by path. TensorFlow's fingerprint and hidden files do not."""
+    """Yields the contents of the files to hash, sorted by path. It skips TensorFlow's fingerprint and hidden files."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     for name in names:
         if name != "fingerprint.pb" and not any(part.startswith(".") for part in name.split("/")):

@@ -1,4 +1,4 @@
-"""The manifest: what every number that enters or leaves a policy means. See docs/format.md."""
+"""The manifest, which describes every input and output of a policy. See docs/format.md."""
 
 import itertools
 import json
@@ -96,10 +96,10 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Observation(ObservationProcessing, Entry):
-    """An entry with what is done to it on its way into the network.
+    """An observation entry, with the preprocessing that is applied before the network.
 
     Attributes:
-        learnt: Its `mean` and `stddev` come from training, and so move with it.
+        learnt: True if `mean` and `stddev` come from training, and so change as training continues.
     """
 
     learnt: bool | None = None
@@ -139,7 +139,7 @@ class State:
 
 @dataclass(frozen=True, kw_only=True)
 class Defaults:
-    """The exploration sampling settings. One that is None has no graph input."""
+    """The default temperature and epsilon. The graph has no input for one that is None."""
 
     temperature: NonNegative | None = None
     epsilon: Fraction | None = None
@@ -150,9 +150,9 @@ class NetworkRecord(ModelWiring):
     """The network inside a policy.
 
     Attributes:
-        weights: A hash of them alone. It is empty for a network that has none.
-        inputs: The names of the observations and fed-back actions, in the order in which it takes them.
-        feedback: Those of them that the policy fills in itself.
+        weights: A hash of the weights only. It is empty for a network without weights.
+        inputs: The names of the observations and fed-back actions, in the order in which the network takes them.
+        feedback: The inputs that the policy fills in itself.
     """
 
     weights: str = ""
@@ -201,7 +201,7 @@ class Manifest:
 
     @property
     def discrete_actions(self) -> list[Action]:
-        """Those that take a mask."""
+        """The discrete actions, which are the ones that take a mask."""
         return [action for action in self.actions if action.sizes]
 
     @property
@@ -220,13 +220,13 @@ class Manifest:
 
     @property
     def outputs(self) -> dict[str, TensorType]:
-        """The outputs that every decision needs: all but the extras and the versions."""
+        """The outputs that every decision needs: all except the extras and the versions."""
         types = {ACTION + entry.tensor: entry.tensor_type for entry in self.actions}
         types["log_prob"] = TensorType("float32", ())
         return types | {NEXT_STATE + entry.tensor: TensorType("float32", entry.shape) for entry in self.state}
 
     def recorded_shape(self, output: str) -> tuple[int, ...] | None:
-        """From the reference trajectory, which alone has an extra's."""
+        """Returns an output's shape from the reference trajectory, the only place that records the shapes of extras."""
         try:
             return tuple(self.reference["steps"][0]["outputs"][output]["shape"][1:])
         except (LookupError, TypeError):
@@ -237,13 +237,13 @@ class Manifest:
 
 
 def unprocessed(entry: E) -> E:
-    """As the environment has it, with nothing of what one policy does to it."""
+    """Returns the entry as the environment defines it, without the policy's processing keys."""
     keys = {"learnt", *vars(ObservationProcessing()), *vars(ActionProcessing())} & vars(entry).keys()
     return replace(entry, **dict.fromkeys(keys))  # type: ignore[arg-type]
 
 
 def tensor_keys(names: Iterable[str]) -> list[str]:
-    """Distinct `[a-z0-9_]` spellings of users' names, which SavedModel signatures keep as they are."""
+    """Converts users' names to distinct `[a-z0-9_]` keys, which SavedModel signatures keep unchanged."""
     keys: list[str] = []
     for name in names:
         key = stem = re.sub(r"[^a-z0-9_]+", "_", name.lower()).strip("_") or "x"

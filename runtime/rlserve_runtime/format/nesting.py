@@ -1,4 +1,4 @@
-"""Moves between flat lists of entries and the dicts and tuples that an environment uses."""
+"""Converts between flat lists of entries and the dicts and tuples that an environment uses."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
@@ -31,7 +31,7 @@ def pack(layout: Layout, leaves: Sequence[Any]) -> Any:
 
 
 def unpack(layout: Layout, value: Any, place: str) -> Iterator[tuple[int, Any]]:
-    """Yields each entry's position and value. Keys must match exactly; `place` names the whole."""
+    """Yields each entry's position and value. Keys must match exactly; `place` names `value` in errors."""
     if isinstance(layout, int):
         yield layout, value
     elif isinstance(layout, dict):

@@ -20,7 +20,7 @@ AgentId = int | str
 LIMIT = 2**53
 """Seeds, integer ids and decision numbers stay below this, so that JavaScript holds them exactly."""
 
-# Arrays, since numpy converts a scalar operand on every call.
+# These are arrays, because numpy converts a scalar operand on every call.
 _GAMMA, _MIX_1, _MIX_2, _30, _27, _31, _41 = (
     np.array(each, np.uint64) for each in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 30, 27, 31, 41)
 )
@@ -34,7 +34,7 @@ def checked_counter(name: str, value: object) -> int:
 
 
 def checked_seed(seed: object) -> int:
-    """The seed as an int, or a fresh one for None."""
+    """Returns the seed as an int, or a random seed for None."""
     return int.from_bytes(os.urandom(8)) % LIMIT if seed is None else checked_counter("seed", seed)
 
 
@@ -56,20 +56,20 @@ def draw(key: Array, index: Array) -> Array:
 
 
 def number_of(agent_id: AgentId) -> int:
-    """What stands for an id in the noise."""
+    """Returns the integer that represents an id when noise is computed."""
     if isinstance(agent_id, str):
         return int.from_bytes(hashlib.sha256(agent_id.encode()).digest()[:8], "little")
     return agent_id
 
 
 def agent_keys(seed: int | Array, ids: Sequence[AgentId]) -> Array:
-    """One uint64 for each agent, from which all its noise follows. Each may have its own seed."""
+    """Returns one uint64 key per agent, which determines all its noise. Each agent may have its own seed."""
     return draw(np.array(seed, np.uint64, ndmin=1), np.array(list(map(number_of, ids)), np.uint64))
 
 
 def uniforms(keys: Array, t: Array, columns: int) -> Array:
-    """float32 noise `[..., columns]` for agent keys and int64 decision numbers, which broadcast."""
-    # SplitMix64's last xor-shift leaves the top 31 bits alone, and only 23 are kept.
+    """Returns float32 noise `[..., columns]` for agent keys and int64 decision numbers, which broadcast."""
+    # SplitMix64's last xor-shift does not change the top 31 bits, and only 23 are kept.
     z = _scramble(draw(keys, t.view(np.uint64))[..., None] + _column_steps(columns))
     z >>= _41
     noise: Array = z.astype(np.int32).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Refuses an ONNX model that would be past the limits, or crash onnxruntime, on being opened. Nothing runs here."""
+"""Refuses an ONNX model that would exceed the limits or crash onnxruntime when opened. Nothing runs here."""
 
 from typing import Any
 
@@ -6,14 +6,15 @@ from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.support import limits
 
-# The position from which every input is required. onnxruntime checks that for other ops, but follows a null here.
+# For each op, the position from which every input is required. onnxruntime checks for missing inputs in other ops, but
+# dereferences a null pointer in these.
 _VARIADIC = dict.fromkeys(("Min", "Max", "Sum", "Mean", "Concat", "Einsum", "SequenceConstruct", "Scan"), 0) | {
     "Loop": 2
 }
 
 
 def check_graph(model: Any, name: str) -> None:
-    """Takes `onnx`'s own classes too."""
+    """Raises InvalidModelError for a malformed or oversized graph. It also accepts the `onnx` package's classes."""
     _check_nodes(model, name)
     _check_form(model, name)
     dense = sum(limits.size_of(each.dims) for each in onnx_proto.sparse_tensors(model))
@@ -35,7 +36,11 @@ def _check_form(model: Any, name: str) -> None:
 
 
 def _check_nodes(model: Any, name: str) -> None:
-    """Each call of a local function counts as its body: thirty small ones can stand for a billion nodes."""
+    """Checks the node count and nesting depth.
+
+    A call of a local function counts as the function's body, because thirty small functions can expand to a billion
+    nodes.
+    """
     bodies = {(each.domain, each.name, each.overload): each.node for each in model.functions}
     count = 0
 

@@ -78,7 +78,7 @@ _MESSAGES = {
 IR_VERSION = 10
 FLOAT = 1
 DTYPES = {FLOAT: "float32", 2: "uint8", 6: "int32", 7: "int64", 9: "bool", 10: "float16", 11: "float64"}
-"""Those that a policy's inputs and outputs may have."""
+"""The dtypes that a policy's inputs and outputs may have."""
 
 _ALL_DTYPES = DTYPES | {3: "int8", 4: "uint16", 5: "int16", 12: "uint32", 13: "uint64"}
 CODES = {name: code for code, name in _ALL_DTYPES.items()}
@@ -112,7 +112,10 @@ def metadata(model: Any, key: str) -> bytes | None:
 
 
 def array_of(tensor: Any) -> Array:
-    """Raises KeyError for a type that numpy lacks, and ValueError if the data do not fill the shape."""
+    """Returns a tensor as an array.
+
+    Raises KeyError for a type that numpy lacks, and ValueError if the data do not fill the shape.
+    """
     dtype = np.dtype(_ALL_DTYPES[tensor.data_type])
     if raw := tensor.raw_data:
         flat = np.frombuffer(raw, dtype.newbyteorder("<")).astype(dtype, copy=False)
@@ -128,7 +131,7 @@ def add_initializer(graph: Any, name: str, value: Array) -> None:
 
 
 def batched_types(values: Any) -> dict[str, TensorType]:
-    """The types of those of a graph's inputs or outputs that have a batch axis."""
+    """Returns the types of the graph inputs or outputs that have a batch axis."""
     tensors = {value.name: value.type.tensor_type for value in values}
     return {
         name: TensorType(
@@ -141,17 +144,17 @@ def batched_types(values: Any) -> dict[str, TensorType]:
 
 
 def subgraphs(node: Any) -> list[Any]:
-    """The bodies of an If, Loop or Scan node. Works on `onnx`'s own classes too."""
+    """Returns the bodies of an If, Loop or Scan node. It also accepts the `onnx` package's classes."""
     return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
 
 
 def readers(node: Any) -> list[Any]:
-    """The node and all that are nested in it, since a subgraph may read any outer tensor by name."""
+    """Returns the node and all nodes nested in it, because a subgraph may read any outer tensor by name."""
     return [node, *(inner for graph in subgraphs(node) for each in graph.node for inner in readers(each))]
 
 
 def graphs(model: Any) -> list[Any]:
-    """The main graph, the local functions, and all the bodies that are nested in them."""
+    """Returns the main graph, the local functions, and all subgraphs nested in them."""
     found = [model.graph, *model.functions]
     for graph in found:
         found += [body for node in graph.node for body in subgraphs(node)]
@@ -164,7 +167,7 @@ def sparse_tensors(model: Any) -> list[Any]:
 
 
 def stored_tensors(model: Any) -> list[Any]:
-    """Wherever they lie. Any of them can point at another file."""
+    """Returns all tensors stored anywhere in the model. Any of them can point to an external file."""
     listed = [tensor for graph in graphs(model) for tensor in getattr(graph, "initializer", ())]
     parts = [tensor for sparse in sparse_tensors(model) for tensor in (sparse.values, sparse.indices)]
     return listed + parts + _attributes(model, "t")

@@ -1,4 +1,4 @@
-"""Reads a policy file and verifies it whole, without running it."""
+"""Reads a policy file and checks that it is intact, without running it."""
 
 import os
 import re
@@ -24,11 +24,11 @@ Source = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 @dataclass(frozen=True)
 class PolicyFile:
-    """A file that is whole, and in a format that this release reads.
+    """A policy file that is intact, and in a format that this release reads.
 
     Attributes:
-        name: What messages call it.
-        document: The manifest's JSON, with the keys that this release does not know.
+        name: The file's name in messages.
+        document: The manifest's JSON, including keys that this release does not know.
         content: An ONNX model's bytes, or a SavedModel's folder.
     """
 
@@ -131,7 +131,8 @@ def _refuse_lfs_pointer(data: bytes, name: str) -> None:
 def _why_unreadable(data: bytes) -> str:
     # A policy begins with the tag of ONNX's ir_version field, and ends with its manifest's closing brace.
     _, found, manifest = data.rpartition(MANIFEST_KEY.encode())
-    has_manifest = found or b'"sha256"' in data  # A weight can end in a brace too. And the key may be what is damaged.
+    # Weight data can also end in a brace, and the manifest's key may be the damaged part.
+    has_manifest = found or b'"sha256"' in data
     unclosed = found and manifest.count(b"{") > manifest.count(b"}")
     if data.endswith(b"}") and has_manifest and not unclosed:
         return "is damaged: its bytes no longer form a policy. Copy or export it again."

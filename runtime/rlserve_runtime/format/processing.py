@@ -1,4 +1,4 @@
-"""What is done around a network. A spec declares it, and the manifest records it under the same keys."""
+"""A network's pre- and post-processing. A spec declares it, and the manifest records it under the same keys."""
 
 import hashlib
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ Spread = Annotated[float, Range(0, 3.4e38, open_below=True)]
 
 @dataclass(frozen=True, kw_only=True)
 class ObservationProcessing:
-    """In the order in which it is applied. One value stands for a list of that value."""
+    """An observation's preprocessing steps, in the order applied. A single value applies to every element."""
 
     feedback: str | None = None
     outside: Literal["clip"] | None = None
@@ -33,7 +33,7 @@ class ObservationProcessing:
 
 @dataclass(frozen=True, kw_only=True)
 class ActionProcessing:
-    """In the order in which it is applied. The application applies the gains."""
+    """An action's post-processing steps, in the order applied. The application itself applies the PD gains."""
 
     source: str | None = None
     mask: str | None = None
@@ -50,7 +50,7 @@ class ActionProcessing:
 
 @dataclass(frozen=True, kw_only=True)
 class StateSpec:
-    """Several sources, such as an LSTM's h and c, are stacked into one entry. `shape` is that of each."""
+    """One recurrent state. Several sources, such as an LSTM's h and c, are stacked. `shape` is that of one source."""
 
     name: str
     source: tuple[str, ...]
@@ -66,7 +66,7 @@ class StateSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class HistorySpec:
-    """How the model wants the frames of the observations that have a `history`."""
+    """How the model expects the frames to be arranged, for observations that have a `history`."""
 
     layout: Literal["by_entry", "by_frame"] = "by_entry"
     order: Literal["oldest_first", "newest_first"] = "oldest_first"
@@ -75,7 +75,7 @@ class HistorySpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelWiring:
-    """What belongs to no one observation or action."""
+    """The settings that do not belong to a single observation or action."""
 
     state: tuple[StateSpec, ...] = ()
     history: HistorySpec | None = None
@@ -85,6 +85,6 @@ class ModelWiring:
 
 
 def weights_hash(weights: Iterable[Array]) -> str:
-    """Of their values alone, whatever their names and order."""
+    """Returns a hash of the weights' values. Their names and order do not affect it."""
     digests = sorted(hashlib.sha256(np.ascontiguousarray(each).data).digest() for each in weights if each.size)
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else ""

@@ -1,6 +1,6 @@
 """Trajectories: steps of inputs with the outputs that the source framework gave, and their replay.
 
-An export is verified against a long one, and its manifest carries a short one for `load` to replay.
+An export is checked against a long trajectory. Its manifest stores a short one, which `load` replays.
 """
 
 import base64
@@ -56,7 +56,7 @@ class _Stored:
 
 
 def encode(steps: Sequence[ReferenceStep]) -> dict[str, Any]:
-    """The manifest's `reference` value."""
+    """Returns the steps as the manifest's `reference` value."""
 
     def store(array: Array, atol: float | None = None, rtol: float | None = None) -> _StoredTensor:
         data = base64.b64encode(array.astype(array.dtype.newbyteorder("<")).tobytes()).decode()

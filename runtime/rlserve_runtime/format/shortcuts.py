@@ -1,8 +1,8 @@
-"""Cuts an ONNX policy down to what one way of calling it needs.
+"""Prunes an ONNX policy to the nodes that one kind of call needs.
 
 onnxruntime runs every node, whichever outputs are asked for. So the exporter leaves *shortcuts*: tensors
 that can stand in for others when an input has a given value, such as the raw scores for the masked ones
-when everything is allowed. Pruning takes those that apply and drops what then goes unused.
+when everything is allowed. Pruning uses the shortcuts that apply, and then removes unused nodes.
 """
 
 import functools
@@ -36,7 +36,7 @@ def encode_shortcuts(shortcuts: Collection[Shortcut]) -> str:
 
 
 def prune(data: bytes, fixed: Mapping[str, float], outputs: Collection[str]) -> Any:
-    """A model that computes only `outputs`, for calls in which the inputs in `fixed` have those values."""
+    """Returns a model that computes only `outputs`, for calls in which the inputs in `fixed` have those values."""
     model = onnx_proto.Model.FromString(data)
     stand_ins = _stand_ins(model, fixed)
     for node in model.graph.node:

@@ -1,4 +1,4 @@
-"""Agents as bytes, which docs/format.md lays out. Reading them runs no code."""
+"""Encodes and decodes snapshots of agents. docs/format.md describes the format. Decoding runs no code."""
 
 import functools
 import hashlib
@@ -23,7 +23,7 @@ VERSION = 1
 SAMPLING_LIMITS = {"temperature": 1e30, "epsilon": 1.0}
 
 RECORD = np.dtype([("seed", "<i8"), ("t", "<i8"), ("temperature", "<f8"), ("epsilon", "<f8")])
-"""What each agent has beside its id and state. A sampling setting is NaN where the policy's default applies."""
+"""An agent's data apart from its id and state. Temperature or epsilon is NaN where the policy's default applies."""
 
 PACKED_RECORD = struct.Struct("<qqdd")
 
@@ -37,7 +37,7 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 @dataclass(frozen=True)
 class RequestedOptions:
-    """What the caller asked for. It outlives a policy: a sampling setting that is None takes each policy's default."""
+    """The caller's options, kept across a swap. A temperature or epsilon of None means the current policy's default."""
 
     temperature: NonNegative | None = None
     epsilon: Fraction | None = None
@@ -49,7 +49,7 @@ _Counter = Annotated[int, Range(0, LIMIT - 1)]
 
 @dataclass(frozen=True)
 class Departed:
-    """How far the ids that a group removed had come, oldest first. `first_t` covers those that it has forgotten."""
+    """The next `t` of each id that a group removed, oldest first. `first_t` is used for ids that are not listed."""
 
     ids: tuple[AgentId, ...]
     t: tuple[_Counter, ...]
@@ -81,17 +81,17 @@ class Header:
 
     @functools.cached_property
     def state_size(self) -> int:
-        """For one agent, in bytes."""
+        """The size of one agent's state, in bytes."""
         return 4 * sum(map(math.prod, self.state.values()))
 
     @functools.cached_property
     def opening(self) -> str:
-        """Its JSON, without the closing brace."""
+        """The header's JSON, without the closing brace."""
         return _to_json(schema.plain(self))[:-1]
 
 
 class Snapshot(NamedTuple):
-    """Agents apart from any policy or engine. The numbers stay as bytes, since the server only passes them on.
+    """Saved agents, independent of any policy or engine. The numbers stay as bytes: the server only passes them on.
 
     Attributes:
         record_bytes: A `RECORD` for each agent.
@@ -110,7 +110,7 @@ class Snapshot(NamedTuple):
 
     @property
     def state(self) -> dict[str, Array]:
-        """By `tensor` key."""
+        """The state arrays, by `tensor` key."""
         shapes = {key: (len(self.ids), *shape) for key, shape in self.header.state.items()}
         parts = np.split(
             np.frombuffer(self.state_bytes, "<f4"), np.cumsum([*map(math.prod, shapes.values())], dtype=int)
@@ -132,7 +132,7 @@ def state_as_bytes(state: Iterable[Array]) -> bytes:
 def encode(snapshot: Snapshot) -> bytes:
     header, ids, records, state, departed = snapshot
     more = f',"departed":{_to_json(schema.plain(departed))}' if departed else ""
-    listed = _to_json(ids[0]) if len(ids) == 1 else _to_json(ids)[1:-1]  # A string alone is encoded far sooner.
+    listed = _to_json(ids[0]) if len(ids) == 1 else _to_json(ids)[1:-1]  # A single string encodes much faster.
     text = f'{header.opening},"ids":[{listed}]{more}}}'.encode()
     limits.SNAPSHOT.check(_PREFIX.size + len(text) + len(records) + len(state) + _DIGEST, "The snapshot")
     body = b"".join((_PREFIX.pack(_MAGIC, VERSION, len(text)), text, records, state))
@@ -187,7 +187,7 @@ _headers: dict[str, Header] = {}
 
 
 def _header(document: dict[str, Any]) -> Header:
-    """Checking a header against its schema takes longer than a whole request to the server."""
+    """Parses a header, with a cache: the schema check takes longer than a complete request to the server."""
     key = repr(document)
     header = _headers.get(key) or schema.parse(Header, document, by_hand=False)
     if len(_headers) >= _MOST_CACHED:

@@ -28,7 +28,7 @@ _DTYPE_ALIASES = Aliases(
 
 @dataclass(frozen=True, kw_only=True)
 class EntrySpec:
-    """The keys of a manifest entry, and the model's tensor. One value stands for a list of that value."""
+    """The keys of a manifest entry, and the name of the model's tensor. A single value applies to every element."""
 
     name: str | None = None
     tensor: str | None = None
@@ -49,7 +49,7 @@ class EntrySpec:
             raise SchemaError("low is inf or high is -inf, which leaves no value. Swap their signs.")
 
     def lists(self, size: int) -> dict[str, Any]:
-        """The per-element keys that were given, spelt as a manifest spells them."""
+        """Returns the per-element keys that were given, in the form that a manifest uses."""
         given = {key: getattr(self, key) for key in ("sizes", "start", "low", "high", "units")}
         values = {key: value * size if len(value) == 1 else value for key, value in given.items() if value}
         for key in values.keys() & {"low", "high"}:
@@ -84,8 +84,8 @@ class Spec(ModelWiring):
         formats: The model formats that the application reads.
         trainer_version: A range, such as ">=1.2,<2".
         terms: The quantities inside a flat observation, in order.
-        wrappers: Those around the environment that change what its numbers mean.
-        waivers: The reason for each rule, by id, whose findings are accepted.
+        wrappers: The environment wrappers that change what the observations or actions mean.
+        waivers: Maps a rule id to the reason why that rule's findings are accepted.
     """
 
     observations: tuple[ObservationSpec, ...] = ()
@@ -115,7 +115,7 @@ class Spec(ModelWiring):
 
 
 def read_spec(source: SpecSource, what: str = "spec") -> Spec:
-    """From a TOML or JSON file, or from the same keys in a dict, where numpy arrays may stand for lists."""
+    """Reads a spec from a TOML or JSON file, or from a dict, in which numpy arrays may replace lists."""
     if not isinstance(source, Mapping | str | os.PathLike):
         raise InputError(f"A {what} is a path or a dict, not a {type(source).__name__}.")
     document = plain_document(source, what) if isinstance(source, Mapping) else read_document(source, what)

@@ -28,6 +28,6 @@ def release_of(version: str) -> str:
 
 
 def version_values(trainer_version: str, model_format_version: int = MODEL_FORMAT_VERSION) -> dict[str, int]:
-    """The four version variables by name, for a major.minor.patch trainer version."""
+    """Returns the four version variables by name, for a major.minor.patch trainer version."""
     values = [*map(int, trainer_version.split(".")), model_format_version]
     return dict(zip(VERSION_VARIABLES, values, strict=True))
