@@ -1,4 +1,4 @@
-"""What rlserve raises. A message says what was found, what was expected and what to do."""
+"""The errors that rlserve raises. A message says what was found, what was expected and what to do."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ class InvalidModelError(Error):
 
 
 class IncompatibleModelError(Error):
-    """A policy file or checkpoint is whole, but does not fit this runtime or its caller."""
+    """A policy file or checkpoint is intact, but does not fit this runtime or its caller."""
 
 
 class DeviceError(Error):

@@ -1,1 +1,1 @@
-"""What the rest is built on. Nothing here knows of policies."""
+"""General helpers. Nothing here depends on policies."""

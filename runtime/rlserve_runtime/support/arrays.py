@@ -1,4 +1,4 @@
-"""The array type, and the one check that every step makes."""
+"""The array type, and the check for NaN and infinity that every step makes."""
 
 from typing import Any, TypeAlias
 
@@ -9,4 +9,5 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 def all_finite(array: Array) -> bool:
     finite = np.isfinite(array)
-    return 0 not in finite.tobytes() if array.size < 16_384 else bool(finite.all())  # Each is twice as fast there.
+    # Each method is twice as fast as the other in its own size range.
+    return 0 not in finite.tobytes() if array.size < 16_384 else bool(finite.all())

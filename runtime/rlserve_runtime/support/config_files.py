@@ -1,4 +1,4 @@
-"""Reads the TOML and JSON files that people type, however their editor saved them."""
+"""Reads hand-written TOML and JSON files, in any UTF encoding and with any line endings."""
 
 import json
 import os
@@ -53,14 +53,14 @@ def read_document(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises RecursionError for a key of very many parts too, on which tomllib would take quadratic memory."""
+    """Parses TOML. Raises RecursionError for a key with very many parts, on which tomllib needs quadratic memory."""
     if _DEEP_KEY.search(text):
         raise RecursionError
     return tomllib.loads(text)
 
 
 def plain_document(value: Mapping[str, Any], what: str) -> Any:
-    """A document written in Python, with flat lists for arrays and plain numbers for numpy's."""
+    """Returns a copy of a Python dict, with arrays as flat lists and numpy scalars as plain numbers."""
     limits.check_nesting(value, f"The {what}")
     return _without_numpy(value)
 

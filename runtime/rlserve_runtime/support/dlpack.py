@@ -1,4 +1,4 @@
-"""Other libraries' arrays, read and handed out where they lie, through DLPack."""
+"""Exchanges arrays with other libraries through DLPack, without copying."""
 
 import ctypes
 import functools
@@ -16,7 +16,7 @@ CPU, CUDA, PINNED = 1, 2, 3
 
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _BOOL = 6
-_DEFAULT_STREAM = 1  # As both DLPack and the driver name CUDA's legacy default stream.
+_DEFAULT_STREAM = 1  # The number of CUDA's legacy default stream, in both DLPack and the driver.
 
 
 class _Tensor(ctypes.Structure):
@@ -37,7 +37,7 @@ class _Tensor(ctypes.Structure):
 
 
 _FIELDS = struct.Struct("=Q16s8xQQ")
-"""Of a `_Tensor`: the address; the device, rank and dtype together; the strides' address; the offset."""
+"""Reads from a `_Tensor`: the address; the device, rank and dtype together; the strides' address; the offset."""
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -80,18 +80,18 @@ class Borrowed:
 
 
 def cuda_index(value: Any) -> int | None:
-    """Which CUDA device an array is on, if any."""
+    """Returns the index of the CUDA device that an array is on, or None."""
     if type(value) is np.ndarray or not hasattr(value, "__dlpack_device__"):
         return None
     try:
         kind, index = value.__dlpack_device__()
-    except (BufferError, RuntimeError, TypeError, ValueError):  # It lies on several devices, or on none.
+    except (BufferError, RuntimeError, TypeError, ValueError):  # The array is on several devices, or on none.
         return None
     return int(index) if kind == CUDA else None
 
 
 def borrow(what: str, value: Any, stream: int | None = None) -> Borrowed:
-    """With `stream`, the array's library makes that CUDA stream wait for the work that fills the array."""
+    """Borrows an array's memory. With `stream`, its library makes that CUDA stream wait until the array is filled."""
     try:
         capsule = value.__dlpack__(stream=stream)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -102,26 +102,26 @@ def borrow(what: str, value: Any, stream: int | None = None) -> Borrowed:
 class Exchange:
     """DLPack's table of C functions, which a library may offer beside `__dlpack__`, as PyTorch does.
 
-    It orders no streams. Instead it names the library's current one, for the reader to work on.
+    It does not synchronise streams. Instead it gives the library's current stream, which the reader then uses.
     """
 
     def __init__(self, table: _ExchangeTable) -> None:
         self._describe, self._current_stream = table.describe, table.current_stream
 
     def borrow(self, what: str, value: Any, index: int) -> Borrowed | None:
-        """None unless it is an ordinary array on that CUDA device. `__dlpack__` can then say what is wrong."""
+        """Returns None unless `value` is an ordinary array on that CUDA device. `__dlpack__` then gives the error."""
         tensor = _Tensor()
         try:
             self._describe(value, tensor)
-        except Exception:  # The standard does not say which.
+        except Exception:  # The standard does not say which exception.
             return None
         is_here = tensor.device_type == CUDA and tensor.device_id == index and tensor.data
         return _borrowed(what, value, tensor, value) if is_here else None
 
     def locator(self, example: Any) -> Callable[[Any], int]:
-        """A function that gives the address of an array just like `example`, and 0 for anything else.
+        """Returns a function that gives the address of an array just like `example`, and 0 for anything else.
 
-        It belongs to one thread at a time.
+        Only one thread may use that function at a time.
         """
         kind, tensor, describe, is_neg = (
             type(example),
@@ -130,7 +130,8 @@ class Exchange:
             getattr(type(example), "is_neg", None),
         )
         describe(example, tensor)
-        axes, shape, strides = tensor.ndim, tensor.shape, tensor.strides  # These two follow the structure.
+        # `shape` and `strides` are views of the pointer fields, so they change when `tensor` is refilled.
+        axes, shape, strides = tensor.ndim, tensor.shape, tensor.strides
         expected = _FIELDS.unpack(tensor)[1], shape[:axes], strides[:axes] if strides else 0
 
         def locate(value: Any) -> int:
@@ -138,7 +139,7 @@ class Exchange:
                 return 0
             try:
                 describe(value, tensor)
-            except Exception:  # The standard does not say which.
+            except Exception:  # The standard does not say which exception.
                 return 0
             data, header, has_strides, offset = _FIELDS.unpack(tensor)
             is_alike = header == expected[0] and (header, shape[:axes], has_strides and strides[:axes]) == expected
@@ -154,7 +155,7 @@ class Exchange:
 
 @functools.cache
 def exchange_of(kind: object) -> Exchange | None:
-    """For a type of array."""
+    """Returns the `Exchange` of an array type, or None if the type has none."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":  # Drafts of the standard had an integer.
         return None
@@ -182,12 +183,12 @@ def _described(
 
 
 def on_host(what: str, value: Any) -> Any:
-    """A numpy view of an array in host memory. Any other is its library's to copy, if it is willing."""
+    """Returns a numpy view of an array in host memory. For any other array, it asks the library for a copy."""
     try:
         if value.__dlpack_device__()[0] in (CPU, PINNED) and (borrowed := borrow(what, value)).address:
             return np.asarray(borrowed)
     except (AttributeError, BufferError, InputError, RuntimeError, TypeError, ValueError):
-        pass  # Its own conversion below may work, and words the reason best if it does not.
+        pass  # The library's conversion below may work, and gives the best error if it does not.
     try:
         return np.asarray(value)
     except (RuntimeError, TypeError, ValueError) as error:

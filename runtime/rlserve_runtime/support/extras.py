@@ -1,4 +1,4 @@
-"""Optional dependencies: one line that names the missing extra, and a quiet TensorFlow."""
+"""Checks optional dependencies, names a missing extra in one line, and silences TensorFlow's start-up."""
 
 import importlib
 import importlib.util
@@ -30,5 +30,5 @@ def prepare_tensorflow(purpose: str, *modules: str) -> None:
     require_extra("train", purpose, *modules)
     if "tensorflow" not in sys.modules:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        # oneDNN announces itself whatever the log level, and rounds differently from CPU to CPU.
+        # oneDNN prints a banner at every log level, and rounds differently from CPU to CPU.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")

@@ -12,7 +12,7 @@ def locked(file: BinaryIO, *, wait: bool) -> Iterator[bool]:
     Raises:
         BlockingIOError: Someone else holds the lock, and `wait` is False.
     """
-    import filelock  # Not at the top: it would slow the start of an application that writes no log.
+    import filelock  # Imported here, so that an application with no log starts faster.
 
     try:
         is_held = filelock.lock_descriptor(file.fileno(), blocking=wait, poll_interval=0.0002)

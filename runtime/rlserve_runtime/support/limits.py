@@ -1,4 +1,4 @@
-"""How large anything may be. docs/limits.md has the table, and a test keeps it true."""
+"""All size limits. docs/limits.md lists them, and a test checks that list."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +22,7 @@ class Limit:
             raise error(self.refusal(what, found))
 
     def refusal(self, what: str, found: int = _COUNTLESS) -> str:
-        """`found` is left out where counting stopped at the limit."""
+        """Returns the error message. Omit `found` if counting stopped at the limit."""
         if found >= _COUNTLESS:
             return f"{what} has over {self.most:,} {self.unit}, which is the limit. {self.fix}"
         return f"{what} has {found:,} {self.unit}, but the limit is {self.most:,}. {self.fix}"
@@ -31,7 +31,7 @@ class Limit:
 _SMALLER = "If it is a real policy, export a smaller network."
 _RIGHT_FILE = "Check that it is the right file."
 
-MODEL = Limit(2**31 - 1, "bytes", _SMALLER)  # Protobuf's own.
+MODEL = Limit(2**31 - 1, "bytes", _SMALLER)  # This is protobuf's limit.
 MANIFEST = Limit(2**28, "bytes", "Export it with smaller observations, or less metadata.")
 DOCUMENT = Limit(2**26, "bytes", _RIGHT_FILE)
 LINE = Limit(2**26, "bytes", _RIGHT_FILE)
@@ -60,7 +60,7 @@ ENVIRONMENTS = 65_536
 
 
 def size_of(shape: Iterable[int]) -> int:
-    """A product that stops growing, as a file may claim any number of any sizes."""
+    """Returns the number of elements, capped at 2**63, because a file may declare any shape."""
     size = 1
     for length in shape:
         size = min(size * abs(length), _COUNTLESS)
@@ -68,13 +68,13 @@ def size_of(shape: Iterable[int]) -> int:
 
 
 def check_shape(shape: Sequence[int], what: str, error: type[Exception]) -> None:
-    """For one observation, action or state."""
+    """Checks the shape of one observation, action or state against the limits."""
     AXES.check(len(shape), what, error)
     ENTRY.check(size_of(shape), what, error)
 
 
 def check_nesting(value: object, what: str, error: type[Exception] = InputError, depth: int = 0) -> None:
-    """After this, code may recurse into the value. One that contains itself is refused too."""
+    """Refuses a value that is nested too deeply or contains itself, so that later code can recurse safely."""
     if isinstance(value, Mapping | list | tuple):
         if depth == NESTING.most:
             raise error(NESTING.refusal(what))
@@ -84,7 +84,7 @@ def check_nesting(value: object, what: str, error: type[Exception] = InputError,
 
 
 def read_file(path: Path, limit: Limit, too_large: type[Error] = InputError, role: str = "") -> bytes:
-    """A whole file. An ordinary one that is too large is refused unread, and a pipe once it gets there."""
+    """Reads a file. An oversized regular file is refused before reading, and a pipe when it passes the limit."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size

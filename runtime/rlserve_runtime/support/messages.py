@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them when none is near."""
+    """Returns a sentence that suggests the closest choice, or lists all choices if none is close."""
     import difflib
 
     choices = list(choices)
@@ -16,7 +16,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def brief(value: object) -> str:
-    """A value's repr, cut to fit in a message."""
+    """Returns a value's repr, shortened to fit in a message."""
     try:
         text = re.sub(r"\n\s*", " ", repr(value))
     except (RecursionError, ValueError):  # Python prints no integer of over 4,300 digits.
