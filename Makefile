@@ -8,6 +8,9 @@ C_SOURCES := $(wildcard runtime/rlserve_runtime/engines/native/c/* runtime/rlser
 JS := runtime/js
 PORT ?= 8000
 
+# The tests start many processes, each of which would compile rlserve again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo page test test-slow test-cuda test-hosts generate lint
 
 install: $(READY)

@@ -2,14 +2,18 @@ import functools
 import importlib.util
 import os
 
+import filelock
 import pytest
 from hypothesis import HealthCheck, settings
 
 import rlserve
 from rlserve.cli import main
+from rlserve_runtime.engines.gpu import discovery
+from rlserve_runtime.engines.gpu.providers.webgpu import ALLOW_SOFTWARE
 from rlserve_runtime.support.extras import prepare_tensorflow
-from tests.support.cli import Result
-from tests.support.policies import POLICIES
+from tests.support.cli import ROOT, Result
+from tests.support.needs import need
+from tests.support.policies import POLICIES, stored
 
 pytest.register_assert_rewrite("tests.gpu.promises")
 
@@ -31,25 +35,27 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def stored_export(name, format="onnx"):
-    return next(POLICIES.rglob(f"{name}.{format}"), None) or skip_for_tensorflow()
-
-
 @pytest.fixture(scope="session")
-def exported(tmp_path_factory):
+def freshly_exported(tmp_path_factory):
     """The path of one of `tests.support.models`, exported once."""
-    if not HAS_TENSORFLOW:
-        return stored_export
-    from tests.support import models
-
     folder = tmp_path_factory.mktemp("exported")
 
     @functools.cache
     def export(name, format="onnx"):
+        if not HAS_TENSORFLOW:
+            skip_for_tensorflow()
+        from tests.support import models
+
         model, spec = getattr(models, name)()
         return rlserve.export(model, folder / f"{name}.{format}", spec, format=format)
 
     return export
+
+
+@pytest.fixture(scope="session")
+def exported(freshly_exported):
+    """The same, but from tests/policies where it is stored. A test holds those files to what the exporter writes."""
+    return lambda name, format="onnx": next(POLICIES.rglob(f"{name}.{format}"), None) or freshly_exported(name, format)
 
 
 @pytest.fixture(scope="session")
@@ -60,14 +66,19 @@ def loaded(exported):
 @pytest.fixture(scope="session")
 def cartpole_run(tmp_path_factory):
     """A run that has learnt to balance. Copy it before changing it."""
-    folder = tmp_path_factory.mktemp("cartpole")
-    quick = {"steps": 24_000, "epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-    return rlserve.train("ppo", "CartPole-v1", dir=folder, save_freq=8_000, eval_freq=8_000, **quick)
+    base, quick = tmp_path_factory.getbasetemp(), {"steps": 24_000, "epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cartpole"  # One for all workers.
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            rlserve.train("ppo", "CartPole-v1", dir=folder, save_freq=8_000, eval_freq=8_000, **quick)
+    return folder / "models/ppo"
 
 
 @pytest.fixture(scope="session")
-def cartpole(cartpole_run):
-    return rlserve.export(cartpole_run, cartpole_run.parent / "cartpole.onnx", "examples/cartpole.spec.toml")
+def cartpole(cartpole_run, tmp_path_factory):
+    return rlserve.export(
+        cartpole_run, tmp_path_factory.mktemp("pole") / "cartpole.onnx", "examples/cartpole.spec.toml"
+    )
 
 
 @pytest.fixture
@@ -84,8 +95,15 @@ def cli(capsys):
 
 
 @pytest.fixture(scope="session")
-def recurrent_cartpole(tmp_path_factory):
-    from tests.support.training import TINY
+def recurrent_cartpole():
+    return POLICIES / "others/pole.onnx"
 
-    folder = tmp_path_factory.mktemp("recurrent")
-    return rlserve.export(rlserve.train("ppo", "CartPole-v1", dir=folder, memory="lstm", **TINY), folder / "pole.onnx")
+
+@pytest.fixture(scope="session")
+def webgpu():
+    """Loads a stored policy on WebGPU: on software Vulkan if that is installed, or else on this machine's GPU."""
+    need(importlib.util.find_spec("onnxruntime_ep_webgpu"), "Install the [webgpu] extra.")
+    for driver in ROOT.glob("build/lavapipe/share/vulkan/icd.d/*.json"):
+        os.environ.update({"VK_DRIVER_FILES": str(driver), ALLOW_SOFTWARE: "1"})
+    need(discovery.survey()[-1].usable, "WebGPU needs a GPU, or the software Vulkan that .ci/gpu-tools installs.")
+    return functools.cache(lambda name: rlserve.load(stored(name), device="webgpu"))

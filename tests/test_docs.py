@@ -19,9 +19,9 @@ import rlserve
 from rlserve.cli import app
 from rlserve.training.config import PPOConfig, build_config, config_class
 from tests.support.cli import ROOT
+from tests.support.editing import edited
 from tests.support.needs import need
 from tests.support.server import served, until
-from tests.support.training import TINY
 
 FROM_A_CLONE = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
 """These take nothing as given."""
@@ -38,15 +38,14 @@ def blocks(page):
 
 
 @pytest.fixture(scope="module")
-def given_files(tmp_path_factory, cartpole, cartpole_run):
+def given_files(tmp_path_factory, cartpole, cartpole_run, recurrent_cartpole):
     """What the reference's examples take as given."""
     folder = tmp_path_factory.mktemp("given")
     shutil.copytree(cartpole_run, folder / "models/ppo")
     for name in ("cartpole.onnx", "previous.onnx"):
         shutil.copy(cartpole, folder / name)
-    for seed, name in enumerate(["memory", "memory-next"]):
-        run = rlserve.train("ppo", "CartPole-v1", dir=folder, run_id=name, memory="gru", seed=seed, **TINY)
-        rlserve.export(run, folder / f"{name}.onnx")
+    shutil.copy(recurrent_cartpole, folder / "memory.onnx")
+    edited(recurrent_cartpole, folder / "memory-next.onnx", manifest=lambda manifest: manifest.update(id="next"))
     return folder
 
 
@@ -64,7 +63,15 @@ def run_line(line, cli, status):
     return "" if target else result.out
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if {"sh", "python"} & dict(blocks(p)).keys()], ids=lambda p: p.name)
+def with_examples(pages):
+    """Those that train are slow."""
+    for page in pages:
+        code = "".join(text for language, text in blocks(page) if language in ("sh", "python"))
+        if code:
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("rlserve train" in code))
+
+
+@pytest.mark.parametrize("page", list(with_examples(PAGES)))
 def test_examples_run(page, cli, tmp_path, monkeypatch, request):
     if page not in FROM_A_CLONE:
         shutil.copytree(request.getfixturevalue("given_files"), tmp_path, dirs_exist_ok=True)

@@ -117,6 +117,7 @@ def test_every_input_of_either_format_is_described_and_has_an_effect(dqn):
             assert float(run(feed | {name: np.array(other, "f")})["log_prob"][0]) != float(run(feed)["log_prob"][0])
 
 
+@pytest.mark.slow
 def test_a_bounded_policy_acts_with_only_onnxruntime_and_numpy(robot):
     code = """
 import sys
@@ -130,6 +131,7 @@ print(PlainHost(sys.argv[1], 7, 0).act(obs, {})["action__action"][0].tolist())
     assert {node.domain for node in onnx.load(robot).graph.node} == {""}
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_a_fresh_process_with_tensorflow_alone_runs_a_dqn_as_its_onnx_file_does(dqn, tmp_path):
     code = """

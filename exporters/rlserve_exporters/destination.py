@@ -1,12 +1,13 @@
 """Where and in which format a policy is written. Checked first, since loading TensorFlow takes seconds."""
 
+import mmap
 import os
 from pathlib import Path
 from typing import Literal, get_args
 
 from rlserve_exporters import atomic
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.format.policy_file import MANIFEST_ASSET
+from rlserve_runtime.format.policy_file import MANIFEST_ASSET, MANIFEST_KEY
 from rlserve_runtime.support.messages import brief, suggest
 
 Format = Literal["onnx", "savedmodel"]
@@ -41,8 +42,8 @@ def _require_replaceable(path: Path, format: str) -> None:
                 f"{path} is a folder, but an ONNX policy is one file. "
                 f"Name the file, as in {path / 'policy.onnx'}. Only a SavedModel is a folder."
             )
-        if path.is_file() and path.suffix.lower() != ".onnx" and not _may_begin_with(path, b"\x08"):
-            raise InputError(f"{path} exists, and is not an earlier export. Choose another name, ending in .onnx.")
+        if path.is_file() and path.stat().st_size and not _has_manifest(path):
+            raise InputError(f"{path} exists, and is not an earlier export. Move it, or choose another name.")
     elif path.is_file() or path.suffix.lower() == ".onnx":
         raise InputError(f"{path} names a file, but a SavedModel is a folder. Choose another name.")
     elif path.is_dir():
@@ -50,6 +51,12 @@ def _require_replaceable(path: Path, format: str) -> None:
         held = {each.name for each in path.iterdir()}
         if held and not (held <= own and (path / MANIFEST_ASSET).is_file()):
             raise InputError(f"{path} holds other files than an earlier export. Choose a new or empty folder.")
+
+
+def _has_manifest(path: Path) -> bool:
+    """Another tool's ONNX file has none, and may be the only copy of a trained network."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data[:1] == b"\x08" and data.rfind(MANIFEST_KEY.encode()) >= 0
 
 
 def _may_begin_with(path: Path, opening: bytes) -> bool:

@@ -178,7 +178,11 @@ def _tensors(
         if not (isinstance(shape, list) and counts and shape[1:] in (row, row or [1])):
             raise Refusal(name, f"Its shape is {brief(shape)}, but must be {[-1, *row]}, where -1 is the row count.")
         if shape[0] > most:
-            raise Refusal(name, f"It has {shape[0]:,} rows, and --max-batch is {most:,}. Send fewer at once.", 413)
+            raise Refusal(
+                name,
+                f"It has {shape[0]:,} rows, and --max-batch and --max-queue allow {most:,}. Send fewer at once.",
+                413,
+            )
         size = _parameters(name, given).get("binary_data_size")
         try:
             if size is None:

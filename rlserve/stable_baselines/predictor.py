@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rlserve_runtime.acting import unseeded
 from rlserve_runtime.acting.group import Group
 from rlserve_runtime.acting.policy import Policy, file_of
 from rlserve_runtime.errors import InputError
@@ -28,10 +29,16 @@ class Predictor:
         self._group: Group = policy.group(0, self._seed)
         self._state: bytes | None = None
         self._calls = 0
+        if seed is None:
+            unseeded.track(self)
 
     @property
     def seed(self) -> int:
         return self._seed
+
+    def _replace_seed(self, seed: int) -> None:
+        self._seed = seed
+        self._group._replace_seed(seed)
 
     def predict(
         self,

@@ -67,19 +67,19 @@ def train(
     place = Place.of(algorithm, run_id, Path(dir), resume, force)
     given = merged(read_settings(config), settings, {"env": env} if isinstance(env, str) else {})
     given |= {"env": None} if callable(env) else {}
-    settled, trained_on = _settled(kind, given, place)
+    resolved, trained_on = _resolved(kind, given, place)
     if callable(env) and given.get("env_args"):
         raise InputError("env_args are for a Gymnasium id. With an env function, pass them inside it.")
-    factory = env if callable(env) else _factory(settled, given, place.folder if resume else None)
-    spaces, is_normalized = _probe(factory, settled)
+    factory = env if callable(env) else _factory(resolved, given, place.folder if resume else None)
+    spaces, is_normalized = _probe(factory, resolved)
     if is_normalized:
-        settled = _normalizing(settled, trained_on, place)
-    _require_learning(settled)
-    _require_trainable(settled, spaces, trained_on, place)
+        resolved = _normalizing(resolved, trained_on, place)
+    _require_learning(resolved)
+    _require_trainable(resolved, spaces, trained_on, place)
     from rlserve.ray_cluster import connected
     from rlserve.training import loop
 
-    with contextlib.nullcontext() if ray is None else connected(ray), _job(settled, spaces, place) as job:
+    with contextlib.nullcontext() if ray is None else connected(ray), _job(resolved, spaces, place) as job:
         loop.run(job, functools.partial(_raw_env, factory), on_ray=ray is not None)
     return place.folder
 
@@ -100,12 +100,12 @@ def train_from_logs(
 
     place = Place.of(BanditConfig.algorithm, run_id, dir, resume, force)
     spaces = logged_spaces(logs, like)
-    settled, trained_on = _settled(BanditConfig, given, place)
-    _require_trainable(settled, spaces, trained_on, place)
+    resolved, trained_on = _resolved(BanditConfig, given, place)
+    _require_trainable(resolved, spaces, trained_on, place)
     from rlserve.training.algorithms import offline
     from rlserve.training.checkpoints.stored_run import learnt_decisions
 
-    assert isinstance(settled, BanditConfig)
+    assert isinstance(resolved, BanditConfig)
     learnt = learnt_decisions(run_folder.find_checkpoint(place.folder) if resume else None)
     with atomic.writing(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as scratch:
         steps = LoggedSteps(logs, rewards, spaces, scratch, learnt)
@@ -113,10 +113,10 @@ def train_from_logs(
         lines = steps.counts.lines(rewards)
         if steps.known:
             lines.append(f"{steps.known:,} of them are in the run already, and are not counted again.")
-        if settled.epsilon is None and (epsilon := offline.kept_epsilon(settled, steps)):
-            settled = dataclasses.replace(settled, epsilon=epsilon)
+        if resolved.epsilon is None and (epsilon := offline.kept_epsilon(resolved, steps)):
+            resolved = dataclasses.replace(resolved, epsilon=epsilon)
             lines.append(f"The policy goes on exploring, with epsilon {epsilon:g}. --set epsilon=X changes that.")
-        with _job(settled, spaces, place) as job:
+        with _job(resolved, spaces, place) as job:
             offline.run(job, steps)
     return lines
 
@@ -144,7 +144,7 @@ class Place:
         return self.dir / "models" / self.run_id
 
 
-def _settled(kind: type[AnyConfig], given: Mapping[str, Any], place: Place) -> tuple[AnyConfig, Spaces | None]:
+def _resolved(kind: type[AnyConfig], given: Mapping[str, Any], place: Place) -> tuple[AnyConfig, Spaces | None]:
     """Returns the final config, and the stored spaces if the run is resumed."""
     prepare_tensorflow("Training")
     _check_folder(place.folder, place.resume, place.force)

@@ -43,7 +43,7 @@ def source():
         "OBSERVATION_PROCESSING": list(vars(ObservationProcessing())),
         "ACTION_PROCESSING": [key for key in vars(ActionProcessing()) if key not in processing._GAINS],
         "NEUTRAL": processing._NEUTRAL,
-        "DEFAULT_HISTORY": dataclasses.asdict(HistorySpec()),
+        "DEFAULT_HISTORY": dataclasses.asdict(HistorySpec().with_defaults()),
     }
     breaking = " | ".join(json.dumps(rule.name) for rule in Rule if rule.level == "breaking")
     lines = [

@@ -102,10 +102,12 @@ def test_resets_and_removals_touch_no_device_and_growing_stays_within_it(fused, 
     group = fused(LSTM).group(8)
     group.act(np.ones((8, 48)))
     calls()
-    group.reset([3]), group.remove([1, 2]), group.add(["a", "b"])
-    assert set(names_of(calls())) <= {"free"}
-    group.add(["c"])
+    group.reset([3]), group.remove([1, 2])
+    assert names_of(calls()) == []
+    group.add(["a"])
     assert set(names_of(calls())) == {"allocate", "within", "wait", "free"}
+    group.add(["b", "c"])
+    assert names_of(calls()) == []
 
 
 def test_the_variants_of_a_policy_share_one_copy_of_the_weights(calls):
@@ -216,7 +218,7 @@ exec "$@"
 def test_the_script_for_a_card_runs_over_the_shim(tmp_path):
     (tool := tmp_path / "compute-sanitizer").write_text(SANITIZER)
     tool.chmod(stat.S_IRWXU)
-    for name in ("tensorflow", "onnx", "typer", "filelock", "pytest"):  # A card's machine need not have these.
+    for name in ("tensorflow", "onnx", "typer", "pytest"):  # A card's machine need not have these.
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     environment = {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     command = [ROOT / ".ci/on-gpu", "--shim", "--quick", "-o", tmp_path / "report.md"]

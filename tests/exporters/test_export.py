@@ -11,9 +11,10 @@ from rlserve_exporters.from_tensorflow import to_onnx
 from tests.support import models
 from tests.support.cli import python
 from tests.support.editing import nudge_largest_weight
-from tests.support.graphs import assert_fit_for_a_gpu
+from tests.support.graphs import assert_fit_for_a_gpu, assert_stored_for_gpu_tests
 from tests.support.inputs import single
 from tests.support.plain_host import PlainHost
+from tests.support.policies import MODELS, stored
 from tests.support.training import TINY
 
 VERSIONS = ["trainer_major_version", "trainer_minor_version", "trainer_patch_version", "model_format_version"]
@@ -88,6 +89,7 @@ def test_tensorflow_alone_runs_the_saved_model_as_onnxruntime_runs_the_file(expo
     assert [int(getattr(model, name)) for name in VERSIONS] == [int(ours[name]) for name in VERSIONS] == [0, 0, 0, 1]
 
 
+@pytest.mark.slow
 def test_two_processes_export_the_same_bytes_even_from_a_moved_run(cartpole_run, tmp_path):
     code = """
 import rlserve, sys
@@ -162,3 +164,10 @@ def test_a_spec_that_only_adds_labels_keeps_the_environments_control_period(tmp_
     run = rlserve.train("ppo", "Pendulum-v1", dir=tmp_path, **TINY)
     manifest = rlserve.load(rlserve.export(run, tmp_path / "p.onnx", {"actions": [{"labels": "torque"}]})).manifest
     assert (manifest["control_period"], manifest["actions"][0]["labels"]) == (0.05, ["torque"])
+
+
+@pytest.mark.parametrize("name", [*MODELS, "others/ten_classes", "others/wider"])
+def test_the_stored_policies_are_current(exported, name):
+    path = exported(name.removeprefix("others/"))
+    assert_stored_for_gpu_tests(path, name)
+    assert rlserve.check(path, stored(name)).findings == ()

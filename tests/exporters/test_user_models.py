@@ -265,3 +265,19 @@ def test_a_layer_that_reads_a_window_has_no_state(tmp_path, declared, given):
     np.testing.assert_allclose(
         load(tmp_path, model, spec).decide(window, id=0).action, model(window[None])[0], atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [keras.layers.Conv1D(3, 2, padding="causal"), keras.layers.LSTM(2)],
+        lambda: [keras.layers.Bidirectional(keras.layers.GRU(1))],
+        lambda: [keras.layers.GRU(2, go_backwards=True)],
+    ],
+    ids=["convolution", "bidirectional", "backwards"],
+)
+def test_a_model_that_cannot_take_its_sequence_by_steps_is_refused(tmp_path, layers):
+    model = randomised(keras.Sequential([keras.Input((None, 4)), *layers()]))
+    spec = {"observations": [{"shape": [1, 4]}], "actions": [{"distribution": "deterministic"}]}
+    with pytest.raises(rlserve.InvalidModelError, match="would forget earlier steps"):
+        load(tmp_path, model, spec)

@@ -42,7 +42,7 @@ def test_cuda_without_its_extra_names_it():
 
 @pytest.mark.parametrize("device", ["gpu", "CUDA", "cuda:", "cuda:-1", "cuda:01", "webgpu:0", "", None, 0])
 def test_an_unknown_device_is_refused(device):
-    with pytest.raises(rlserve.DeviceError, match="names no one device"):
+    with pytest.raises(rlserve.DeviceError, match="does not name one device"):
         rlserve.load(stored("gaussian"), device=device)
 
 

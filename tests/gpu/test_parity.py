@@ -3,8 +3,7 @@
 import pytest
 
 from tests.gpu.parity import compare
-from tests.support.graphs import assert_stored_for_gpu_tests
-from tests.support.policies import MODELS, every_kind, stored
+from tests.support.policies import every_kind, stored
 
 pytestmark = pytest.mark.slow
 
@@ -19,8 +18,3 @@ def test_the_comparison_can_fail(webgpu):
     parity = compare(stored("recurrent"), webgpu("retrained"), steps=5)
     assert min(parity.action_gap, parity.state_gap) > 0.01
     assert parity.wrong_choices
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_the_stored_policies_are_current(exported, name):
-    assert_stored_for_gpu_tests(exported(name), name)

@@ -6,7 +6,10 @@ import onnx
 import pytest
 
 import rlserve
+from rlserve_runtime.compatibility.compare import against_contract, read_contract
+from rlserve_runtime.compatibility.report import Report, judged
 from rlserve_runtime.compatibility.rules import Rule
+from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support import vectors as judge
 from tests.support.cli import ROOT
 from tests.support.editing import edited, nudge_largest_weight
@@ -182,14 +185,15 @@ def test_a_contract_breaks_the_same_rules_in_javascript(node, cli, tmp_path, nam
 
     def in_python(contract):
         try:
-            failures = rlserve.check(policy, contract).failures
+            stated = read_contract(contract)
+            failures = Report("", judged(against_contract(stated, manifest), stated.waivers)).failures
         except rlserve.InputError:
             return verdict("InputError")
         return ("IncompatibleModelError" if failures else None), sorted({each.rule for each in failures})
 
     others = {"walker": walker(tmp_path / "p.onnx"), "release 0.1": ROOT / "tests/frozen/0.1.0/adopted/policy.onnx"}
     path = others.get(name) or stored(name)
-    policy = rlserve.load(path)
+    manifest = read_policy_file(path).manifest
     contracts = [SPEC, *changed_contracts(json.loads(cli("inspect", path, "--contract").out))]
     results = node(*({"policy": path, "vectors": {"contract": c, "ids": [], "steps": []}} for c in contracts))
     verdicts = [verdict(each.get("error"), each.get("message", "")) for each in results]

@@ -121,7 +121,7 @@ def test_an_archive_is_never_unpacked_and_its_links_are_not_followed(kind, tmp_p
             member = tarfile.TarInfo(name)
             member.type, member.linkname = kind, str(tmp_path / "secret")
             archive.addfile(member, io.BytesIO())
-    with pytest.raises(rlserve.InvalidModelError, match="no whole K-Scale archive"):
+    with pytest.raises(rlserve.InvalidModelError, match="not a complete K-Scale archive"):
         rlserve.adopt("p.kinfer", "p.onnx")
     assert sorted(each.name for each in tmp_path.rglob("*")) == ["p.kinfer", "secret", "work"]
 

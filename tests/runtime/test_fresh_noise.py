@@ -20,11 +20,12 @@ import os, sys, rlserve
 policy = rlserve.load(sys.argv[1])
 agent, group, seeded = policy.agent(), policy.group(1), policy.agent(7)
 agent.act([0, 0, 1, 1]), group.act([[0, 0, 1, 1]])
+predictor = rlserve.Predictor(policy)
 child = os.fork()
 decisions = agent.act([0, 0, 1, 1]), group.act([[0, 0, 1, 1]]), seeded.act([0, 0, 1, 1])
 for actor, each in zip((agent, group), decisions):  # The seed that it shows still replays it.
     assert (policy.agent(actor.seed, t=1).act([0, 0, 1, 1]).action == each.action).all()
-os.write(1, b"%f %f %f\\n" % tuple(each.action.sum() for each in decisions))
+os.write(1, b"%f %f %f %f\\n" % (*(each.action.sum() for each in decisions), predictor.predict([0, 0, 1, 1])[0].sum()))
 assert not child or os.wait()[1] == 0
 """
 
@@ -86,7 +87,7 @@ def test_a_copy_shares_the_noise_only_of_a_seed_that_was_given(loaded, seed):
 
 def test_so_does_a_forked_child(exported):
     one, other = (line.split() for line in python(FORKING, exported("gaussian")).splitlines())
-    assert [a == b for a, b in zip(one, other, strict=True)] == [False, False, True]
+    assert [a == b for a, b in zip(one, other, strict=True)] == [False, False, True, False]
 
 
 def test_a_retried_decide_is_the_same_decision_with_no_seed(loaded):

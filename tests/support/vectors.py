@@ -37,6 +37,6 @@ def worst_gap(vectors, results, rows=None):
         gap = np.abs(actual.astype(float) - expected)[clear].max()
         assert gap <= tolerance, name
         worst = max(worst, gap / (tolerance or 1))
-    log_probs = (np.array([step["log_prob"][:rows] for step in each])[clear] for each in (results, vectors["steps"]))
-    np.testing.assert_allclose(*log_probs, atol=2e-3, rtol=1e-4)
+    actual, expected = (np.array([s["log_prob"][:rows] for s in each])[clear] for each in (results, vectors["steps"]))
+    assert (np.abs(actual - expected) <= 1e-5 * np.maximum(1, np.abs(expected))).all(), "log_prob"
     return float(worst)

@@ -42,7 +42,7 @@ class Oracle:
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         plan = self._plan
         with np.errstate(all="ignore"):  # `trajectory.record` reports any output that is not finite.
-            theirs, kept = plan.term(io_ops.NUMPY, inputs)
+            theirs, kept = plan.model_inputs(io_ops.NUMPY, inputs)
             results = self._run_rows(theirs)
             self._check_what_was_recovered(results, inputs)
             network = io_ops.network_outputs(io_ops.NUMPY, plan.inputs, plan.outputs, results)

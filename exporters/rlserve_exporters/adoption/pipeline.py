@@ -107,7 +107,7 @@ def _understand(original: Original, spec: Spec) -> tuple[Probe, Family, Spec, st
 def _build(plan: ResolvedSpec) -> tuple[onnx.ModelProto, list[str]]:
     """Returns the policy's graph, and the ops that force it to loop over rows."""
     graph = GraphBuilder()
-    theirs, kept = plan.term(graph, {name: name for name in plan.blueprint.manifest().inputs})
+    theirs, kept = plan.model_inputs(graph, {name: name for name in plan.blueprint.manifest().inputs})
     for source in dict.fromkeys(f.source for f in plan.inputs.terms if f.entry.tensor_type.dtype != "float32"):
         theirs[source] = graph.to_float(theirs[source])
     shaped = {name: (tensor, plan.declared.get(name, (plan.probe.row_size(name),))) for name, tensor in theirs.items()}

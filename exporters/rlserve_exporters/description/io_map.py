@@ -88,7 +88,7 @@ class Inputs:
 
     @property
     def history(self) -> HistorySpec:
-        return self.spec.history or HistorySpec()
+        return (self.spec.history or HistorySpec()).with_defaults()
 
     @property
     def observations(self) -> tuple[Observation, ...]:
@@ -126,7 +126,7 @@ def plan_inputs(spec: Spec, declared: Shapes) -> Inputs:
     Args:
         declared: The inputs whose shapes the model states, which may be none.
     """
-    inputs = Inputs(spec, _plan_feeds(spec, declared), _plan_memory(spec, declared))
+    inputs = Inputs(spec, _plan_terms(spec, declared), _plan_memory(spec, declared))
     if not inputs.observations:
         raise InputError("The spec has no observation but fed-back actions. Add an [[observations]] entry.")
     return inputs
@@ -136,7 +136,7 @@ def plan_outputs(inputs: Inputs, shapes: Shapes) -> Outputs:
     spec = inputs.spec
     for name in spec.extra_sources.keys() - set(spec.extras):
         raise InputError(f"extra_sources has {name!r}, which is not among the spec's extras. Add it to them.")
-    slices = _plan_taps(spec, inputs.terms, shapes)
+    slices = _plan_slices(spec, inputs.terms, shapes)
     extras = {}
     for name in filter(is_own, spec.extras):
         source = require_key("output", spec.extra_sources.get(name, name), shapes)
@@ -151,7 +151,7 @@ def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
         inputs=tuple(term.entry.name for term in inputs.terms),
         feedback=tuple(term.entry for term in inputs.terms if term.spec.feedback),
         state=tuple(replace(each.spec, shape=each.shape) for each in inputs.memory),
-        history=inputs.history if any(term.earlier for term in inputs.terms) else spec.history,
+        history=inputs.history if any(term.earlier for term in inputs.terms) or spec.history else None,
         constants=spec.constants,
         noise=spec.noise,
         extra_sources=spec.extra_sources,
@@ -221,7 +221,7 @@ def is_own(extra: str) -> bool:
     return True
 
 
-def _plan_feeds(spec: Spec, declared: Shapes) -> list[InputTerm]:
+def _plan_terms(spec: Spec, declared: Shapes) -> list[InputTerm]:
     """Returns the parts of each model input, in order."""
     specs = spec.observations or (ObservationSpec(),)
     actions = dict(zip(_names("action", "action", spec.actions), spec.actions, strict=True))
@@ -267,7 +267,7 @@ def require_actions(spec: Spec) -> None:
         )
 
 
-def _plan_taps(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> list[OutputSlice]:
+def _plan_slices(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> list[OutputSlice]:
     require_actions(spec)
     names = _names("action", "action", spec.actions)
     taken = {key for each in spec.state for key in each.next} | {*spec.extras, *spec.extra_sources.values()}

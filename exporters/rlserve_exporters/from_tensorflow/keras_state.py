@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
+from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.processing import StateSpec
 
 
@@ -38,6 +40,37 @@ class LayerStates:
             for layer in self._layers:
                 stack.enter_context(_patched(layer, call=functools.partial(self._call, layer, given)))
             yield
+
+    def require_same_by_steps(
+        self, model: Callable[[dict[str, Tensor]], dict[str, Tensor]], inputs: Mapping[str, Any], sequences: list[str]
+    ) -> None:
+        """Refuses a model that remembers earlier steps in another way, such as a convolution over time.
+
+        Args:
+            inputs: A `tf.TensorSpec` for each input, for one step.
+            sequences: The inputs that were built for any number of steps.
+        """
+        rng, steps = np.random.default_rng(0), 4
+        whole = {
+            key: tf.cast(
+                2 * rng.random((1, steps, *each.shape[2:]) if key in sequences else (1, *each.shape[1:])), each.dtype
+            )
+            for key, each in inputs.items()
+        }
+        with self.starting_from({}):
+            expected = model(whole)
+        self.next = {}
+        for t in range(steps):
+            with self.starting_from(self.next):
+                found = model(whole | {key: whole[key][:, t : t + 1] for key in sequences})
+        for key, last in found.items():
+            theirs = expected[key] if expected[key].shape == last.shape else expected[key][:, -1:]
+            if theirs.shape != last.shape or not np.allclose(last, theirs, rtol=1e-3, atol=1e-4):
+                raise InvalidModelError(
+                    f"The model's output {key!r} differs when it gets a sequence one step at a time, so the policy "
+                    "would forget earlier steps. Only forward recurrent layers can keep state. Give the observation a "
+                    "`history` or a whole window's shape, or build the model with a sequence length of 1."
+                )
 
     def _call(
         self, layer: Any, given: Mapping[str, Tensor], sequences: Tensor, initial_state: Any = None, **options: Any

@@ -49,6 +49,7 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
     declared = _declared_inputs(model, spec)
     shapes = {key: tuple(each.shape[1:]) for key, each in declared.items() if None not in each.shape[1:]}
     layer_states = LayerStates(model)
+    fed: dict[str, Any] = {}
 
     def run(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Returns the model's outputs, and the part of the next state that the model does not compute."""
@@ -56,6 +57,7 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
         states = {key: theirs.pop(key) for key in layer_states.next if key in theirs}
         theirs |= _constants(spec, shapes, next(iter(theirs.values())))
         conformed = _conform(theirs, declared)
+        fed.update({key: tf.TensorSpec.from_tensor(each) for key, each in conformed.items()})
         with tf.name_scope(MODEL_SCOPE), layer_states.starting_from(states):
             return _call(model, conformed, spec) | layer_states.next, kept
 
@@ -66,6 +68,9 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
 
     into = io_map.plan_inputs(spec, shapes)
     traced = trace()
+    sequences = [key for key, each in declared.items() if tuple(each.shape[1:2]) == (None,) and fed[key].shape[1] == 1]
+    if sequences and not spec.state:
+        layer_states.require_same_by_steps(lambda inputs: _call(model, inputs, spec), fed, sequences)
     if layer_states.specs:
         spec = dataclasses.replace(spec, state=(*spec.state, *layer_states.specs))
         shapes |= {key: each.shape or () for each in layer_states.specs for key in each.source if shapes}

@@ -27,7 +27,7 @@ from rlserve_exporters.description.blueprint import Blueprint
 from rlserve_exporters.sampling.onnx.sampler import DRAW
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.format.manifest import MASK
+from rlserve_runtime.format.manifest import MASK, OBSERVATION
 
 _THETA, _ROOT = f"{STATISTIC}theta", f"{STATISTIC}covariance_root"
 # Quadrature for a standard normal in 64 cells. The cells are quantiles of a wider normal, so that they reach beyond 4
@@ -118,7 +118,9 @@ class LinearLearner:
         self._gram = tf.Variable(np.zeros((arms, size, size)), trainable=False)
         self._moment = tf.Variable(np.zeros((arms, size, 1)), trainable=False)
         self.saved: dict[str, Any] = {"gram": self._gram, "moment": self._moment}
-        self._read = reader(variables)
+        self._read, self._reward_limit = reader(variables), normalizer.RewardLimit()
+        floats = (entry for entry in self._blueprint.observations if entry.tensor_type.dtype == "float32")
+        self._context_limits = {OBSERVATION + entry.tensor: normalizer.OutlierLimit() for entry in floats}
         self._update_for = functools.cache(lambda _: compiled(self._regress, jit=False))  # A log's last batch is short.
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
@@ -126,15 +128,18 @@ class LinearLearner:
         return self.learn(_play(collector, self._config, self._blueprint, self._blueprint.epsilon))
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
-        steps = rollout.inputs | rollout.draws | {"rewards": rollout.rewards}
-        return dict(self._update_for(rollout.rewards.size)(as_rows(steps)))
+        steps = as_rows(rollout.inputs | rollout.draws | {"rewards": self._reward_limit(rollout.rewards)})
+        is_usual = np.ones(rollout.rewards.size, np.bool_)
+        for name, limit in self._context_limits.items():  # Even when clipped, a wild context would tilt the regression.
+            is_usual &= (limit(steps[name]) == steps[name]).reshape(len(is_usual), -1).all(axis=1)
+        return dict(self._update_for(len(is_usual))(steps | {"is_usual": is_usual.astype(np.float32)}))
 
     def _regress(self, steps: Mapping[str, Tensor]) -> Metrics:
         theta, head = self._variables[_THETA], self._blueprint.heads[0]
         size, arms = theta.shape
         x = _features(lookup(self._variables), self._config, self._blueprint, steps)
-        pulled = tf.one_hot(steps[DRAW + head.action.tensor][:, 0], arms)
-        error = tf.reduce_mean(tf.square(tf.reduce_sum(x @ theta * pulled, axis=1) - steps["rewards"]))
+        pulled = tf.one_hot(steps[DRAW + head.action.tensor][:, 0], arms) * steps["is_usual"][:, None]
+        error = tf.reduce_mean(tf.square(tf.reduce_sum((x @ theta - steps["rewards"][:, None]) * pulled, axis=1)))
 
         x, pulled, rewards = (tf.cast(each, tf.float64) for each in (x, pulled, steps["rewards"]))
         by_arm = tf.transpose(pulled)[:, None, :] * tf.transpose(x)  # [arms, size, steps]

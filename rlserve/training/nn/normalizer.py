@@ -63,21 +63,28 @@ def _without_outliers(rows: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
     return tf.clip_by_value(rows, low - reach, high + reach)
 
 
-class RewardLimit:
-    """Clips rewards to ten times the largest so far.
+class OutlierLimit:
+    """Clips each column to ten times the third largest magnitude that it has had.
 
-    One outlier does little harm, and repeated ones raise the limit.
+    So one or two glitches do little harm, and a rare large value counts in full from its third time on.
     """
 
     def __init__(self) -> None:
-        self._largest = 0.0
+        self._largest: Array | None = None
 
-    def __call__(self, rewards: Array) -> Array:
-        usual = max(self._largest, float(np.quantile(np.abs(rewards), 0.9, method="lower")))
-        limit = _CLIP * (usual or 1.0)
-        clipped: Array = rewards.clip(-limit, limit)
-        self._largest = max(usual, float(np.abs(clipped).max()))
-        return clipped
+    def __call__(self, rows: Array) -> Array:
+        seen = np.abs(rows) if self._largest is None else np.concatenate([self._largest, np.abs(rows)])
+        self._largest = np.sort(seen, axis=0)[-3:]
+        with np.errstate(over="ignore"):
+            limit = _CLIP * np.where(self._largest[0] > 0, self._largest[0], 1)
+        return np.asarray(rows.clip(-limit, limit), rows.dtype)
+
+
+class RewardLimit(OutlierLimit):
+    """For rewards of any shape, as one column."""
+
+    def __call__(self, rows: Array) -> Array:
+        return super().__call__(rows.ravel()).reshape(rows.shape)
 
 
 def observe_inputs(variables: Variables, inputs: Mapping[str, Tensor]) -> None:

@@ -59,7 +59,7 @@ function* statedKeys(
     const order = observations.map((each) => names.get(each));
     yield ["network.inputs", order, network.inputs?.filter((name) => order.includes(name))];
   }
-  if (wiring.history) yield ["history", { ...DEFAULT_HISTORY, ...wiring.history }, network.history ?? DEFAULT_HISTORY];
+  yield* items("history", wiring.history, network.history ?? DEFAULT_HISTORY);
   for (const state of (listOf(wiring.state) ?? []) as Table[]) {
     const recorded = network.state?.find(({ name }) => name === state.name);
     yield* items(`state[${brief(state.name)}]`, state, { initial: [0], ...recorded });

@@ -4,7 +4,7 @@
 export async function play(rlserve, bytes, vectors, { snapshot, alone = false } = {}) {
   const described = (error) => ({ error: error.name, message: error.message, ids: error.ids });
   try {
-    const policy = await rlserve.load(bytes, vectors.contract ? { expect: vectors.contract } : {});
+    const policy = await rlserve.load(bytes, vectors.contract ? { expect: vectors.contract, verify: false } : {});
     const { manifest } = policy;
     const { seed, ids, t, temperature, epsilon, extras } = vectors;
     const options = { seed, t, temperature, epsilon, extras };

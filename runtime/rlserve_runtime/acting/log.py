@@ -126,13 +126,15 @@ class DecisionLog:
     def _require_log(self, file: BinaryIO) -> None:
         """Raises unless the file is a decision log.
 
-        The first line may be truncated. A complete line without a policy id may come from a rewards file.
+        Its first lines may be truncated. A complete line without a policy id may come from a rewards file.
         """
         file.seek(0)
-        line = file.read(1024).partition(b"\n")[0].rstrip()
-        opens_alike = line and OPENING.startswith(line[: len(OPENING)])
-        if not opens_alike or (line.endswith(b"}") and b'"policy_id":' not in line):
-            raise LogError(f"{self._path} is not a decision log, so nothing was added to it. Name another file.")
+        for line in map(bytes.rstrip, file.read(1024).splitlines()):
+            opens_alike = line and OPENING.startswith(line[: len(OPENING)])
+            if not opens_alike or (line.endswith(b"}") and b'"policy_id":' not in line):
+                raise LogError(f"{self._path} is not a decision log, so nothing was added to it. Name another file.")
+            if len(line) >= len(OPENING):  # A shorter one, such as the "{" of indented JSON, shows too little.
+                return
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[BinaryIO]:

@@ -103,7 +103,8 @@ def _stated_keys(contract: Spec, new: Manifest) -> Iterator[Difference]:
         order = [names[id(each)] for each in contract.observations]
         yield "network.inputs", order, [name for name in network.inputs if name in order]
     if contract.history:
-        yield "history", schema.plain(contract.history), schema.plain(network.history or HistorySpec())
+        recorded = (network.history or HistorySpec()).with_defaults()
+        yield from _items("history", schema.plain(contract.history), schema.plain(recorded))
     states = {each.name: schema.plain(each) for each in network.state}
     for state in contract.state:
         yield from _items(f"state[{state.name!r}]", schema.plain(state), {"initial": [0], **states.get(state.name, {})})

@@ -115,7 +115,7 @@ class Rule(Enum):
     WRAPPERS_CHANGED = (
         "breaking",
         "The policy was trained under other wrappers, which change what its numbers mean.",
-        "Wrap the environment as the policy states, or train on the one that the application has.",
+        "Use exactly the wrappers that `inspect` lists. The policy normalises, so leave NormalizeObservation out.",
     )
     METADATA_CHANGED = "breaking", "The policy's metadata is not what the contract states.", _MATCH
 

@@ -152,7 +152,7 @@ def checked_device(device: object) -> str:
     """Returns a device's canonical name: "cuda" becomes "cuda:0"."""
     if not isinstance(device, str) or not re.fullmatch(r"cpu|webgpu|cuda(:(0|[1-9][0-9]{0,3}))?", device):
         choices = suggest(device, ["cpu", "cuda", "cuda:1", "webgpu"])
-        raise DeviceError(f"Device {brief(device)} is not available: it names no one device. {choices}")
+        raise DeviceError(f"Device {brief(device)} is not available: it does not name one device. {choices}")
     return "cuda:0" if device == "cuda" else device
 
 

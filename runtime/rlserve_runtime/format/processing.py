@@ -68,9 +68,14 @@ class StateSpec:
 class HistorySpec:
     """How the model expects the frames to be arranged, for observations that have a `history`."""
 
-    layout: Literal["by_entry", "by_frame"] = "by_entry"
-    order: Literal["oldest_first", "newest_first"] = "oldest_first"
-    start: Literal["zeros", "repeat"] = "zeros"
+    layout: Literal["by_entry", "by_frame"] | None = None
+    order: Literal["oldest_first", "newest_first"] | None = None
+    start: Literal["zeros", "repeat"] | None = None
+
+    def with_defaults(self) -> "HistorySpec":
+        return HistorySpec(
+            layout=self.layout or "by_entry", order=self.order or "oldest_first", start=self.start or "zeros"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -166,7 +166,7 @@ def _parsed(document: Any, body: bytes, start: int) -> Snapshot:
     ids, departed = tuple(map(checked_id, document.pop("ids"))), document.pop("departed", None)
     header, count = _header(document), len(ids)
     if count != 1 and (header.kind == "agent" or len(set(ids)) != count):
-        raise SchemaError("its ids are repeated, or are not one for an agent.")
+        raise SchemaError("its ids are repeated, or an agent has several.")
     middle, size = start + count * RECORD.itemsize, count * (RECORD.itemsize + header.state_size)
     if len(body) - start != size:
         raise SchemaError(f"it holds {len(body) - start} bytes of agents, but its header describes {size}.")

@@ -87,7 +87,7 @@ def test_a_spec_cannot_contradict_the_graph(refused):
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04rest", "zip or pickle .* pass it to rlserve.adopt"),
         (b"<!DOCTYPE html>", "not an ONNX file"),
-        (gzip.compress(b"words"), "no whole K-Scale archive"),
+        (gzip.compress(b"words"), "not a complete K-Scale archive"),
         (mlp().SerializeToString()[:-40], "truncated"),
         (mlp("out = com.microsoft.FastGelu(h)"), "ops that standard ONNX lacks: com.microsoft.FastGelu"),
         (mlp("out = MatMul(h, w)"), "does not run in onnxruntime"),
@@ -204,3 +204,11 @@ def test_a_float16_graph_that_fails_its_proof_is_told_why(adopt):
     w, v = (np.random.default_rng(0).standard_normal(shape).astype(np.float16) for shape in ((4, 32), (32, 3)))
     with pytest.raises(rlserve.InvalidModelError, match=r"is off by .* computes in float16"):
         adopt(graph(text, w=w, v=v), {"actions": [{"distribution": "deterministic"}]})
+
+
+def test_another_tools_file_is_not_written_over(tmp_path):
+    data, theirs = mlp().SerializeToString(), tmp_path / "theirs.onnx"
+    theirs.write_bytes(data)
+    with pytest.raises(rlserve.InputError, match="is not an earlier export"):
+        rlserve.adopt(data, theirs, {"actions": [MEAN]})
+    assert theirs.read_bytes() == data

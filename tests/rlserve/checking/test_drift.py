@@ -1,6 +1,5 @@
 import json
 
-import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -9,40 +8,15 @@ from scipy import special
 import rlserve
 from tests.support.envs import Aim, Spaces, Spoiled
 from tests.support.inputs import batch
+from tests.support.policies import stored
 
 
 def rules(report):
     return [finding.rule for finding in report.findings]
 
 
-@pytest.fixture(scope="module")
-def poles(tmp_path_factory):
-    """CartPole policies with no labels: two seeds of one config, and one trained on reversed observations."""
-
-    class Reversed(gym.Wrapper):
-        """As if the environment's own code had changed, which no manifest records."""
-
-        def reset(self, **options):
-            obs, info = super().reset(**options)
-            return obs[::-1], info
-
-        def step(self, action):
-            obs, *rest = super().step(action)
-            return obs[::-1], *rest
-
-    def reversed_pole():
-        return Reversed(gym.make("CartPole-v1"))
-
-    folder, paths = tmp_path_factory.mktemp("poles"), []
-    for name, seed in (("old", 0), ("other_seed", 1), ("reversed", 0)):
-        env = reversed_pole if name == "reversed" else lambda: gym.make("CartPole-v1")
-        run = rlserve.train("ppo", env, dir=folder, run_id=name, seed=seed, steps=50_000, eval_freq=0, save_freq=50_000)
-        paths.append(rlserve.export(run, folder / f"{name}.onnx"))
-    return paths
-
-
-def test_reordered_observations_are_caught_by_the_return_alone_and_another_seed_passes(cli, poles):
-    old, other_seed, reversed_pole = poles
+def test_reordered_observations_are_caught_by_the_return_alone_and_another_seed_passes(cli):
+    old, other_seed, reversed_pole = (stored(f"others/pole_{name}") for name in ("0", "1", "reversed"))
     assert rlserve.check(other_seed, old).findings == rlserve.check(reversed_pole, old).findings == ()
 
     result = cli(

@@ -85,7 +85,7 @@ def test_a_contract_refuses_other_processing(old, cli, tmp_path, change):
     new = walker(tmp_path / "new.onnx", changed(CHANGES[change][0]), seed=1)
     for contract in (SPEC, json.loads(cli("inspect", old, "--contract").out)):
         assert rlserve.check(old, contract, strict=True).findings == ()
-        if change != "declared normaliser" or contract is not SPEC:  # The spec states none.
+        if change not in ("declared normaliser", "history by frame") or contract is not SPEC:  # The spec omits these.
             with pytest.raises(rlserve.IncompatibleModelError, match="PROCESSING_NOT_ACCEPTED"):
                 rlserve.load(new, expect=contract)
 
@@ -156,3 +156,11 @@ def test_an_exported_model_is_compared_as_an_adopted_one_is(tmp_path):
 def test_a_spec_that_only_names_tensors_is_still_a_contract_for_a_file_of_release_0_1():
     report = rlserve.check(FROZEN / "policy.onnx", {"actions": [{"source": "logits"}]}, strict=True)
     assert (report.ok, [each.rule for each in report.findings]) == (True, ["NAME_NOT_RECORDED"])
+
+
+def test_a_contracts_history_is_checked_key_by_key(tmp_path):
+    path = walker(tmp_path / "p.onnx", SPEC | {"history": {"start": "repeat"}})
+    assert failures(rlserve.check(path, {"history": {"order": "oldest_first"}})) == []
+    assert failures(rlserve.check(path, {"history": {"start": "zeros"}})) == [
+        ("PROCESSING_NOT_ACCEPTED", "history.start")
+    ]

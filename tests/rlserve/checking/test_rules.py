@@ -2,13 +2,24 @@
 
 import hashlib
 import json
+import shutil
 import tomllib
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import rlserve
-from tests.support import models
+from rlserve.training.checkpoints.stored_run import run_checkpoint
+from rlserve_runtime.compatibility.rules import Rule
+from tests.support import models, training
+from tests.support.cli import ROOT
 from tests.support.editing import edited, nudge_largest_weight
+from tests.support.graphs import with_op
+from tests.support.policies import stored
+from tests.support.walkers import SPEC, walker
+
+FROZEN, POLE = ROOT / "tests/frozen/0.1.0", ROOT / "examples/cartpole/cartpole.onnx"
 
 
 def key(role, index, **keys):
@@ -93,17 +104,17 @@ def test_a_changed_export_against_the_old_one(cli, exported, tmp_path, change, e
     )
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "expected", "status"),
-    [
-        ({}, {"size": 6}, "STATE_CHANGED", 0),
-        ({}, {"joints": 3}, "SHAPE_CHANGED EXTRA_SHAPE_CHANGED", 1),
-        ({"state": []}, {}, "STATE_ADDED", 1),
-        ({"version": "1.2.0"}, {"version": "1.10.0"}, "TRAINER_VERSION_NEWER", 0),
-        ({"version": "1.2.0"}, {"version": "1.1.9"}, "TRAINER_VERSION_OLDER", 0),
-        ({"version": "9.0.0"}, {"trainer": "other"}, "TRAINER_CHANGED", 0),
-    ],
-)
+NETWORK_CHANGES = [
+    ({}, {"size": 6}, "STATE_CHANGED", 0),
+    ({}, {"joints": 3}, "SHAPE_CHANGED EXTRA_SHAPE_CHANGED", 1),
+    ({"state": []}, {}, "STATE_ADDED", 1),
+    ({"version": "1.2.0"}, {"version": "1.10.0"}, "TRAINER_VERSION_NEWER", 0),
+    ({"version": "1.2.0"}, {"version": "1.1.9"}, "TRAINER_VERSION_OLDER", 0),
+    ({"version": "9.0.0"}, {"trainer": "other"}, "TRAINER_CHANGED", 0),
+]
+
+
+@pytest.mark.parametrize(("old", "new", "expected", "status"), NETWORK_CHANGES)
 def test_a_changed_network_or_trainer(cli, tmp_path, old, new, expected, status):
     def export(name, trainer="mine", version="1.0.0", state=None, **network):
         model, spec = models.arm(**network)
@@ -115,40 +126,40 @@ def test_a_changed_network_or_trainer(cli, tmp_path, old, new, expected, status)
     assert rules(cli, export("new", **new), "--against", export("old", **old)) == (set(expected.split()), status)
 
 
-@pytest.mark.parametrize(
-    ("edit", "expected"),
-    [
-        ({"graph": nudge_largest_weight, "reseal": False}, "FILE_DAMAGED"),
-        ({"manifest": top(model_format_version=2), "reseal": False}, "FORMAT_UNSUPPORTED"),
-        ({"manifest": top(noise=1)}, "GRAPH_MISMATCH"),
-        ({"graph": nudge_largest_weight}, "REPLAY_FAILED"),
-    ],
-)
+FILE_FAULTS = [
+    ({"graph": nudge_largest_weight, "reseal": False}, "FILE_DAMAGED"),
+    ({"manifest": top(model_format_version=2), "reseal": False}, "FORMAT_UNSUPPORTED"),
+    ({"manifest": top(noise=1)}, "GRAPH_MISMATCH"),
+    ({"graph": nudge_largest_weight}, "REPLAY_FAILED"),
+]
+
+
+@pytest.mark.parametrize(("edit", "expected"), FILE_FAULTS)
 def test_a_file_alone(cli, exported, tmp_path, edit, expected):
     assert rules(cli, edited(exported("arm"), tmp_path / "p.onnx", **edit)) == ({expected}, 1)
 
 
-@pytest.mark.parametrize(
-    ("change", "expected", "status"),
-    [
-        (top(), "", 0),
-        (key("actions", 1, masked=True), "MASK_OPTIONAL", 0),
-        (key("actions", 1, sizes=[4], labels=None), "SIZES_CHANGED", 1),
-        (key("actions", 0, high=1), "ACTION_BOUNDS_WIDENED", 1),
-        (key("actions", 0, labels=["left", "right"]), "KEY_MISSING", 1),
-        (key("observations", 0, labels=None, units=None, shape=None, name=None), "", 0),
-        (key("observations", 0, shape=None, low=[-1, -1], high=None), "SHAPE_CHANGED", 1),
-        (top(recurrent=False), "STATE_NOT_ACCEPTED", 1),
-        (lambda contract: contract["defaults"].update(epsilon=1), "DEFAULT_CHANGED", 0),
-        (top(formats=[2, 3]), "FORMAT_NOT_ACCEPTED", 1),
-        (top(trainer="rlserve"), "TRAINER_NOT_ACCEPTED", 1),
-        (top(trainer_version=">=0.1,<1"), "TRAINER_VERSION_OUT_OF_RANGE", 1),
-        (top(trainer_version="0.0.*"), "", 0),
-        (top(extras="entropy"), "EXTRA_REMOVED", 1),
-        (top(extras="entropy", waivers={"extra-removed": "only logged"}), "EXTRA_REMOVED", 0),
-        (top(waivers={"UNITS_CHANGED": "converted"}), "WAIVER_UNUSED", 0),
-    ],
-)
+CONTRACT_CHANGES = [
+    (top(), "", 0),
+    (key("actions", 1, masked=True), "MASK_OPTIONAL", 0),
+    (key("actions", 1, sizes=[4], labels=None), "SIZES_CHANGED", 1),
+    (key("actions", 0, high=1), "ACTION_BOUNDS_WIDENED", 1),
+    (key("actions", 0, labels=["left", "right"]), "KEY_MISSING", 1),
+    (key("observations", 0, labels=None, units=None, shape=None, name=None), "", 0),
+    (key("observations", 0, shape=None, low=[-1, -1], high=None), "SHAPE_CHANGED", 1),
+    (top(recurrent=False), "STATE_NOT_ACCEPTED", 1),
+    (lambda contract: contract["defaults"].update(epsilon=1), "DEFAULT_CHANGED", 0),
+    (top(formats=[2, 3]), "FORMAT_NOT_ACCEPTED", 1),
+    (top(trainer="rlserve"), "TRAINER_NOT_ACCEPTED", 1),
+    (top(trainer_version=">=0.1,<1"), "TRAINER_VERSION_OUT_OF_RANGE", 1),
+    (top(trainer_version="0.0.*"), "", 0),
+    (top(extras="entropy"), "EXTRA_REMOVED", 1),
+    (top(extras="entropy", waivers={"extra-removed": "only logged"}), "EXTRA_REMOVED", 0),
+    (top(waivers={"UNITS_CHANGED": "converted"}), "WAIVER_UNUSED", 0),
+]
+
+
+@pytest.mark.parametrize(("change", "expected", "status"), CONTRACT_CHANGES)
 def test_a_changed_contract_in_check_and_in_load(cli, exported, tmp_path, change, expected, status):
     contract = json.loads(cli("inspect", exported("arm"), "--contract").out)
     change(contract)
@@ -160,6 +171,89 @@ def test_a_changed_contract_in_check_and_in_load(cli, exported, tmp_path, change
             rlserve.load(exported("arm"), expect=contract)
     elif expected != "DEFAULT_CHANGED":
         assert rlserve.load(exported("arm"), expect=tmp_path / "contract").manifest["control_period"] == 0.02
+
+
+def pole(contract=None, **drift):
+    """The example policy against a contract, or against itself."""
+    return rlserve.check(POLE, contract or POLE, drift=drift or False)
+
+
+def another_pole(folder, **drift):
+    """A policy that always pushes left, against the example policy."""
+    spec = tomllib.loads((ROOT / "examples/cartpole.spec.toml").read_text())
+    spec["observations"][0]["shape"], spec["actions"][0]["sizes"] = 4, 2
+    left = rlserve.export(lambda obs: obs[:, :2] * 0 + [3.0, 0.0], folder / "left.onnx", spec)
+    return rlserve.check(left, POLE, drift={"episodes": 3} | drift)
+
+
+def other_walker(folder, contract):
+    return rlserve.check(walker(folder / "p.onnx"), contract)
+
+
+def recorded_drift(folder):
+    np.savez(folder / "steps.npz", [[0, 0, 1, 3]])
+    return rlserve.check(stored("beta"), stored("tanh_gaussian"), drift={"observations": folder / "steps.npz"})
+
+
+def checkpoint(folder, change):
+    """A frozen checkpoint, written again after `change` has edited its variables."""
+    values = {name: tf.Variable(value) for name, value in training.stored(FROZEN / "models/ppo").items()}
+    weights = {name.removeprefix("weights/"): value for name, value in values.items() if name.startswith("weights/")}
+    change(weights)
+    return rlserve.check(
+        run_checkpoint(weights=weights, run=values["run"], step=values["step"]).write(str(folder / "a"))
+    )
+
+
+def cut_short(folder):
+    run = shutil.copytree(FROZEN / "models/ppo", folder / "run")
+    (run / "ckpt-64.data-00000-of-00001").write_bytes(b"cut")
+    return rlserve.check(run)
+
+
+def untrained(folder):
+    return rlserve.check(edited(POLE, folder / "p.onnx", manifest=lambda m: m["source"].update(step=0)))
+
+
+OTHER_CASES = {
+    "POLICY_UNTRAINED": untrained,
+    "CHECKPOINT_DAMAGED": cut_short,
+    "CHECKPOINT_VERSION_DIFFERS": lambda _: rlserve.check(FROZEN / "models/ppo"),
+    "CHECKPOINT_NOT_RESUMABLE": lambda folder: checkpoint(folder, len),
+    "EXPORT_FAILED": lambda folder: checkpoint(folder, lambda w: w["actor_0_bias"].assign([np.nan] * 4)),
+    "DEVICE_UNSUPPORTED": lambda folder: rlserve.check(with_op("LogSoftmax", folder / "p.onnx"), device="webgpu"),
+    "PROCESSING_DIFFERS": lambda folder: other_walker(
+        folder, walker(folder / "old.onnx", SPEC | {"history": {"start": "repeat"}}, 1)
+    ),
+    "PROCESSING_NOT_ACCEPTED": lambda folder: other_walker(folder, {"actions": [{"scale": 9}]}),
+    "GAINS_CHANGED": lambda folder: other_walker(folder, {"actions": [{"damping": 9}]}),
+    "TERMS_CHANGED": lambda folder: other_walker(folder, {"terms": ["knee", "hip"]}),
+    "WRAPPERS_CHANGED": lambda folder: rlserve.check(
+        walker(folder / "p.onnx", SPEC | {"wrappers": []}), {"wrappers": "A"}
+    ),
+    "METADATA_CHANGED": lambda _: pole({"metadata": {"robot": "B"}}),
+    "NAME_NOT_RECORDED": lambda _: rlserve.check(FROZEN / "policy.onnx", {"actions": [{"source": "logits"}]}),
+    "STATE_FITS": lambda _: rlserve.check(stored("retrained"), stored("recurrent")),
+    "RETURN_DROPPED": another_pole,
+    "AGREEMENT_LOW": lambda folder: another_pole(folder, min_agreement=0.9),
+    "KL_HIGH": lambda folder: another_pole(folder, max_kl=0.01),
+    "DISTANCE_HIGH": recorded_drift,
+    "EPISODES_CUT_OFF": lambda _: pole(max_steps=5),
+    "DRIFT_NOT_MEASURED": lambda _: rlserve.check(POLE, POLE, env="Pendulum-v1", drift=True),
+}
+
+
+@pytest.mark.parametrize("rule", OTHER_CASES)
+def test_each_other_rule_has_a_case_that_breaks_it(request, tmp_path, rule):
+    if rule == "DEVICE_UNSUPPORTED":
+        request.getfixturevalue("webgpu")
+    assert rule in [finding.rule for finding in OTHER_CASES[rule](tmp_path).findings]
+
+
+def test_every_rule_is_the_expected_result_of_a_case_above():
+    expected = [row[-2] for row in (*SPEC_CHANGES, *NETWORK_CHANGES, *CONTRACT_CHANGES)]
+    expected += [row[-1] for row in FILE_FAULTS]
+    assert {*" ".join(expected).split(), *OTHER_CASES} == Rule.__members__.keys()
 
 
 def test_two_swapped_labels_are_named_with_their_positions(exported):
@@ -181,8 +275,8 @@ def test_strict_fails_on_warnings_a_waiver_passes_and_load_warns(cli, exported):
         rlserve.load(exported("beta"), expect={"actions": [{"distribution": "gaussian"}]})
 
 
-def test_there_is_no_finding_between_the_two_formats_of_one_policy(exported):
-    onnx, saved = exported("recurrent"), exported("recurrent", "savedmodel")
+def test_there_is_no_finding_between_the_two_formats_of_one_policy(freshly_exported):
+    onnx, saved = freshly_exported("recurrent"), freshly_exported("recurrent", "savedmodel")
     assert rlserve.check(onnx, saved).findings == rlserve.check(saved, onnx.read_bytes()).findings == ()
 
 

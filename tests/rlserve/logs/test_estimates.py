@@ -11,14 +11,13 @@ from scipy import special, stats
 import rlserve
 from rlserve.logs.estimates import Moments
 from tests.support.bandit_logs import value_and_regret, write_log
+from tests.support.policies import POLICIES
 from tests.support.training import stored
 
 
-@pytest.fixture(scope="module")
-def novice(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("novice")
-    run = rlserve.train("bandit", "rlserve/LinearBandit-v0", dir=folder, steps=32, eval_freq=0)
-    return rlserve.export(run, folder / "novice.onnx")
+@pytest.fixture
+def novice():
+    return POLICIES / "others/novice.onnx"
 
 
 def log_apart(policy, log, requests):
@@ -141,6 +140,7 @@ def test_what_a_log_cannot_do_is_refused_by_name(novice, exported, cli, tmp_path
     assert not (tmp_path / "models").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [[], ["--set", "agent=epsilon_greedy", "--set", "jit=false", "--steps", 4000]])
 def test_a_round_of_log_train_and_check_lowers_regret(novice, cli, tmp_path, settings):
     old, new = rlserve.load(novice), tmp_path / "new.onnx"

@@ -149,7 +149,9 @@ def test_replay_names_the_line_that_differs_or_is_damaged(exported, loaded, cli,
     assert cli("replay", exported("beta"), tmp_path / "log").status == 2
 
 
-@pytest.mark.parametrize("text", [None, "\nnotes", "id,reward\n", '{"decision_id":"s1-t0:0","reward":1}\r\n'])
+@pytest.mark.parametrize(
+    "text", [None, "\nnotes", '{\n  "formats": [1]\n}\n', "id,reward\n", '{"decision_id":"s1-t0:0","reward":1}\r\n']
+)
 def test_a_file_of_another_kind_is_never_appended_to(exported, loaded, tmp_path, text):
     content, other, log = (
         text.encode() if text else exported("ten_classes").read_bytes(),

@@ -24,6 +24,7 @@ def run_tool(name, *arguments, cwd=None):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_tritonclient_plays_as_the_embedded_agent_and_the_log_survives_a_kill(recurrent_cartpole, cli, tmp_path):
     with served(recurrent_cartpole, "--seed", 7, "--log", tmp_path / "log") as server:
         script = Path(__file__).with_name("triton_client.py")
@@ -36,6 +37,7 @@ def test_tritonclient_plays_as_the_embedded_agent_and_the_log_survives_a_kill(re
     assert cli("replay", recurrent_cartpole, tmp_path / "log").out == f"{steps} decisions replayed, 0 differ.\n"
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(exported, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     with served(exported("recurrent")) as server:

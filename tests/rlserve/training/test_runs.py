@@ -162,6 +162,7 @@ def test_a_kill_between_any_two_file_operations_leaves_a_whole_checkpoint(tmp_pa
     assert (list(moments[0]), list(moments[-1])) == (["ckpt-0"], ["ckpt-5"])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_live_run_refuses_a_second_trainer_and_survives_a_signal(tmp_path, stop):
@@ -217,13 +218,14 @@ def test_so_does_a_loss_that_overflows(tmp_path):
         tiny(tmp_path, make, steps=999, save_freq=32, scale_rewards=False)
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_weights_in_another_process_with_or_without_workers(tmp_path):
     code = """
 import rlserve, sys
-rlserve.train("ppo", "Pendulum-v1", dir=sys.argv[1], steps=2048, envs=2, seed=3, subprocess=sys.argv[2] == "workers")
+rlserve.train("ppo", "Pendulum-v1", dir=sys.argv[1], steps=2048, envs=2, seed=3, eval_freq=0, subprocess=True)
 """
-    for name in ("inline", "workers"):
-        python(code, tmp_path / name, name)
+    python(code, tmp_path / "workers")
+    rlserve.train("ppo", "Pendulum-v1", dir=tmp_path / "inline", steps=2048, envs=2, seed=3, eval_freq=0)
     one, other = (stored(tmp_path / name / "models/ppo") for name in ("inline", "workers"))
     assert [name for name in one if not np.array_equal(one[name], other[name])] == ["run"]
 
@@ -254,6 +256,7 @@ def test_lessons_advance_on_reward_or_progress_and_a_resumed_run_keeps_its_place
     assert logged["Evaluation/Return"][32] == pytest.approx(1000, abs=8)
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_outlives_later_ones_and_a_resume(tmp_path):
     class Fading(Aim):
         """The second checkpoint scores best, and does so again when the resumed run tries it."""

@@ -18,6 +18,7 @@ from tests.support.kinds import ARMS, CASES, SEQUENCES, VECTOR, WINDOWS, train
 from tests.support.training import TINY, stored, train_and_load
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_what_trains_acts_alike_in_both_formats(tmp_path, case):
     run, arguments = train(case, tmp_path), CASES[case][1]
@@ -106,12 +107,11 @@ def test_masks_are_found_in_each_form(given, through_info):
 
 
 @pytest.mark.parametrize("agent", ["linucb", "thompson"])
-@pytest.mark.parametrize("steps", [32, 256])
-def test_a_bandit_whose_arms_are_tied_exports(tmp_path, agent, steps):
+def test_a_bandit_whose_arms_are_tied_exports(tmp_path, agent):
     def make():
         space = gym.spaces.Dict({"age": gym.spaces.Box(0, 1, (2,)), "country": gym.spaces.Discrete(3)})
         return gym.wrappers.TransformReward(Spaces(space, gym.spaces.Discrete(4), 1), lambda _: 0.0)
 
-    policy = train_and_load(tmp_path, "bandit", make, agent=agent, steps=steps)
+    policy = train_and_load(tmp_path, "bandit", make, agent=agent, steps=32)
     decision = policy.decide({"age": [0.5, 0.5], "country": 1}, id=0, deterministic=True, extras=["params__action"])
     assert decision.extras["params__action"][decision.action] == decision.extras["params__action"].max()

@@ -7,7 +7,7 @@ from gymnasium import wrappers
 
 import rlserve
 from tests.support.envs import Aim, Treadmill
-from tests.support.training import TINY, curves, mean_return, train_and_load
+from tests.support.training import TINY, curves, stored, train_and_load
 
 
 def as_in_cleanrl(env):
@@ -20,10 +20,11 @@ def rescaled(bound=1.0):
     return wrappers.RescaleAction(Aim(), np.float32(-bound), np.float32(bound))
 
 
-def test_a_policy_that_was_trained_under_normalisers_plays_the_bare_environment(tmp_path):
-    policy = train_and_load(tmp_path, "ppo", lambda: as_in_cleanrl(Aim()), steps=16_000, normalize=False)
-    assert mean_return(policy, Aim()) > -0.5  # Ignoring the observation earns -1.5.
-    assert rlserve.check(policy, env=Aim).ok
+def test_training_under_normalisers_gives_the_weights_of_the_bare_environment(tmp_path):
+    wrapped = rlserve.train("ppo", lambda: as_in_cleanrl(Aim()), dir=tmp_path / "a", normalize=False, **TINY)
+    expected, found = stored(rlserve.train("ppo", Aim, dir=tmp_path / "b", **TINY)), stored(wrapped)
+    np.testing.assert_equal(found, expected)
+    assert next(value for name, value in found.items() if name.endswith("obs_mean")) == pytest.approx(1000, abs=3)
 
 
 def test_returns_are_in_the_environments_units(tmp_path):

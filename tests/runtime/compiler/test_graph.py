@@ -64,7 +64,7 @@ def test_views_add_no_node_and_nothing_is_computed_twice():
 
 def test_ports_carry_their_roles_and_a_fixed_input_has_none():
     graph = step_of("masked_lstm", {"epsilon": 0.0})
-    assert sorted(port.role for port in graph.inputs) == ["setting", "mask", "noise", "observation", "state"]
+    assert sorted(port.role for port in graph.inputs) == ["mask", "noise", "observation", "setting", "state"]
     assert [port.role for port in graph.outputs] == ["action", "log_prob", "next_state"]
 
 

@@ -31,7 +31,7 @@ def read_archive(data: bytes, name: str, path: Path | None) -> Original:
         joints = tuple(map(str, json.loads(text)["joint_names"]))
     except (tarfile.TarError, zlib.error, OSError, EOFError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise InvalidModelError(
-            f"{name} is compressed, but is no whole K-Scale archive of {', '.join(_MEMBERS)} ({error}). "
+            f"{name} is compressed, but is not a complete K-Scale archive of {', '.join(_MEMBERS)} ({error}). "
             "If it is a compressed ONNX file, unpack it."
         ) from None
     start = read_onnx(first, f"{_MEMBERS[0]} in {name}").model

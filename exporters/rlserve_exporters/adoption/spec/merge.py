@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.processing import HistorySpec
 from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
 
 E = TypeVar("E", bound=EntrySpec)
@@ -26,6 +27,9 @@ def overlay(base: Spec, theirs: Spec) -> Spec:
         constants={key: value for key, value in base.constants.items() if key not in read} | theirs.constants,
         noise=(*(key for key in base.noise if key not in read), *theirs.noise),
         defaults=_over(base.defaults, theirs.defaults, Spec().defaults),
+        history=_over(base.history, theirs.history, HistorySpec())
+        if base.history and theirs.history
+        else theirs.history or base.history,
         metadata=base.metadata | theirs.metadata,
     )
 

@@ -38,7 +38,7 @@ class ResolvedSpec:
     recovered: Mapping[int, Recovered]
     blueprint: Blueprint
 
-    def term(self, ops: io_ops.Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def model_inputs(self, ops: io_ops.Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the original graph's inputs, and the part of the next state that the graph does not compute."""
         theirs, kept = io_ops.model_inputs(ops, self.inputs, ours, self.declared)
         for source, parts in _masks(self.outputs).items():

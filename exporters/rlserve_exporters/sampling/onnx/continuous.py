@@ -65,8 +65,8 @@ def _gaussian(graph: GraphBuilder, head: Head, mean: str, stddev: str, *, noise:
         tail = graph("Add", draw, graph("Softplus", graph("Mul", draw, -2.0)))
         density = graph("Add", density, graph("Mul", graph("Sub", tail, math.log(2)), 2.0))
     # An infinite mean would be clipped into a plausible action; this makes its log_prob NaN.
-    soundness = graph("Sub", draw, draw)
-    return draw, temperature.choose(graph, graph("Add", density, soundness), soundness)
+    nan_if_invalid = graph("Sub", draw, draw)
+    return draw, temperature.choose(graph, graph("Add", density, nan_if_invalid), nan_if_invalid)
 
 
 def _beta(graph: GraphBuilder, head: Head, alpha: str, beta: str, *, noise: str) -> tuple[str, str]:
@@ -86,11 +86,11 @@ def _beta(graph: GraphBuilder, head: Head, alpha: str, beta: str, *, noise: str)
     above_a, above_b = halves(graph("Add", excess, 1e-20))  # So that the flat Beta(1, 1) has its mode at 1/2.
     mode = graph("Div", above_a, graph("Add", above_a, above_b))
     root = graph("Add", graph("Sqrt", above_a), graph("Sqrt", above_b))  # NaN if alpha or beta is below 1.
-    soundness = graph("Sub", root, root)
+    nan_if_invalid = graph("Sub", root, root)
 
     a, b = halves(shapes)
     density = graph("Sub", _beta_log_density(graph, x, a, b), _compact(_log_scale(head)))
-    log_probs = temperature.choose(graph, graph("Add", density, soundness), soundness)
+    log_probs = temperature.choose(graph, graph("Add", density, nan_if_invalid), nan_if_invalid)
     return temperature.choose(graph, x, mode), log_probs
 
 

@@ -99,10 +99,10 @@ def _sample_on_last_axis(graph: GraphBuilder, mask_input: str, size: int, rank: 
     graph.shortcut(index, best, greedy_only)
 
     # ArgMax turns NaN into a plausible action. The softmax keeps NaN, so it is added to the log-probability:
-    # `soundness` is 0 for valid scores and NaN for invalid ones.
+    # `nan_if_invalid` is 0 for valid scores and NaN for invalid ones.
     top = graph("GatherElements", soft, best, axis=axis)
-    soundness = graph("Sub", top, top)
+    nan_if_invalid = graph("Sub", top, top)
     log_prob = graph("Log", graph("GatherElements", probs, index, axis=axis))
-    log_prob = graph.shortcut(graph("Add", log_prob, soundness), log_prob, PLAIN)
-    graph.shortcut(log_prob, soundness, greedy_only)
+    log_prob = graph.shortcut(graph("Add", log_prob, nan_if_invalid), log_prob, PLAIN)
+    graph.shortcut(log_prob, nan_if_invalid, greedy_only)
     return Choice(graph("Cast", index, to=TensorProto.INT32), log_prob, probs)

@@ -28,10 +28,10 @@ def sample(heads: Sequence[Head], network: Mapping[str, Tensor], inputs: Mapping
             column += head.noise_columns
         if action.sizes:
             sampling = dict.fromkeys(("temperature", "epsilon"), tf.zeros([1])) if head.greedy else inputs
-            rule, soundness = _rule(parameters[0], action.sizes, inputs[MASK + action.tensor], sampling)
+            rule, nan_if_invalid = _rule(parameters[0], action.sizes, inputs[MASK + action.tensor], sampling)
             index = rule.mode() if head.greedy else rule.sample(noise)
             unscaled, flat = tf.cast(index, tf.float32), index + np.array(action.start, np.int32)
-            log_probs.append(rule.log_prob(index) + soundness)
+            log_probs.append(rule.log_prob(index) + nan_if_invalid)
             outputs[PROBS + action.tensor] = distributions.from_grid(rule.probs, action.sizes)
         else:
             unscaled, log_prob = _continuous(head, parameters, noise, inputs)
