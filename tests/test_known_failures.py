@@ -223,6 +223,7 @@ def test_linucb_reports_every_arms_chance_under_the_rule_that_chose(tmp_path):
         assert len(set(decision.action)) == sum(allowed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", CELLS)
 def test_every_cell_exports_and_follows_the_trainer_across_resets(tmp_path, cell):
     policy = train_and_load(tmp_path, "ppo", "rlserve/CartPoleNoVelocity-v0", memory=cell, memory_size=5, **TINY)

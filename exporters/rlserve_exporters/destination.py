@@ -1,13 +1,16 @@
 """Where and in which format a policy is written. Checked first, since loading TensorFlow takes seconds."""
 
-import mmap
 import os
 from pathlib import Path
 from typing import Literal, get_args
 
+from google.protobuf.message import DecodeError
+
 from rlserve_exporters import atomic
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.format.policy_file import MANIFEST_ASSET, MANIFEST_KEY
+from rlserve_runtime.support import limits
 from rlserve_runtime.support.messages import brief, suggest
 
 Format = Literal["onnx", "savedmodel"]
@@ -42,7 +45,7 @@ def _require_replaceable(path: Path, format: str) -> None:
                 f"{path} is a folder, but an ONNX policy is one file. "
                 f"Name the file, as in {path / 'policy.onnx'}. Only a SavedModel is a folder."
             )
-        if path.is_file() and path.stat().st_size and not _has_manifest(path):
+        if path.is_file() and not _may_be_an_export(path):
             raise InputError(f"{path} exists, and is not an earlier export. Move it, or choose another name.")
     elif path.is_file() or path.suffix.lower() == ".onnx":
         raise InputError(f"{path} names a file, but a SavedModel is a folder. Choose another name.")
@@ -53,10 +56,15 @@ def _require_replaceable(path: Path, format: str) -> None:
             raise InputError(f"{path} holds other files than an earlier export. Choose a new or empty folder.")
 
 
-def _has_manifest(path: Path) -> bool:
-    """Another tool's ONNX file has none, and may be the only copy of a trained network."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data[:1] == b"\x08" and data.rfind(MANIFEST_KEY.encode()) >= 0
+def _may_be_an_export(path: Path) -> bool:
+    """True for a policy, even a damaged one. Another tool's ONNX file may be the only copy of a trained network."""
+    if path.suffix.lower() != ".onnx" and not _may_begin_with(path, b"\x08"):
+        return False
+    try:
+        model = onnx_proto.Model.FromString(limits.read_file(path, limits.MODEL))
+    except DecodeError:
+        return True
+    return not model.graph.node or any(each.key == MANIFEST_KEY for each in model.metadata_props)
 
 
 def _may_begin_with(path: Path, opening: bytes) -> bool:

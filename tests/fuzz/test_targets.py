@@ -12,6 +12,7 @@ from tests.support import editing
 from tests.support.originals import graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
 def test_only_our_own_errors_come_out(name, tmp_path):
     target, rng = TARGETS[name], random.Random(0)

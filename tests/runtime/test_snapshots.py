@@ -91,7 +91,7 @@ def test_a_damaged_snapshot_is_refused(loaded, data):
         (lambda body: body[:-4], "its header describes"),
         (lambda body: body[:-4] + struct.pack("<f", np.nan), "not finite"),
         (lambda body: body.replace(b"[10,11]", b"[10,10]"), "ids are repeated"),
-        (lambda body: body.replace(b'"group"', b'"agent"'), "not one for an agent"),
+        (lambda body: body.replace(b'"group"', b'"agent"'), "an agent has several"),
         (lambda body: body.replace(struct.pack("<q", 77), struct.pack("<q", -1)), "is out of range"),
     ],
 )
@@ -164,6 +164,7 @@ def test_a_swap_is_refused_by_the_rules_of_check_unless_waived(loaded):
     assert agent.act([1] * 4).policy_id == loaded("gaussian").manifest["id"]
 
 
+@pytest.mark.slow
 def test_a_thousand_agents_go_through_a_hundred_swaps_and_each_acts_as_it_would_alone(exported, loaded):
     rng, names = np.random.default_rng(0), ["recurrent", "retrained", "wider", "ten_classes"]
     hosts = {name: PlainHost(exported(name), 0, 0) for name in names[:3]}

@@ -36,7 +36,10 @@ def observe(variables: Variables, name: str, batch: Tensor) -> None:
     stored = [variables[f"{STATISTIC}{name}_{part}"] for part in ("count", "mean", "variance")]
     count, mean, variance = (tf.cast(variable, tf.float64) for variable in stored)
     rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *mean.shape])
-    rows = _without_outliers(rows, mean, tf.sqrt(variance) * tf.sign(count))
+    if name.startswith(
+        OBSERVATION
+    ):  # Rewards have passed a `RewardLimit`, and their scale must cover all that is left.
+        rows = _without_outliers(rows, mean, tf.sqrt(variance) * tf.sign(count))
     batch_mean, batch_variance = tf.nn.moments(rows, axes=[0])
     share, shift = rows.shape[0] / (count + rows.shape[0]), batch_mean - mean
     variance = (1 - share) * variance + share * batch_variance + share * (1 - share) * shift * shift

@@ -17,6 +17,8 @@ import rlserve
 from tests.support import native
 from tests.support.originals import SHARED, SPECS, adopted, plain_session, shared
 
+pytestmark = pytest.mark.slow
+
 STEPS, DRAWS, TOLERANCE = 50, 3000, 1e-5
 
 
@@ -305,7 +307,7 @@ def test_a_result_without_convolutions_runs_natively(name):
     assert rlserve.load(adopted(name)).engine == ("onnxruntime" if "attention" in name else "native")
     for build in native.BUILDS:
         ours, theirs = native.on_both(adopted(name), build)
-        if "go1" in name and build in ("portable", "16-lanes"):  # The one known miss, which docs/native.md states.
+        if "go1" in name and build in ("portable", "16-lanes"):  # The one known miss, which docs/format.md states.
             np.testing.assert_allclose(ours.pop("log_prob"), theirs.pop("log_prob"), rtol=1e-5, atol=2e-5)
         native.assert_agree(ours, theirs)
 

@@ -8,6 +8,7 @@ from scipy import special
 import rlserve
 from tests.support.envs import Aim, Spaces, Spoiled
 from tests.support.inputs import batch
+from tests.support.originals import graph
 from tests.support.policies import stored
 
 
@@ -158,6 +159,7 @@ def test_a_significant_drop_of_over_five_percent_fails(tmp_path, miss, expected)
     def aim(name, miss):
         action = {"distribution": "deterministic", "low": 5, "high": 15}
         spec = {"observations": [{"shape": 1, "low": 990, "high": 1010}], "actions": [action]}
-        return rlserve.export(lambda x: x - 990 + miss, tmp_path / name, spec)
+        model = graph("g (float[N,1] x) => (float[N,1] y) { y = Sub(x, b) }", b=np.float32(990 - miss))
+        return rlserve.adopt(model.SerializeToString(), tmp_path / name, spec).path
 
     assert rules(rlserve.check(aim("new", miss), aim("old", 0), env=make, drift=True)) == expected

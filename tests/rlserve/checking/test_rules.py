@@ -22,6 +22,12 @@ from tests.support.walkers import SPEC, walker
 FROZEN, POLE = ROOT / "tests/frozen/0.1.0", ROOT / "examples/cartpole/cartpole.onnx"
 
 
+@pytest.fixture
+def unverified(monkeypatch):
+    """Halves the time of an export. `check` replays the file in any case."""
+    monkeypatch.setattr("rlserve_exporters.from_tensorflow.export.verify_export", lambda *_, **__: None)
+
+
 def key(role, index, **keys):
     def change(document):
         document[role][index].update(keys)
@@ -93,7 +99,7 @@ SPEC_CHANGES = [
 
 
 @pytest.mark.parametrize(("change", "expected", "status"), SPEC_CHANGES)
-def test_a_changed_export_against_the_old_one(cli, exported, tmp_path, change, expected, status):
+def test_a_changed_export_against_the_old_one(cli, exported, unverified, tmp_path, change, expected, status):
     model, spec = models.arm()
     change(spec)
     new = rlserve.export(model, tmp_path / "new.onnx", spec)
@@ -115,7 +121,7 @@ NETWORK_CHANGES = [
 
 
 @pytest.mark.parametrize(("old", "new", "expected", "status"), NETWORK_CHANGES)
-def test_a_changed_network_or_trainer(cli, tmp_path, old, new, expected, status):
+def test_a_changed_network_or_trainer(cli, unverified, tmp_path, old, new, expected, status):
     def export(name, trainer="mine", version="1.0.0", state=None, **network):
         model, spec = models.arm(**network)
         checkpoint = rlserve.Checkpoint(trainer=trainer, version=version)

@@ -1,5 +1,7 @@
 """One wild reading does not spoil a run."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -58,3 +60,14 @@ def test_a_linear_bandit_still_finds_the_best_arms(tmp_path, wild):
 def test_rewards_that_are_all_large_are_not_clipped():
     rewards = np.linspace(-1e6, 1e6, 100)
     np.testing.assert_array_equal(RewardLimit()(rewards), rewards)
+
+
+def test_ppo_scales_rewards_by_the_rare_large_ones_too(tmp_path):
+    """On the scale of the usual rewards, it learns to avoid the arm that pays 1000 once in 100 pulls."""
+
+    def make():
+        steps = itertools.count(1)
+        return gym.wrappers.TransformReward(Arms(None), lambda _: 1.0 if next(steps) % 100 else 1000.0)
+
+    run = rlserve.train("ppo", make, dir=tmp_path, **TINY | {"steps": 1000, "rollout_steps": 500, "epochs": 1})
+    assert stored(run)["weights/stats_return_variance"] == pytest.approx(0.01 * 0.99 * 999**2, rel=0.01)
