@@ -30,7 +30,7 @@ from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.format import snapshot
 from rlserve_runtime.format.noise import LIMIT, AgentId, checked_counter, checked_id
 from rlserve_runtime.format.snapshot import Header, RequestedOptions, Snapshot
-from rlserve_runtime.support.arrays import Array
+from rlserve_runtime.support.arrays import Array, all_finite
 from rlserve_runtime.support.messages import brief, suggest
 
 LONGEST_ID = 256
@@ -205,6 +205,8 @@ class ServedPolicy:
         if not self._blank:
             return []
         packed = np.frombuffer(b"".join(states), "<f4").reshape(len(states), -1)
+        if not all_finite(packed):
+            raise Refusal("snapshot", "Its state is not finite. Start a new agent.")
         ends = list(itertools.accumulate(math.prod(shape) for _, shape in self._shapes))
         return [
             packed[:, start:end].reshape(-1, *shape)

@@ -110,11 +110,11 @@ class Snapshot(NamedTuple):
 
     @property
     def state(self) -> dict[str, Array]:
-        """The state arrays, by `tensor` key."""
+        """The arrays by `tensor` key. Raises `InputError` unless they are finite, which `decode` does not check."""
+        if not all_finite(values := np.frombuffer(self.state_bytes, "<f4")):
+            raise _damaged("its state is not finite.")
         shapes = {key: (len(self.ids), *shape) for key, shape in self.header.state.items()}
-        parts = np.split(
-            np.frombuffer(self.state_bytes, "<f4"), np.cumsum([*map(math.prod, shapes.values())], dtype=int)
-        )
+        parts = np.split(values, np.cumsum([*map(math.prod, shapes.values())], dtype=int))
         return {key: part.reshape(shape) for (key, shape), part in zip(shapes.items(), parts, strict=False)}
 
 
@@ -155,16 +155,16 @@ def decode(data: object) -> Snapshot:
     if hashlib.sha256(body).digest() != data[-_DIGEST:]:
         raise _damaged("it does not match its checksum.")
     try:
-        return _parsed(json.loads(body[_PREFIX.size : start].decode()), body, start)
+        return _parsed(body, start)
     except (ValueError, RecursionError, InputError) as error:
         raise _damaged(str(error)) from None
 
 
-def _parsed(document: Any, body: bytes, start: int) -> Snapshot:
-    if type(document) is not dict or type(document.get("ids")) is not list:
+def _parsed(body: bytes, start: int) -> Snapshot:
+    header, document = _header(body[_PREFIX.size : start].decode())
+    if type(listed := document.get("ids")) is not list:
         raise SchemaError("its header has no list of ids.")
-    ids, departed = tuple(map(checked_id, document.pop("ids"))), document.pop("departed", None)
-    header, count = _header(document), len(ids)
+    ids, count, departed = tuple(map(checked_id, listed)), len(listed), document.get("departed")
     if count != 1 and (header.kind == "agent" or len(set(ids)) != count):
         raise SchemaError("its ids are repeated, or an agent has several.")
     middle, size = start + count * RECORD.itemsize, count * (RECORD.itemsize + header.state_size)
@@ -176,25 +176,29 @@ def _parsed(document: Any, body: bytes, start: int) -> Snapshot:
         is_out_of_range = temperature < 0 or temperature > most_temperature or epsilon < 0 or epsilon > most_epsilon
         if is_out_of_range or not (0 <= seed < LIMIT and 0 <= t < LIMIT):
             raise SchemaError("an agent's seed, t, temperature or epsilon is out of range.")
-    if state and not all_finite(np.frombuffer(state, "<f4")):
-        raise SchemaError("its state is not finite.")
-    return Snapshot(
-        header, ids, records, state, None if departed is None else schema.parse(Departed, departed, by_hand=False)
-    )
+    if departed is not None:
+        departed = schema.parse(Departed, departed, by_hand=False)
+    return Snapshot(header, ids, records, state, departed)
 
 
 _headers: dict[str, Header] = {}
 
 
-def _header(document: dict[str, Any]) -> Header:
-    """Parses a header, with a cache: the schema check takes longer than a complete request to the server."""
-    key = repr(document)
-    header = _headers.get(key) or schema.parse(Header, document, by_hand=False)
-    if len(_headers) >= _MOST_CACHED:
-        _headers.clear()
-    if len(key) <= _LONGEST_CACHED:
-        _headers[key] = header
-    return header
+def _header(text: str) -> tuple[Header, dict[str, Any]]:
+    """Returns the header, and a document with the keys that follow it.
+
+    Parsing a header takes longer than a complete request to the server, so it is cached by its text up to the ids.
+    """
+    opening, separator, rest = text.partition(',"ids":')
+    if separator and (header := _headers.get(opening)):
+        return header, json.loads('{"ids":' + rest)
+    document = json.loads(text)
+    header = schema.parse(Header, document, by_hand=False)
+    if opening == header.opening and len(opening) <= _LONGEST_CACHED:
+        if len(_headers) >= _MOST_CACHED:
+            _headers.clear()
+        _headers[opening] = header
+    return header, document
 
 
 def _damaged(fault: str) -> InputError:

@@ -140,7 +140,7 @@ def test_the_original_is_never_the_destination(tmp_path):
     onnx.save(mlp(), tmp_path / "m.onnx")
     (tmp_path / "link.onnx").symlink_to("m.onnx")
     for out in ("m.onnx", "link.onnx"):
-        with pytest.raises(rlserve.InputError, match="is not an earlier export|is the original"):
+        with pytest.raises(rlserve.InputError, match="is not an earlier export"):
             rlserve.adopt(tmp_path / "m.onnx", tmp_path / out, {"actions": [MEAN]})
     with pytest.raises(rlserve.InvalidModelError, match="rlserve adopt"):
         rlserve.load(tmp_path / "m.onnx")
