@@ -69,7 +69,10 @@ def changing_batches(case, folder, seconds):
 def print_tables(results):
     names = [name for name in next(iter(results.values())) if name not in (NATIVE, FLOOR)]
     rivals = [BY_HAND, *(name for name in names if name != BY_HAND)]
-    print(f"| network | batch | over {rivals[0]} | target | the floor's |", *(f"over {name} |" for name in rivals[1:]))
+    print(
+        f"| network | batch | over {rivals[0]} | target | dense layers alone |",
+        *(f"over {name} |" for name in rivals[1:]),
+    )
     print("|---|" + "---:|" * (len(rivals) + 3))
     for (network, rows), cell in results.items():
         first, *others = (f"{cell[name].ratio:.3g} |" for name in rivals)

@@ -122,6 +122,17 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
+def test_the_recipes_name_files_that_exist():
+    files = [
+        path.as_posix()
+        for folder in ("rlserve", "exporters", "runtime", "tests")
+        for path in (ROOT / folder).rglob("*.*")
+    ]
+    named = re.findall(r"`([a-z_/0-9]+\.(?:py|ts|h))`", text_of("docs/architecture.md"))
+    assert named
+    assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
 @pytest.mark.parametrize("algorithm", ["ppo", "dqn", "bandit"])
 def test_every_setting_is_documented_with_its_default(algorithm):
     shown = {}

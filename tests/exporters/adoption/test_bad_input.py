@@ -212,3 +212,11 @@ def test_another_tools_file_is_not_written_over(tmp_path):
     with pytest.raises(rlserve.InputError, match="is not an earlier export"):
         rlserve.adopt(data, theirs, {"actions": [MEAN]})
     assert theirs.read_bytes() == data
+
+
+def test_an_earlier_policy_is_written_over_even_if_it_is_cut_short(tmp_path):
+    data, out = mlp().SerializeToString(), tmp_path / "ours.onnx"
+    policy = rlserve.adopt(data, out, {"actions": [MEAN]}).path.read_bytes()
+    for earlier in (policy, policy[:-9]):
+        out.write_bytes(earlier)
+        assert rlserve.adopt(data, out, {"actions": [MEAN]}).path.read_bytes() == policy
