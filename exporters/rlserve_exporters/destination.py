@@ -64,7 +64,7 @@ def _may_be_an_export(path: Path) -> bool:
         model = onnx_proto.Model.FromString(limits.read_file(path, limits.MODEL))
     except DecodeError:
         return True
-    return not model.graph.node or any(each.key == MANIFEST_KEY.encode() for each in model.metadata_props)
+    return not model.graph.node or onnx_proto.metadata(model, MANIFEST_KEY) is not None
 
 
 def _may_begin_with(path: Path, opening: bytes) -> bool:
