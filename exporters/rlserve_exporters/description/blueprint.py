@@ -41,7 +41,7 @@ BETA_MARGIN = 1e-6
 BETA_COLDEST = 1e-6
 """A smaller positive temperature acts as this one, which keeps alpha and beta within float32."""
 
-_PARAMETERS = {
+PARAMETERS = {
     None: ("scores",),
     "deterministic": ("mean",),
     "gaussian": ("mean", "stddev"),
@@ -75,7 +75,7 @@ class Head:
     @property
     def parameters(self) -> tuple[str, ...]:
         """The network outputs that it reads, each `[B, width]`. A stddev may be `[width]` instead."""
-        return tuple(f"{name}__{self.action.tensor}" for name in _PARAMETERS[self.action.distribution])
+        return tuple(f"{name}__{self.action.tensor}" for name in PARAMETERS[self.action.distribution])
 
     @property
     def width(self) -> int:

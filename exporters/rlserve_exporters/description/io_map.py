@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rlserve_exporters.description.annotation import check_lengths, with_policy_keys
-from rlserve_exporters.description.blueprint import Blueprint, Head
+from rlserve_exporters.description.blueprint import PARAMETERS, Blueprint, Head
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import (
     PARAMS,
@@ -362,9 +362,9 @@ def _blocks(spec: ActionSpec, name: str, source: str) -> int:
     if spec.distribution is None:
         raise InputError(
             f"The spec must say what action {name!r} is: sizes for a discrete one, or a distribution "
-            "('deterministic', 'gaussian', 'tanh_gaussian' or 'beta') for a continuous one."
+            f"({', '.join(map(repr, filter(None, PARAMETERS)))}) for a continuous one."
         )
-    if len(spreads) > spec.distribution.endswith("gaussian"):
+    if len(spreads) > ("stddev" in PARAMETERS[spec.distribution]):
         raise InputError(f"Action {name!r} is {spec.distribution}, and cannot also have {spreads[-1]}. Remove it.")
     if spec.scale and not np.all(np.array(spec.scale, np.float32)):
         raise InputError(f"Action {name!r} has a scale of 0, which has no density. For a constant, use low and high.")

@@ -83,13 +83,15 @@ def _draw(head: Head, parameters: Sequence[Array], noise: Array, temperature: Ar
         density = (a - 1) * np.log(x) + (b - 1) * np.log1p(-x) + _log_gamma(a + b) - _log_gamma(a) - _log_gamma(b)
         mode = np.where(alpha + beta == 2, 0.5, (alpha - 1) / (alpha + beta - 2))
         value = np.where(np.minimum(alpha, beta) < 1, np.nan, np.where(warm, x, mode))
-    else:
+    elif head.action.distribution in ("gaussian", "tanh_gaussian"):
         mean, stddev, z = parameters[0], parameters[1] * heat, _normal(*np.split(noise, 2, axis=1))
         value = np.where(warm, mean + stddev * z, mean)
         density = -0.5 * z**2 - np.log(stddev * math.sqrt(2 * math.pi))
         if head.action.distribution == "tanh_gaussian":
             density += 2 * (np.logaddexp(value, -value) - math.log(2))  # The slope of tanh is 1 / cosh².
             value = np.tanh(value)
+    else:
+        raise NotImplementedError(f"The numpy sampler lacks {head.action.distribution}.")
     return value, np.where(warm, density - np.log(np.abs(head.affine[0])), 0.0)
 
 

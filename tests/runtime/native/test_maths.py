@@ -5,6 +5,7 @@ import pytest
 from scipy import special
 
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
+from rlserve_runtime.compiler.ops import Kind, named
 from tests.support.native import BUILDS, on_native
 from tests.support.random_graphs import Tensor, model_of
 
@@ -63,3 +64,7 @@ def test_nan_is_not_swallowed(build):
     x = np.where(np.eye(3), np.nan, 1).astype(np.float32)
     for number, y in enumerate(outputs_of(builders, x, build)):
         assert np.isnan(y.diagonal()).all(), number
+
+
+def test_every_elementary_function_is_measured():
+    assert set(named(Kind.UNARY)) <= set(map(str.lower, FUNCTIONS))

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import runpy
 import tracemalloc
 
 import numpy as np
@@ -12,7 +13,6 @@ from hypothesis import strategies as st
 import rlserve
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.pipeline import Compiler
-from rlserve_runtime.compiler.targets.bytecode import OPCODES
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support.native import HERE, _core, engine, need_extension
@@ -37,8 +37,10 @@ def runner_of(plan, instruction_set=HERE[0], constants=(CONSTANT,)):
     return _core.Runner(plan, constants, instruction_set, 1)
 
 
-def test_the_target_and_the_extension_number_the_steps_alike():
-    assert _core.OPS.split() == list(OPCODES)
+def test_an_extension_that_numbers_the_steps_differently_is_refused(monkeypatch):
+    monkeypatch.setattr(_core, "OPS", _core.OPS.replace("sin cos", "cos sin"))
+    with pytest.raises(RuntimeError, match="install again"):
+        runpy.run_path(engine.__file__)
 
 
 @pytest.mark.parametrize(

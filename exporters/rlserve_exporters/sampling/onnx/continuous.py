@@ -40,9 +40,11 @@ def sample(graph: GraphBuilder, head: Head, parameters: list[str], noise: str) -
     elif head.action.distribution == "beta":
         draw, log_probs = _beta(graph, head, *parameters, noise=noise)
         value = draw
-    else:
+    elif head.action.distribution in ("gaussian", "tanh_gaussian"):
         draw, log_probs = _gaussian(graph, head, *parameters, noise=noise)
         value = graph("Tanh", draw) if head.action.distribution == "tanh_gaussian" else draw
+    else:
+        raise NotImplementedError(f"The ONNX sampler lacks {head.action.distribution}.")
     if head.clip is not None:
         value = graph("Clip", value, -head.clip, head.clip)
     action = value if np.all(scale == 1) else graph("Mul", value, _compact(scale))

@@ -1,6 +1,7 @@
 """Action distributions in TensorFlow. The trainer learns with them, and exports are verified against them.
 
 Each is batched over rows, and has `sample(noise)`, `mode()`, `log_prob(draw)`, `entropy()` and `kl(other)`.
+A continuous one also has `tempered`, `squash` and `log_prob_of_sample`, which `sampler.py` uses.
 A *draw* is `[B, n]`, in the distribution's own space: an index for each branch, or a value before any tanh
 and scaling. Densities and entropies are of the action in the environment's units, summed over its `n` parts.
 """
@@ -182,9 +183,8 @@ def continuous_distribution(head: Head, first: Tensor, second: Tensor) -> Gaussi
     """The distribution of a continuous head, from its two parameters."""
     log_scale = float(np.log(np.abs(head.affine[0].astype(np.float64))).sum())
     second += tf.zeros_like(first)  # A constant stddev gains its batch axis.
-    if head.action.distribution == "beta":
-        return Beta(first, second, log_scale)
-    return (TanhGaussian if head.action.distribution == "tanh_gaussian" else Gaussian)(first, second, log_scale)
+    kinds: dict[str | None, type[Gaussian | Beta]] = {"gaussian": Gaussian, "tanh_gaussian": TanhGaussian, "beta": Beta}
+    return kinds[head.action.distribution](first, second, log_scale)
 
 
 def to_grid(flat: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.graph import Graph
 from rlserve_runtime.compiler.pipeline import Compiler
-from rlserve_runtime.compiler.targets.bytecode import Plan
+from rlserve_runtime.compiler.targets.bytecode import OPCODES, Plan
 from rlserve_runtime.engines import Programs, Stepper
 from rlserve_runtime.engines.native import _core
 from rlserve_runtime.engines.native.program import NativeProgram
@@ -17,6 +17,9 @@ from rlserve_runtime.engines.shared_weights import SharedWeights
 from rlserve_runtime.support.arrays import Array
 
 _CACHE_LINE = 64
+
+if _core.OPS.split() != list(OPCODES):  # One op would then be computed as another.
+    raise RuntimeError("The C extension's ops differ from the compiler's. Order plan.h as ops.py, and install again.")
 
 
 class NativeEngine:
