@@ -28,6 +28,7 @@ from rlserve_exporters.sampling.onnx.sampler import DRAW
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import MASK, OBSERVATION
+from rlserve_runtime.support.arrays import Array
 
 _THETA, _ROOT = f"{STATISTIC}theta", f"{STATISTIC}covariance_root"
 # Quadrature for a standard normal in 64 cells. The cells are quantiles of a wider normal, so that they reach beyond 4
@@ -118,9 +119,10 @@ class LinearLearner:
         self._gram = tf.Variable(np.zeros((arms, size, size)), trainable=False)
         self._moment = tf.Variable(np.zeros((arms, size, 1)), trainable=False)
         self.saved: dict[str, Any] = {"gram": self._gram, "moment": self._moment}
-        self._read, self._reward_limit = reader(variables), normalizer.RewardLimit()
-        floats = (entry for entry in self._blueprint.observations if entry.tensor_type.dtype == "float32")
-        self._context_limits = {OBSERVATION + entry.tensor: normalizer.OutlierLimit() for entry in floats}
+        self._read = reader(variables)
+        floats = [OBSERVATION + x.tensor for x in self._blueprint.observations if x.tensor_type.dtype == "float32"]
+        self._limits = {name: normalizer.OutlierLimit() for name in (*floats, "rewards")}
+        self._held_back: dict[str, Array] = {}
         self._update_for = functools.cache(lambda _: compiled(self._regress, jit=False))  # A log's last batch is short.
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
@@ -128,10 +130,14 @@ class LinearLearner:
         return self.learn(_play(collector, self._config, self._blueprint, self._blueprint.epsilon))
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
-        steps = as_rows(rollout.inputs | rollout.draws | {"rewards": self._reward_limit(rollout.rewards)})
-        is_usual = np.ones(rollout.rewards.size, np.bool_)
-        for name, limit in self._context_limits.items():  # Even when clipped, a wild context would tilt the regression.
-            is_usual &= (limit(steps[name]) == steps[name]).reshape(len(is_usual), -1).all(axis=1)
+        """Holds an outlier back until others like it have come. Clipping it would bias the regression for good."""
+        steps = as_rows(rollout.inputs | rollout.draws | {"rewards": rollout.rewards})
+        limits = {name: limit.updated(steps[name]) for name, limit in self._limits.items()}
+        if self._held_back:
+            steps = {name: np.concatenate([self._held_back[name], rows]) for name, rows in steps.items()}
+        within = [(np.abs(steps[name]) <= limit).reshape(len(steps[name]), -1).all(1) for name, limit in limits.items()]
+        is_usual = np.all(within, axis=0)
+        self._held_back = {name: rows[~is_usual] for name, rows in steps.items()}
         return dict(self._update_for(len(is_usual))(steps | {"is_usual": is_usual.astype(np.float32)}))
 
     def _regress(self, steps: Mapping[str, Tensor]) -> Metrics:
@@ -161,7 +167,7 @@ class NeuralLearner:
         self._optimizer = Adam(variables, config.max_grad_norm)
         self.saved: dict[str, Any] = {"optimizer": self._optimizer}
         self._replay = ReplayBuffer(config.replay_size, config.envs)
-        self._read, self._limit = reader(variables), normalizer.RewardLimit()
+        self._read, self._limit = reader(variables), normalizer.OutlierLimit()
         self._observe = compiled(self._observe_warmup, jit=False)
         self._update = compiled(self._update_on_batches, config.jit)
 
@@ -177,7 +183,7 @@ class NeuralLearner:
 
         `before` is the number of earlier steps, and `progress` their share of the schedule.
         """
-        config, rollout = self._config, dataclasses.replace(rollout, rewards=self._limit(rollout.rewards))
+        config, rollout = self._config, dataclasses.replace(rollout, rewards=self._limit.clipped(rollout.rewards))
         # Statistics are updated only in warm-up, so that the network's units stay fixed afterwards.
         if before < config.warmup_steps:
             self._observe(rollout.inputs, rollout.rewards)

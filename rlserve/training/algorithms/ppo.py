@@ -70,7 +70,7 @@ class PPO:
         self.saved: dict[str, Any] = {"optimizer": self._optimizer, "curiosity": self._curiosity}
         self._length = min(config.sequence_length, config.rollout_steps) if network.blueprint.state else 1
         self._returns_so_far = np.zeros((2, config.envs))
-        self._read, self._limit = reader(variables), normalizer.RewardLimit()
+        self._read, self._limit = reader(variables), normalizer.OutlierLimit()
         self._assess = compiled(self._assess_steps, jit=False)
         self._scales = {
             name: compiled(functools.partial(self._rescale, name), jit=False) for name in ("return", "curiosity_return")
@@ -104,7 +104,7 @@ class PPO:
             now, later = values[..., stream], next_values[..., stream]
             return returns.advantages(rewards, now, later, terminated, ended, config.gamma, config.gae_lambda)
 
-        rewards, scale = self._limit(rollout.rewards), 1.0
+        rewards, scale = self._limit.clipped(rollout.rewards), 1.0
         if config.scale_rewards:
             scale = self._scales["return"](
                 returns.running_returns(rewards, ended, config.gamma, self._returns_so_far[0])

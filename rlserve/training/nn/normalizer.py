@@ -38,7 +38,7 @@ def observe(variables: Variables, name: str, batch: Tensor) -> None:
     rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *mean.shape])
     if name.startswith(
         OBSERVATION
-    ):  # Rewards have passed a `RewardLimit`, and their scale must cover all that is left.
+    ):  # Rewards have passed an `OutlierLimit`, and their scale must cover all that is left.
         rows = _without_outliers(rows, mean, tf.sqrt(variance) * tf.sign(count))
     batch_mean, batch_variance = tf.nn.moments(rows, axes=[0])
     share, shift = rows.shape[0] / (count + rows.shape[0]), batch_mean - mean
@@ -67,27 +67,24 @@ def _without_outliers(rows: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
 
 
 class OutlierLimit:
-    """Clips each column to ten times the third largest magnitude that it has had.
+    """Ten times the third largest magnitude that each column has had.
 
-    So one or two glitches do little harm, and a rare large value counts in full from its third time on.
+    So one or two glitches are past the limit, and a rare large value is within it from its third time on.
     """
 
     def __init__(self) -> None:
         self._largest: Array | None = None
 
-    def __call__(self, rows: Array) -> Array:
+    def updated(self, rows: Array) -> Array:
+        """Takes in these rows, and returns the limit of each column."""
         seen = np.abs(rows) if self._largest is None else np.concatenate([self._largest, np.abs(rows)])
         self._largest = np.sort(seen, axis=0)[-3:]
-        with np.errstate(over="ignore"):
-            limit = _CLIP * np.where(self._largest[0] > 0, self._largest[0], 1)
-        return np.asarray(rows.clip(-limit, limit), rows.dtype)
+        return _CLIP * np.where(self._largest[0] > 0, self._largest[0], 1).astype(np.float64)
 
-
-class RewardLimit(OutlierLimit):
-    """For rewards of any shape, as one column."""
-
-    def __call__(self, rows: Array) -> Array:
-        return super().__call__(rows.ravel()).reshape(rows.shape)
+    def clipped(self, rewards: Array) -> Array:
+        """Takes in rewards of any shape as one column, and clips them."""
+        limit = self.updated(rewards.ravel())
+        return np.asarray(rewards.clip(-limit, limit), rewards.dtype)
 
 
 def observe_inputs(variables: Variables, inputs: Mapping[str, Tensor]) -> None:

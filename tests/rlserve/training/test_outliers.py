@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rlserve
-from rlserve.training.nn.normalizer import RewardLimit
+from rlserve.training.nn.normalizer import OutlierLimit
 from tests.support.envs import Spoiled
 from tests.support.training import TINY, stored, train_and_load
 
@@ -45,9 +45,9 @@ def test_the_normalisers_stay_of_the_size_of_a_clean_runs(tmp_path):
 
 
 def test_a_rare_large_reward_counts_in_full_from_its_third_time():
-    limit, rewards = RewardLimit(), np.array([1.0] * 99 + [5000.0])
+    limit, rewards = OutlierLimit().clipped, np.array([1.0] * 99 + [5000.0])
     assert [limit(rewards)[-1] for _ in range(4)] == [10, 10, 5000, 5000]
-    assert RewardLimit()(np.tile(rewards, 3)).sum() == 3 * rewards.sum()
+    assert OutlierLimit().clipped(np.tile(rewards, 3)).sum() == 3 * rewards.sum()
 
 
 @pytest.mark.parametrize("wild", ["context", "reward"])
@@ -59,7 +59,7 @@ def test_a_linear_bandit_still_finds_the_best_arms(tmp_path, wild):
 
 def test_rewards_that_are_all_large_are_not_clipped():
     rewards = np.linspace(-1e6, 1e6, 100)
-    np.testing.assert_array_equal(RewardLimit()(rewards), rewards)
+    np.testing.assert_array_equal(OutlierLimit().clipped(rewards), rewards)
 
 
 def test_ppo_scales_rewards_by_the_rare_large_ones_too(tmp_path):
