@@ -36,10 +36,6 @@ def observe(variables: Variables, name: str, batch: Tensor) -> None:
     stored = [variables[f"{STATISTIC}{name}_{part}"] for part in ("count", "mean", "variance")]
     count, mean, variance = (tf.cast(variable, tf.float64) for variable in stored)
     rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *mean.shape])
-    if name.startswith(
-        OBSERVATION
-    ):  # Rewards have passed an `OutlierLimit`, and their scale must cover all that is left.
-        rows = _without_outliers(rows, mean, tf.sqrt(variance) * tf.sign(count))
     batch_mean, batch_variance = tf.nn.moments(rows, axes=[0])
     share, shift = rows.shape[0] / (count + rows.shape[0]), batch_mean - mean
     variance = (1 - share) * variance + share * batch_variance + share * (1 - share) * shift * shift
@@ -47,21 +43,23 @@ def observe(variables: Variables, name: str, batch: Tensor) -> None:
         variable.assign(tf.cast(value, tf.float32))
 
 
-def _without_outliers(rows: Tensor, mean: Tensor, stddev: Tensor) -> Tensor:
+def _without_outliers(variables: Variables, name: str, batch: Tensor) -> Tensor:
     """Clips values that lie far outside both the bulk of this batch and the spread of earlier batches.
 
     Otherwise one reading of 1e6 would make the stddev so large that every ordinary value normalises to 0. The network
     sees such a reading clipped in any case.
     """
+    count, variance = (tf.cast(variables[f"{STATISTIC}{name}_{part}"], tf.float64) for part in ("count", "variance"))
+    rows = tf.reshape(tf.cast(batch, tf.float64), [-1, *variance.shape])
     if rows.shape[0] < 4:
         return rows
     ignored = rows.shape[0] // 20 + 1  # The number of rows ignored at each end.
     columns = tf.cast(tf.transpose(tf.reshape(rows, [rows.shape[0], -1])), tf.float32)
     high, low = (
-        tf.reshape(tf.cast(sign * tf.math.top_k(sign * columns, ignored + 1).values[:, -1], tf.float64), mean.shape)
+        tf.reshape(tf.cast(sign * tf.math.top_k(sign * columns, ignored + 1).values[:, -1], tf.float64), rows.shape[1:])
         for sign in (1.0, -1.0)
     )
-    reach = _CLIP * tf.maximum(high - low, stddev)
+    reach = _CLIP * tf.maximum(high - low, tf.sqrt(variance) * tf.sign(count))
     reach = tf.where(reach > 0, reach, tf.cast(_CLIP, tf.float64))  # With no spread yet, use a fixed distance.
     return tf.clip_by_value(rows, low - reach, high + reach)
 
@@ -88,10 +86,13 @@ class OutlierLimit:
 
 
 def observe_inputs(variables: Variables, inputs: Mapping[str, Tensor]) -> None:
-    """Updates the normaliser of each observation that has one."""
+    """Updates the normaliser of each observation that has one.
+
+    Only observations are clipped here. Rewards pass an `OutlierLimit`, and their scale must cover all that it leaves.
+    """
     for name, batch in inputs.items():
         if name.startswith(OBSERVATION) and f"{STATISTIC}{name}_count" in variables:
-            observe(variables, name, batch)
+            observe(variables, name, _without_outliers(variables, name, batch))
 
 
 def typical_observations(variables: Variables, entries: Sequence[Entry]) -> dict[str, tuple[Array, Array]]:

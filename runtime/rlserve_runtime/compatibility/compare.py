@@ -44,7 +44,7 @@ def read_contract(source: SpecSource) -> Spec:
 
 def contract_of(manifest: Manifest) -> Spec:
     """Returns a contract with everything that a caller of this policy may rely on."""
-    interface, network = _interface_of(manifest), manifest.network or NetworkRecord()
+    interface, network = _interface_of(_with_mjlab_facts(manifest)), manifest.network or NetworkRecord()
     sent = {
         entry.name: dataclasses.replace(stated, **processing.relied_on(entry))
         for stated, entry in zip(interface.observations, manifest.observations, strict=True)
@@ -141,7 +141,6 @@ def require_fit(name: str, expected: str, findings: Iterable[Finding], waivers: 
 
 def _interface_of(manifest: Manifest) -> Spec:
     """Returns a spec of what the application itself sends, receives and applies."""
-    manifest = _with_mjlab_facts(manifest)
     return Spec(
         observations=tuple(ObservationSpec(**_stated(entry)) for entry in manifest.observations),
         actions=tuple(

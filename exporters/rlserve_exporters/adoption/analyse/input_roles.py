@@ -60,9 +60,8 @@ def _has_frozen_state(probe: Probe, node: onnx.NodeProto) -> bool:
 def idle_inputs(probe: Probe) -> list[str]:
     """Returns the inputs that no output depends on. This includes an input that is only copied to an output."""
     outputs = working_outputs(probe)
-    return [
-        name for name in probe.inputs if name not in probe.origins(*outputs) and not has_effect(probe, name, outputs)
-    ]
+    read = probe.origins(*outputs)
+    return [name for name in probe.inputs if name not in read and not has_effect(probe, name, outputs)]
 
 
 def has_effect(probe: Probe, name: str, tensors: list[str]) -> bool:
