@@ -110,8 +110,8 @@ def test_compile_writes_over_its_own_files_alone(cli, tmp_path):
     [
         ("c51", [], "cannot be compiled: it uses Conv"),
         ("gaussian", ["--arch=90"], "arch cannot be '90'. Choose from: sm_75"),
-        ("gaussian", ["--target=ptx"], "target cannot be 'ptx'. Choose from: cuda"),
-        ("gaussian", ["--name=../up"], "must be an identifier, such as '___up'"),
+        ("gaussian", ["--target=ptx"], "target cannot be 'ptx'. Choose from: c, wasm, library, cuda"),
+        ("gaussian", ["--name=../up"], "must be an identifier, such as 'up'"),
         ("gaussian", ["--extras=vaule"], "no extra named 'vaule'"),
     ],
 )

@@ -48,7 +48,7 @@ def test_dense_layers_of_awkward_sizes(n, width, tile):
     assert_agree({"y": y}, {"y": np.maximum(x.astype(float) @ weights + bias, 0).astype(np.float32)})
 
 
-def test_functions_that_call_the_library():
+def test_functions_that_are_not_inlined():
     x = np.float32([[0.5, 3, 5000, 1e9]])
     for op, more, function in [("Sin", [], np.sin), ("Cos", [], np.cos), ("Pow", [0.3], lambda x: x**0.3)]:
         (y,) = on_cuda(graph_of(lambda g, x, op=op, more=more: g(op, x, *more)), {"x": x}).values()

@@ -81,8 +81,14 @@ OPS = {
     "check_true": Op(Kind.EFFECT),  # Raises `flag` if any element is 0.
 }
 
-BAD_VALUE, BAD_INDEX = 1, 2
-"""The error flags. BAD_VALUE: an input or a result fails its check. BAD_INDEX: a gather's index is out of range."""
+
+class Flag(enum.IntEnum):
+    """What a failed check reports. A step ORs them together."""
+
+    BAD_INPUT = 1
+    BAD_INDEX = 2  # A gather's index is out of range.
+    BAD_MASK = 4
+    BAD_RESULT = 8
 
 
 def named(kind: Kind) -> list[str]:

@@ -2,7 +2,6 @@
 #include "thread.h"
 
 extern "C" {
-float sinf(float), cosf(float), powf(float, float);
 __attribute__((visibility("default"))) Thread shim_thread;
 }
 
@@ -19,8 +18,6 @@ struct alignas(16) float4 {
 #define blockIdx shim_thread.block
 #define __syncthreads() shim_thread.barrier(__LINE__)
 #define __ldg(address) (*(address))
-#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
-#define __uint_as_float(bits) __builtin_bit_cast(float, bits)
 #define atomicOr(address, bits) __atomic_fetch_or(address, bits, __ATOMIC_RELAXED)
 #define fmaf __builtin_fmaf
 #define sqrtf __builtin_sqrtf

@@ -66,5 +66,17 @@ def test_nan_is_not_swallowed(build):
         assert np.isnan(y.diagonal()).all(), number
 
 
+@pytest.mark.parametrize("build", BUILDS)
+def test_powers_are_those_of_numpy_with_every_special_case(build):
+    odd = [0, 1, 2, 3, 0.5, 1 / 3, 1 + 2**-23, 1e-40, 7.7, 127.9, 149, 1e9, 2**24 - 1, 3e38, np.inf, np.nan]
+    values = np.concatenate([odd, np.negative(odd), np.random.default_rng(0).normal(0, 9, 32)], dtype="f")
+    bases = np.tile(values[:, None], len(values))
+    (actual,) = outputs_of([lambda g: g("Pow", "x", values)], bases, build)
+    with np.errstate(all="ignore"):
+        expected = (bases.astype(float) ** values.astype(float)).astype("f")
+    np.testing.assert_allclose(actual, expected, 2e-7, 2e-45)
+    assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
 def test_every_elementary_function_is_measured():
     assert set(named(Kind.UNARY)) <= set(map(str.lower, FUNCTIONS))

@@ -1,11 +1,34 @@
 /* The dense layer. Every output starts from its bias and adds its inputs' products in order, as on the CPU.
  *
  * The block takes a panel of the outputs at a time, and each thread keeps TM rows by TN outputs of it in registers.
- * Weights stream through shared memory in slabs of DEPTH inputs. While one slab is multiplied, the next is loaded
- * from global memory into registers. The two slabs alternate, so each costs one barrier.
+ * Weights stream through shared memory in slabs of DEPTH inputs. While one slab is multiplied, the next is copied
+ * in, even if it belongs to the next layer. The two slabs alternate, so each costs one barrier.
  */
 
 INLINE Floats v_none(Floats x) { return x; }
+
+/* A range of the weights in global memory. */
+struct Slab {
+    const float *start;
+    int floats;
+};
+
+/* Starts to copy a slab into the buffer that is not being read, `offset` floats from its start. */
+INLINE void fetch(const Tile &tile, Slab slab, int offset = 0) {
+    float4 *to = (float4 *)(tile.slabs + (tile.side ^ 1) * SLAB + offset) + threadIdx.x;
+    const float4 *from = (const float4 *)slab.start + threadIdx.x;
+#pragma unroll
+    for (int first = 0; first < SLAB / 4; first += THREADS)
+        if (4 * (first + THREADS) <= slab.floats || 4 * (first + (int)threadIdx.x) < slab.floats)
+            start_copy(to + first, from + first);
+}
+
+/* Waits for the slab that was fetched last, and returns it. The other buffer is then free. */
+INLINE const float *fetched(Tile &tile) {
+    finish_copies();
+    __syncthreads();
+    return tile.slabs + (tile.side ^= 1) * SLAB;
+}
 
 /* Reads COUNT floats in groups of four, `apart` floats from each other, so that a warp reads full cache lines. */
 template <int COUNT> INLINE void read_runs(float (&to)[COUNT], const float *from, int apart) {
@@ -20,14 +43,14 @@ template <int COUNT> INLINE void read_runs(float (&to)[COUNT], const float *from
     }
 }
 
-/* `weights` is a row of biases and then K rows, each padded to a multiple of four.
+/* `weights` has each panel in turn: a row of biases, and then K rows. The caller has fetched the first slab, which
+ * includes the biases. This fetches `next` at its end.
  * It begins with a barrier, so it may read and overwrite what the step before it used. */
 template <int K, int N, int TM, int TN, int PANEL, int DEPTH, float (*ACTIVATION)(float)>
-INLINE void dense(Tile &tile, int out, int in, const float *weights) {
-    constexpr int PITCH = (N + 3) / 4 * 4, PANELS = (N + PANEL - 1) / PANEL;
+INLINE void dense(Tile &tile, int out, int in, const float *weights, Slab next) {
+    constexpr int PANELS = (N + PANEL - 1) / PANEL, PANEL_FLOATS = (1 + K) * PANEL;
     constexpr int ROW_GROUPS = ROWS / TM, COLUMN_GROUPS = PANEL / TN, RUN = TM == 1 ? 1 : 4, WIDTH = TN == 1 ? 1 : 4;
-    constexpr int QUADS = PANEL / 4, FETCHES = (DEPTH * QUADS + THREADS - 1) / THREADS;
-    static_assert(ROW_GROUPS * COLUMN_GROUPS <= THREADS && DEPTH * PANEL <= SLAB && PANEL % 4 == 0);
+    static_assert(ROW_GROUPS * COLUMN_GROUPS <= THREADS && (1 + DEPTH) * PANEL <= SLAB && PANEL % 4 == 0);
 
     const uint32_t thread = threadIdx.x;
     uint32_t row_group = thread % ROW_GROUPS, column_group = thread / ROW_GROUPS;
@@ -39,54 +62,40 @@ INLINE void dense(Tile &tile, int out, int in, const float *weights) {
     }
     const bool is_busy = ROW_GROUPS * COLUMN_GROUPS == THREADS || column_group < COLUMN_GROUPS;
     const auto column_of = [&](int n) -> int { return (n / 4 * COLUMN_GROUPS + column_group) * WIDTH + n % 4; };
+    const auto depth_at = [](int top) { return K % DEPTH == 0 || top + DEPTH <= K ? DEPTH : K % DEPTH; };
 
 #pragma unroll 1
-    for (int panel = blockIdx.y; panel < (IS_SPLIT ? (int)blockIdx.y + 1 : PANELS); panel++) {
-        const int left = panel * PANEL;
-        float4 next[FETCHES];
-        const auto fetch = [&](int top) {
+    for (int panel = IS_SPLIT ? blockIdx.y : 0, end = IS_SPLIT ? panel + 1 : PANELS; panel < end; panel++) {
+        const float *rows = weights + panel * PANEL_FLOATS + PANEL, *slab = fetched(tile);
+        float sums[TM][TN], biases[TN] = {};
+        if (is_busy) read_runs(biases, slab + column_group * WIDTH, COLUMN_GROUPS * 4);
 #pragma unroll
-            for (int f = 0; f < FETCHES; f++) {
-                const uint32_t quad = thread + f * THREADS;
-                const int k = quad / QUADS, column = left + quad % QUADS * 4;
-                const bool exists = (DEPTH * QUADS % THREADS == 0 || k < DEPTH) && (K % DEPTH == 0 || top + k < K) &&
-                                    (PITCH % PANEL == 0 || column < PITCH);
-                next[f] = exists ? __ldg((const float4 *)(weights + (1 + top + k) * PITCH + column)) : float4{};
-            }
-        };
-        fetch(0);
-
-        float sums[TM][TN];
+        for (int m = 0; m < TM; m++)
 #pragma unroll
-        for (int n = 0; n < TN; n++) {
-            const float bias = is_busy && left + column_of(n) < N ? __ldg(weights + left + column_of(n)) : 0.f;
-#pragma unroll
-            for (int m = 0; m < TM; m++) sums[m][n] = bias;
-        }
+            for (int n = 0; n < TN; n++) sums[m][n] = biases[n];
 
 #pragma unroll 1
-        for (int top = 0; top < K; top += DEPTH) {
-            float *slab = tile.slabs + (tile.side ^= 1) * SLAB;
-#pragma unroll
-            for (int f = 0; f < FETCHES; f++)
-                if (DEPTH * QUADS % THREADS == 0 || thread + f * THREADS < DEPTH * QUADS)
-                    ((float4 *)slab)[thread + f * THREADS] = next[f];
-            __syncthreads();
-            if (top + DEPTH < K) fetch(top + DEPTH);
-            if (!is_busy) continue;
-            const int depth = K % DEPTH == 0 || top + DEPTH <= K ? DEPTH : K % DEPTH;
+        for (int top = 0;; top += DEPTH, slab = fetched(tile)) {
+            const bool is_last = top + DEPTH >= K;
+            if (!is_last) fetch(tile, {rows + (top + DEPTH) * PANEL, depth_at(top + DEPTH) * PANEL}, PANEL);
+            else if (panel + 1 < end) fetch(tile, {rows + K * PANEL, (1 + DEPTH) * PANEL});
+            else fetch(tile, next);
+            if (is_busy) {
 #pragma unroll 8
-            for (int k = 0; k < depth; k++) {
-                float x[TM], w[TN];
-                read_runs(x, &tile.at(in + top + k, row_group * RUN), ROW_GROUPS * 4);
-                read_runs(w, slab + k * PANEL + column_group * WIDTH, COLUMN_GROUPS * 4);
+                for (int k = 0; k < depth_at(top); k++) {
+                    float x[TM], w[TN];
+                    read_runs(x, &tile.at(in + top + k, row_group * RUN), ROW_GROUPS * 4);
+                    read_runs(w, slab + (1 + k) * PANEL + column_group * WIDTH, COLUMN_GROUPS * 4);
 #pragma unroll
-                for (int m = 0; m < TM; m++)
+                    for (int m = 0; m < TM; m++)
 #pragma unroll
-                    for (int n = 0; n < TN; n++) sums[m][n] = fmaf(x[m], w[n], sums[m][n]);
+                        for (int n = 0; n < TN; n++) sums[m][n] = fmaf(x[m], w[n], sums[m][n]);
+                }
             }
+            if (is_last) break;
         }
 
+        const int left = panel * PANEL;
 #pragma unroll
         for (int n = 0; n < TN; n++) {
             if (!is_busy || (N % PANEL != 0 && left + column_of(n) >= N)) continue;

@@ -1,9 +1,8 @@
 /* The elementary functions, for every target. Each gives NaN for NaN, and the right limit for an infinity.
  *
- * They are written over `Floats`, which is a vector after vector.h, and one float after scalar.cuh.
+ * They are written over `Floats`, which is a vector after vector.h, and one float after scalar.h.
  */
 
-#define SIGN 0x80000000u
 #define ROUNDER 0x1.8p23f /* Adding it rounds to an integer, which is then in the sum's low bits. */
 #define LN2_HIGH 0x1.62e4p-1f /* Short enough that its multiples are exact. */
 #define LN2_LOW 0x1.7f7d1cp-20f
@@ -32,7 +31,11 @@ INLINE Floats v_equal(Floats a, Floats b) { return one_if(a == b); }
 INLINE Floats v_abs(Floats x) { return from_bits(bits_of(x) & ~SIGN); }
 INLINE Floats v_relu(Floats x) { return at_least(all(0), x); }
 INLINE Floats v_sqrt(Floats x) { return square_root(x); }
-INLINE Floats v_pow(Floats a, Floats b) { return library_pow(a, b); }
+
+INLINE Floats v_pow(Floats a, Floats b) {
+    for (int lane = 0; lane < LANES; lane++) LANE(a, lane) = raised(LANE(a, lane), LANE(b, lane));
+    return a;
+}
 
 INLINE Floats v_round(Floats x) {
     return choose(v_abs(x) < 0x1p23f, with_sign(v_abs(x) + 0x1p23f - 0x1p23f, x), x);
@@ -77,7 +80,7 @@ INLINE Floats v_sigmoid(Floats x) {
 }
 
 /* log((1 + s) / (1 - s)), for |s| up to 0.18. */
-INLINE Floats log_ratio(Floats s) { return s * quartic(s * s, 2. / 9, 2. / 7, 2. / 5, 2. / 3, 2); }
+INLINE Floats log_ratio(Floats s) { return s * quartic(s * s, 2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2); }
 
 INLINE Floats v_log(Floats x) {
     Mask tiny = x < 0x1p-126f;
@@ -85,7 +88,8 @@ INLINE Floats v_log(Floats x) {
     Ints power = (Ints)(bits - 0x3f3504f3) >> 23; /* So that m lies between the square roots of 1/2 and 2. */
     Floats m = from_bits(bits - ((Bits)power << 23)), n = from_ints(power) - choose(tiny, all(24), all(0));
     Floats result = mad(n, all(LN2_HIGH), mad(n, all(LN2_LOW), log_ratio((m - 1) / (m + 1))));
-    return choose(x > 0, choose(x < INFINITY, result, x), choose(x == 0, all(-INFINITY), all(NAN)));
+    Floats undefined = choose(x == 0, all(-POSITIVE_INFINITY), all(QUIET_NAN));
+    return choose(x > 0, choose(x < POSITIVE_INFINITY, result, x), undefined);
 }
 
 INLINE Floats v_softplus(Floats x) {
@@ -99,20 +103,27 @@ INLINE Floats v_softplus(Floats x) {
 INLINE Floats v_erf(Floats x) {
     Floats t = 1 / mad(v_abs(x), all(0.3275911f), all(1)), square = x * x;
     Floats tail = t * quartic(t, 1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f);
-    Floats series = mad(quartic(square, -1. / 1320, 1. / 216, -1. / 42, 1. / 10, -1. / 3), square, all(1));
+    Floats series = mad(quartic(square, -1.f / 1320, 1.f / 216, -1.f / 42, 1.f / 10, -1.f / 3), square, all(1));
     return choose(square < 0.25f, series * (x * 1.12837917f), with_sign(1 - tail * v_exp(-square), x));
 }
 
-/* sin(x + quarters * pi / 2). Far from 0, where the reduction would lose digits, it calls the library. */
+/* sin(x + quarters * pi / 2). Far from 0, floats would lose the angle's last digits, so integers reduce it. */
 INLINE Floats sine(Floats x, uint32_t quarters) {
     Floats rounded = mad(x, all(0x1.45f306p-1f), all(ROUNDER)), n = rounded - ROUNDER;
-    Floats r = mad(n, all(-0x1.4442d2p-24f), mad(n, all(-0x1.fb4p-12f), mad(n, all(-0x1.92p0f), x))), square = r * r;
-    Floats odd = mad(r * square, cubic(square, 1. / 362880, -1. / 5040, 1. / 120, -1. / 6), r);
-    Floats even = quartic(square, 1. / 40320, -1. / 720, 1. / 24, -1. / 2, 1);
+    Floats r = mad(n, all(-0x1.4442d2p-24f), mad(n, all(-0x1.fb4p-12f), mad(n, all(-0x1.92p0f), x)));
+    const Mask is_far = v_abs(x) > 4096;
+    if (merged(is_far)) {
+        for (int lane = 0; lane < LANES; lane++) {
+            if (!LANE(is_far, lane)) continue;
+            LANE(r, lane) = past_quarters(LANE(x, lane));
+            LANE(rounded, lane) = quarters_in(LANE(x, lane)) + ROUNDER;
+        }
+    }
+    Floats square = r * r;
+    Floats odd = mad(r * square, cubic(square, 1.f / 362880, -1.f / 5040, 1.f / 120, -1.f / 6), r);
+    Floats even = quartic(square, 1.f / 40320, -1.f / 720, 1.f / 24, -1.f / 2, 1);
     Bits quadrant = bits_of(rounded) + quarters;
-    Floats result = from_bits(bits_of(choose((quadrant & 1) == 0, odd, even)) ^ ((quadrant & 2) << 30));
-    Mask far = v_abs(x) > 4096;
-    return merged(far) ? choose(far, library_sine(x, quarters), result) : result;
+    return from_bits(bits_of(choose((quadrant & 1) == 0, odd, even)) ^ ((quadrant & 2) << 30));
 }
 
 INLINE Floats v_sin(Floats x) { return sine(x, 0); }

@@ -1,7 +1,7 @@
-/* The noise of docs/format.md, for every target. The including file defines SCALAR, the function qualifiers. */
+/* The noise of docs/format.md, for every target. */
 
 /* Output `index` of SplitMix64 seeded with `key`. */
-SCALAR uint64_t draw(uint64_t key, uint64_t index) {
+INLINE uint64_t draw(uint64_t key, uint64_t index) {
     uint64_t z = key + 0x9E3779B97F4A7C15u * (index + 1);
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9u;
     z = (z ^ z >> 27) * 0x94D049BB133111EBu;
@@ -9,6 +9,6 @@ SCALAR uint64_t draw(uint64_t key, uint64_t index) {
 }
 
 /* One column of a decision's noise. The decision's key is draw(the agent's key, t). */
-SCALAR float uniform(uint64_t key, uint64_t column) {
+INLINE float uniform(uint64_t key, uint64_t column) {
     return ((float)(int32_t)(draw(key, column) >> 41) + 0.5f) * 0x1p-23f;
 }

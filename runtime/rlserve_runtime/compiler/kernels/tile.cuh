@@ -91,7 +91,7 @@ INLINE void load_agents(Tile &tile, const Call &call) {
     if (r >= ROWS) return;
     const Agent agent = call.agents[tile.row(r)];
     const float reset = read_as_float(call.reset, tile.row(r));
-    if (reset != 0 && reset != 1) tile.flags |= BAD_VALUE;
+    if (reset != 0 && reset != 1) tile.flags |= BAD_INPUT;
     const bool is_fresh = reset != 0 || (agent.is_fresh && call.steps == 0);
     tile.rows[r] = {draw(agent.key, agent.t + call.steps), agent.place ^ (uint32_t)(call.steps & 1), is_fresh};
 }
@@ -100,7 +100,7 @@ INLINE void finish(const Tile &tile, const Call &call) {
     if (tile.flags) atomicOr(call.flags, tile.flags);
 }
 
-template <int SIZE, int TOGETHER> INLINE void load(const Tile &tile, int slot, Port port) {
+template <int SIZE, int TOGETHER> INLINE void load_input(const Tile &tile, int slot, Port port) {
     if (port.kind == FLOAT32) {
 #pragma unroll 8
         FOR_EACH(SIZE, TOGETHER) tile.at(slot + i, r) = __ldg((const float *)port.data + tile.row(r) * SIZE + i);
@@ -144,7 +144,7 @@ INLINE uint16_t half_bits(float x) {
 }
 
 /* Stores a result in the caller's dtype. A step with a result that is not finite is discarded. */
-template <int SIZE> INLINE void store(const Tile &tile, Port port, int r, int i, float x) {
+template <int SIZE> INLINE void store_result(const Tile &tile, Port port, int r, int i, float x) {
     const uint64_t index = (tile.first_row + r) * SIZE + i;
     const int64_t whole = v_abs(x) < 0x1p63f ? (int64_t)x : 0;
     if (r >= tile.live) return;
@@ -158,8 +158,3 @@ template <int SIZE> INLINE void store(const Tile &tile, Port port, int r, int i,
     default: ((uint8_t *)port.data)[index] = (uint8_t)whole;
     }
 }
-
-INLINE bool is_finite(float x) { return (bits_of(x) & 0x7f800000u) != 0x7f800000u; }
-
-/* A check raises a flag for an index out of range, but memory is safe whether or not it does. */
-INLINE int index_below(int n, float index) { return index >= 0 && index < n ? (int)index : 0; }

@@ -7,7 +7,7 @@ import numpy as np
 from rlserve_runtime.compiler import builder as v
 from rlserve_runtime.compiler.builder import Value
 from rlserve_runtime.compiler.graph import FLOAT, Graph, Node, Tensor
-from rlserve_runtime.compiler.ops import BAD_INDEX, BAD_VALUE
+from rlserve_runtime.compiler.ops import Flag
 from rlserve_runtime.format.manifest import MASK, OBSERVATION, Action, Manifest, Observation
 
 
@@ -25,13 +25,13 @@ def add_checks(graph: Graph, manifest: Manifest | None) -> Graph:
         elif node.op == "input" and name in masks:
             checks += _mask(node.result(), masks[name])
         elif node.op == "output" and manifest and node.inputs[0].dtype == FLOAT:
-            checks.append(_check("check_finite", node.inputs[0]))
+            checks.append(_check("check_finite", node.inputs[0], Flag.BAD_RESULT))
     return Graph.reaching([*graph.nodes, *checks])
 
 
 def _index(index: Tensor, n: int) -> Iterator[Node]:
     if index.bounds != (0, n - 1):
-        yield _check("check_true", v.equal(v.clip(index, 0, n - 1), index), BAD_INDEX)
+        yield _check("check_true", v.equal(v.clip(index, 0, n - 1), index), Flag.BAD_INDEX)
 
 
 def _observation(x: Tensor, entry: Observation) -> Iterator[Node]:
@@ -46,12 +46,12 @@ def _observation(x: Tensor, entry: Observation) -> Iterator[Node]:
 
 
 def _mask(mask: Tensor, action: Action) -> Iterator[Node]:
-    yield _check("check_true", v.equal(v.mul(mask, v.sub(mask, 1)), 0))
+    yield _check("check_true", v.equal(v.mul(mask, v.sub(mask, 1)), 0), Flag.BAD_MASK)
     for size in sorted(set(action.sizes or ())):
         starts = np.array(action.branch_starts)[np.equal(action.sizes or (), size)]
         branches = v.part(mask, (0, starts + np.arange(size)[:, None]))
-        yield _check("check_true", v.reduce("reduce_sum", branches, [0]))
+        yield _check("check_true", v.reduce("reduce_sum", branches, [0]), Flag.BAD_MASK)
 
 
-def _check(op: str, x: Value, flag: int = BAD_VALUE) -> Node:
+def _check(op: str, x: Value, flag: Flag = Flag.BAD_INPUT) -> Node:
     return Node(op, (v.as_tensor(x),), x.shape, flag=flag)

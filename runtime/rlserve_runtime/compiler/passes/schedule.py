@@ -35,15 +35,19 @@ class Schedule:
         size: The total number of slots.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        nodes = [
-            node for node in _with_contiguous_layer_inputs(_with_functions_of_parts(graph)) if node.op != "constant"
-        ]
+    def __init__(self, graph: Graph, lanes: int = 1) -> None:
+        """With `lanes`, it prepares for loops over vectors of that many floats.
+
+        Only elementwise nodes then share a loop, and each of their inputs is consecutive or repeats one element.
+        A vector may read or write from any of a node's slots, so there is room for one after the last.
+        """
+        self._has_vectors = lanes > 1
+        nodes = [node for node in self._with_copies(_with_functions_of_parts(graph)) if node.op != "constant"]
         readers: dict[Node, list[tuple[Node, bool]]] = {node: [] for node in nodes}
         self.phases, times = [Phase()], dict[Node, int]()
         for node in nodes:
             times[node] = self._earliest(node, times)
-            for source, fuses in _sources(node):
+            for source, fuses in self._sources(node):
                 readers[source].append((node, fuses))
         for node in reversed(nodes):
             times[node] = self._beside_its_readers(node, readers[node], times)
@@ -56,7 +60,7 @@ class Schedule:
                 length = node.size // node.shape[0] if node.op == "cumsum" else node.size
                 self.phases[time].loops.setdefault(length, []).append(node)
             if (last := max((times[reader] for reader, _ in readers[node]), default=time)) > time:
-                blocks[node] = Allocation(time, last, node.size)
+                blocks[node] = Allocation(time, last, (node.size + 2 * lanes - 2) // lanes * lanes)
         self.slots, self.size = place_by_size(blocks)
         self.phases[1:] = [phase for phase in self.phases[1:] if phase != Phase()]
 
@@ -65,7 +69,7 @@ class Schedule:
             # The empty phase is for checks and stores, which can free slots before the layer.
             self.phases += [Phase(), Phase(layer=node)]
             return len(self.phases) - 1
-        time = max((times[source] + (not fuses) for source, fuses in _sources(node)), default=0)
+        time = max((times[source] + (not fuses) for source, fuses in self._sources(node)), default=0)
         if node.op == "input":  # Slots are scarcest during a layer, so load an input after the layers scheduled so far.
             layers = [index for index, phase in enumerate(self.phases) if phase.layer]
             time = len(self.phases) - 1 if node.size > _SMALL_INPUT else max(layers, default=0)
@@ -88,22 +92,38 @@ class Schedule:
         (time,) = wanted
         return times[node] if any(phase.layer for phase in self.phases[times[node] : time]) else time
 
+    def _sources(self, node: Node) -> Iterator[tuple[Node, bool]]:
+        """Yields each node that `node` reads, and whether the two can share a loop."""
+        for position, each in enumerate(node.inputs):
+            if self._has_vectors:
+                fuses = is_elementwise(node) and is_elementwise(each.node)
+            else:
+                reads_own_element = is_elementwise(node) or (node.op == "gather" and position == 1)
+                fuses = reads_own_element and each.node.op not in ("input", "dense", "cumsum")
+            if each.node.op != "constant":
+                yield each.node, fuses and each.is_whole
 
-def _sources(node: Node) -> Iterator[tuple[Node, bool]]:
-    """Yields each node that `node` reads, and whether the two can share a loop."""
-    for position, each in enumerate(node.inputs):
-        if each.node.op != "constant":
-            yield each.node, _is_variable(each.node) and each.is_whole and _reads_own_element(node, position)
+    def _with_copies(self, graph: Graph) -> Iterator[Node]:
+        """Copies each input that its reader cannot take as a view. The copy is a concat of one part."""
+        for node in graph.nodes:
+            inputs = list(node.inputs)
+            for position, x in enumerate(inputs):
+                if self._needs_copy(node, x):
+                    yield (copy := Node("concat", (x,), x.shape))
+                    inputs[position] = copy.result()
+            node.inputs = tuple(inputs)
+            yield node
+
+    def _needs_copy(self, node: Node, x: Tensor) -> bool:
+        if node.op == "dense":
+            return x.node.op == "constant" or x.axes(x.ndim - 1) not in ((), ((x.shape[-1], 1),))
+        is_regular = x.node.op == "constant" or x.is_contiguous or x.axes() == ((x.size, 0),)
+        return self._has_vectors and is_elementwise(node) and not is_regular
 
 
-def _is_variable(node: Node) -> bool:
-    """Whether each iteration of the node's loop computes one element."""
-    return node.op not in ("input", "dense", "cumsum")
-
-
-def _reads_own_element(node: Node, position: int) -> bool:
-    elementwise = OPS[node.op].kind in (Kind.UNARY, Kind.BINARY, Kind.EFFECT) or node.op == "where"
-    return elementwise or (node.op == "gather" and position == 1)
+def is_elementwise(node: Node) -> bool:
+    """Whether element `i` of the node depends only on element `i` of its inputs."""
+    return OPS[node.op].kind in (Kind.UNARY, Kind.BINARY, Kind.EFFECT) or node.op == "where"
 
 
 def _with_functions_of_parts(graph: Graph) -> Graph:
@@ -125,16 +145,3 @@ def _with_functions_of_parts(graph: Graph) -> Graph:
     for node in graph.nodes:
         node.inputs = tuple(map(pushed, node.inputs))
     return Graph.reaching(node for node in graph.nodes if OPS[node.op].kind is Kind.EFFECT)
-
-
-def _with_contiguous_layer_inputs(graph: Graph) -> Iterator[Node]:
-    """Copies a layer's input if it is not in consecutive slots. The copy is a concat of one part."""
-    for node in graph.nodes:
-        if node.op == "dense" and not _ends_in_a_run(x := node.inputs[0]):
-            yield (copy := Node("concat", (x,), x.shape))
-            node.inputs = (copy.result(),)
-        yield node
-
-
-def _ends_in_a_run(x: Tensor) -> bool:
-    return x.node.op != "constant" and x.axes(x.ndim - 1) in ((), ((x.shape[-1], 1),))

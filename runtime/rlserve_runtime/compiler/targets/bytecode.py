@@ -11,7 +11,7 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.graph import Graph, Node, Tensor
-from rlserve_runtime.compiler.ops import OPS, Kind, named
+from rlserve_runtime.compiler.ops import OPS, Flag, Kind, named
 from rlserve_runtime.compiler.passes.memory import Allocation, place_in_order
 from rlserve_runtime.compiler.pipeline import MOST_VALUES
 from rlserve_runtime.support.arrays import Array
@@ -95,7 +95,8 @@ class Plan:
             return np.asarray(self._slots_of(node.inputs[0]).ravel()[node.data.ravel()])
         if OPS[node.op].kind is Kind.EFFECT:
             index = self._ports[node.port] if node.port else 0
-            self.steps.append(Step(node.op, node.size, 0, (self._run(node.inputs[0]),), node.flag, index))
+            flag = node.flag if node.flag == Flag.BAD_INDEX else int(bool(node.flag))  # plan.h has two flags.
+            self.steps.append(Step(node.op, node.size, 0, (self._run(node.inputs[0]),), flag, index))
             return np.empty(0)
         out = self._repeated(node) if node.op in ("dense", "lookup") else self._single(node)
         return np.arange(out, out + node.size)

@@ -1,15 +1,19 @@
 """Renders the body of a fused loop as C: what each op computes for element `i`. A dialect supplies memory access."""
 
+import functools
+import importlib.resources
 import math
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from rlserve_runtime.compiler.graph import Node, Tensor
-from rlserve_runtime.compiler.ops import OPS, Kind
+from rlserve_runtime.compiler.ops import OPS, Flag, Kind
 from rlserve_runtime.compiler.passes.schedule import Schedule
 from rlserve_runtime.support.arrays import Array
+
+FLAGS = f"enum {{ {', '.join(f'{flag.name} = {flag}' for flag in Flag)} }};\n"
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
@@ -21,9 +25,17 @@ class Dialect(Protocol):
 
     def constant(self, data: Array, index: str) -> str: ...
 
-    def output(self, node: Node, value: str) -> str: ...
+    def effect(self, node: Node, value: str) -> str:
+        """A statement that stores or checks element `i`."""
 
-    def raise_flag(self, flag: int) -> str: ...
+    def before_loop(self, turns: int) -> list[str]:
+        """Any pragmas for a reduction's loop."""
+
+
+@functools.cache
+def kernel_text(name: str) -> str:
+    """Returns a file of the `kernels` folder."""
+    return importlib.resources.files("rlserve_runtime.compiler").joinpath("kernels", name).read_text(encoding="utf-8")
 
 
 def loop_body(nodes: Sequence[Node], schedule: Schedule, dialect: Dialect) -> list[str]:
@@ -48,12 +60,22 @@ def sum_of(first: int, terms: Sequence[str]) -> str:
     return " + ".join([str(first), *terms] if first or not terms else terms)
 
 
-def literal(value: np.float32) -> str:
-    return (
-        np.format_float_scientific(value, trim="0") + "f"
-        if np.isfinite(value)
-        else f"from_bits({value.view(np.uint32):#x}u)"
-    )
+def literal(value: float | np.floating[Any]) -> str:
+    """Renders a float32. Nine digits identify it, even for a compiler that rounds them to a double first."""
+    if not math.isfinite(value):
+        return f"to_float({np.float32(value).view(np.uint32):#x}u)"
+    text = f"{np.float32(value):.9g}"
+    return f"{text}{'.' * text.lstrip('-').isdigit()}f"
+
+
+def call(op: str, *arguments: str) -> str:
+    """Renders a unary or binary op."""
+    return f" {_OPERATORS[op]} ".join(arguments) if op in _OPERATORS else f"v_{op}({', '.join(arguments)})"
+
+
+def in_panels(rows: Array, panel: int) -> Array:
+    """Returns a matrix as a flat array: all rows of its first `panel` columns, then of the next, and so on."""
+    return np.concatenate([rows[:, left : left + panel].ravel() for left in range(0, rows.shape[1], panel)])
 
 
 class _Body:
@@ -64,7 +86,7 @@ class _Body:
     def lines(self, node: Node) -> Iterator[str]:
         kind, name = OPS[node.op].kind, f"x{len(self._variables)}"
         if kind is Kind.EFFECT:
-            yield self._effect(node, self._read(node.inputs[0]))
+            yield self._dialect.effect(node, self._read(node.inputs[0]))
             return
         if node.op == "cumsum":
             yield from self._cumsum(node)
@@ -76,12 +98,6 @@ class _Body:
         self._variables[node] = name
         if node in self._schedule.slots:
             yield f"{self._dialect.slot(sum_of(self._schedule.slots[node], ['i']))} = {name};"
-
-    def _effect(self, node: Node, value: str) -> str:
-        if node.op == "output":
-            return f"{self._dialect.output(node, value)};"
-        fails = f"!is_finite({value})" if node.op == "check_finite" else f"{value} == 0"
-        return f"if ({fails}) {self._dialect.raise_flag(node.flag)};"
 
     def _expression(self, node: Node) -> str:
         x = node.inputs[0]
@@ -98,7 +114,7 @@ class _Body:
                 width = node.data[0].size
                 index = f"index_below({len(node.data)}, {self._read(x, f'i / {width}')})"
                 return self._dialect.constant(node.data, f"{index} * {width} + i % {width}")
-        return _call(node.op, *map(self._read, node.inputs))
+        return call(node.op, *map(self._read, node.inputs))
 
     def _concat(self, node: Node) -> str:
         """Renders a concat. Within every `whole` elements of the result, each part fills one consecutive range."""
@@ -116,16 +132,17 @@ class _Body:
         n, combine = node.inputs[0].shape[0], str(OPS[node.op].combine)
         first, later = (" * ".join(self._along(x, k) for x in node.inputs) for k in ("0", "k"))
         yield f"float {name} = {first};"
-        yield from _unrolling(n)
-        yield f"for (int k = 1; k < {n}; k++) {name} = {_call(combine, later, name)};"
+        yield from self._dialect.before_loop(n)
+        total = f"larger({later}, {name})" if combine == "max" else call(combine, later, name)
+        yield f"for (int k = 1; k < {n}; k++) {name} = {total};"
 
     def _argmax(self, name: str, x: Tensor) -> Iterator[str]:
         yield f"float {name} = 0, {name}_best = {self._along(x, '0')};"
-        yield from _unrolling(x.shape[0])
+        yield from self._dialect.before_loop(x.shape[0])
         yield f"for (int k = 1; k < {x.shape[0]}; k++) {{"
         yield f"    const float each = {self._along(x, 'k')};"
-        yield f"    {name} = each > {name}_best ? k : {name};"
-        yield f"    {name}_best = at_least(each, {name}_best);"
+        yield f"    {name} = each > {name}_best ? (float)k : {name};"
+        yield f"    {name}_best = each > {name}_best ? each : {name}_best;"
         yield "}"
 
     def _cumsum(self, node: Node) -> Iterator[str]:
@@ -154,12 +171,3 @@ class _Body:
         if not terms or (bits == bits[0]).all():
             return literal(bits[x.offset].view(np.float32))
         return self._dialect.constant(x.node.data, sum_of(x.offset, terms))
-
-
-def _unrolling(turns: int) -> list[str]:
-    """Returns a pragma that limits unrolling. Without it, the compiler spends seconds on long loops."""
-    return ["#pragma unroll 4"] * (turns > 16)
-
-
-def _call(op: str, *arguments: str) -> str:
-    return f" {_OPERATORS[op]} ".join(arguments) if op in _OPERATORS else f"v_{op}({', '.join(arguments)})"

@@ -1,7 +1,5 @@
 """The CUDA target: one kernel that runs a complete step for a tile of rows. Start with kernels/tile.cuh."""
 
-import functools
-import importlib.resources
 import itertools
 import math
 import re
@@ -13,11 +11,11 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.graph import Graph, Node, Port
-from rlserve_runtime.compiler.ops import BAD_INDEX, BAD_VALUE
+from rlserve_runtime.compiler.ops import Flag
 from rlserve_runtime.compiler.passes.schedule import Phase, Schedule
 from rlserve_runtime.compiler.pipeline import Compiler
-from rlserve_runtime.compiler.targets.c_source import index_of, loop_body, sum_of
-from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, THREADS, Card, Tile, choose_cut, choose_tile, wanted_rows
+from rlserve_runtime.compiler.targets.c_source import FLAGS, in_panels, index_of, kernel_text, loop_body, sum_of
+from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, Card, Tile, choose_cut, choose_tile, wanted_rows
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.arrays import Array
 
@@ -27,12 +25,11 @@ NUMBER, DRAWN, ABSENT = 9, 10, 11
 AGENT = np.dtype([("key", "i8"), ("t", "i8"), ("place", "u4"), ("is_fresh", "u4")])
 PARAMETER_BYTES = 4096
 
-_HEADERS = ("scalar.cuh", "noise.h", "maths.h", "tile.cuh", "dense.cuh")
+_HEADERS = ("platform.cuh", "elements.h", "scalar.h", "noise.h", "maths.h", "tile.cuh", "dense.cuh")
 _MOST_NODES, _MOST_LAYERS = 2000, 128  # With more, NVRTC would take minutes.
 _SMALL_CONSTANT = 1024
 _LIGHT_SUMS = 32
 _SHORT_LOOP = 20  # In nodes.
-_FLAGS = {BAD_VALUE: "BAD_VALUE", BAD_INDEX: "BAD_INDEX"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,9 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
     # Without launch bounds, the assembler may spill registers to fit more blocks. With two blocks, a thread has 128
     # registers.
     cuts = [choose_cut(tile, *layer.data.shape) for layer in graph.layers]
-    is_light = tile.fits_twice(card) and all(cut.rows * cut.columns <= _LIGHT_SUMS for cut in cuts)
+    is_light = (
+        tile.threads <= 256 and tile.fits_twice(card) and all(cut.rows * cut.columns <= _LIGHT_SUMS for cut in cuts)
+    )
     bounds = f"__launch_bounds__(THREADS, {1 + is_light})"
     kernels = [
         f'extern "C" __global__ void {bounds} {name}(const Call call) {{\n{_indented(renderer.kernel(phases))}\n}}\n'
@@ -74,14 +73,14 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
     weights, ports = renderer.weights(), len(graph.inputs) + len(graph.outputs)
     if 64 + 16 * ports + 8 * len(weights) > PARAMETER_BYTES:
         raise UnsupportedError("it has too many tensors for one kernel")
-    sizes = {"THREADS": THREADS, "ROWS": tile.rows, "STRIDE": tile.stride, "SLOTS": tile.slots, "SLAB": tile.slab}
+    sizes = {"THREADS": tile.threads, "ROWS": tile.rows, "STRIDE": tile.stride, "SLOTS": tile.slots, "SLAB": tile.slab}
     sizes |= {"IS_SPLIT": int(tile.is_split), "PORTS": ports, "WEIGHTS": len(weights)}
     text = [
-        f"/* Written by rlserve. Launch {THREADS} threads for each {tile.rows} rows, "
+        f"/* Written by rlserve. Launch {tile.threads} threads for each {tile.rows} rows, "
         f"with {tile.shared_bytes} bytes of dynamic shared memory. */\nnamespace rlserve {{\n",
         "".join(f"constexpr int {name} = {value};\n" for name, value in sizes.items()),
-        f"enum {{ {', '.join(f'{name} = {flag}' for flag, name in _FLAGS.items())} }};\n",
-        *map(_header, _HEADERS),
+        FLAGS,
+        *map(kernel_text, _HEADERS),
         *kernels,
         "}\n",
     ]
@@ -95,11 +94,6 @@ def launches_for(data: bytes, manifest: Manifest) -> int:
     """Returns the kernel launches per step of this ONNX policy on an H100. Raises UnsupportedError if unsupported."""
     graph, card = Compiler(data, manifest).graph({}, [*manifest.outputs, *manifest.extras]), CARDS["sm_90"]
     return len(render(graph, card, wanted_rows(card, 1)).launches)
-
-
-@functools.cache
-def _header(name: str) -> str:
-    return importlib.resources.files("rlserve_runtime.compiler").joinpath("kernels", name).read_text(encoding="utf-8")
 
 
 class _Renderer:
@@ -116,19 +110,23 @@ class _Renderer:
         return [np.concatenate([*self._small, np.zeros(1, np.float32)]), *self._large]
 
     def kernel(self, phases: Sequence[Phase]) -> Iterator[str]:
+        layers = [phase.layer for phase in phases if phase.layer]
+        following = dict(itertools.pairwise(layers))
         yield "Tile tile = begin(call);"
+        if layers:
+            yield f"fetch(tile, {self._first_slab(layers[0])});"
         if not phases[0].layer:
             yield "load_agents(tile, call);"
         for phase in phases:
             yield ""
             if phase.layer:
-                yield from self._layer(phase.layer)
+                yield from self._layer(phase.layer, following.get(phase.layer))
                 continue
             if phase is not self._schedule.phases[0]:
                 yield "__syncthreads();"
             yield from map(self._input, phase.inputs)
             for length, nodes in phase.loops.items():
-                is_long = length * self._tile.rows >= 8 * THREADS and len(nodes) <= _SHORT_LOOP
+                is_long = length * self._tile.rows >= 8 * self._tile.threads and len(nodes) <= _SHORT_LOOP
                 yield f"#pragma unroll {1 + is_long}"
                 yield f"FOR_EACH({length}, {_together(length) if any(node.port for node in nodes) else 1}) {{"
                 yield _indented(loop_body(nodes, self._schedule, self))
@@ -151,38 +149,50 @@ class _Renderer:
                 self._small.append(flat)
         return f"__ldg({self._names[id(data)]} + ({index}))"
 
-    def output(self, node: Node, value: str) -> str:
-        assert node.port
+    def effect(self, node: Node, value: str) -> str:
+        if not node.port:
+            fails = f"!is_finite({value})" if node.op == "check_finite" else f"{value} == 0"
+            return f"if ({fails}) tile.flags |= {Flag(node.flag).name};"
         is_float = node.port.dtype == "float32" and node.port.role != "action"
-        function = "store_state" if node.port.role == "next_state" else "store_float" if is_float else "store"
-        return f"{function}<{node.size}>(tile, {self._port(node.port)}, r, i, {value})"
+        function = "store_state" if node.port.role == "next_state" else "store_float" if is_float else "store_result"
+        return f"{function}<{node.size}>(tile, {self._port(node.port)}, r, i, {value});"
 
-    def raise_flag(self, flag: int) -> str:
-        return f"tile.flags |= {_FLAGS[flag]}"
+    def before_loop(self, turns: int) -> list[str]:
+        return ["#pragma unroll 4"] * (turns > 16)  # Without a limit, the compiler spends seconds on long loops.
 
     def _input(self, node: Node) -> str:
         assert node.port
         sizes = f"<{node.size}, {_together(node.size)}>"
         function = {"noise": f"load_noise<{node.size}>", "state": f"load_state{sizes}"}.get(
-            node.port.role, f"load{sizes}"
+            node.port.role, f"load_input{sizes}"
         )
         return f"{function}(tile, {self._schedule.slots[node]}, {self._port(node.port)});"
 
-    def _layer(self, node: Node) -> Iterator[str]:
+    def _layer(self, node: Node, following: Node | None) -> Iterator[str]:
         (n, width), x, slots = node.data.shape, node.inputs[0], self._schedule.slots
-        key, cut = (id(node.data), node.bias.tobytes()), choose_cut(self._tile, n, width)
-        if key not in self._names:
-            self._names[key] = self._own_array(
-                np.pad(np.vstack([node.bias, node.data]), [(0, 0), (0, -width % 4)]).ravel()
-            )
-        parts = node.size // width
+        cut, parts = choose_cut(self._tile, n, width), node.size // width
         out = sum_of(slots[node], [f"part * {width}"] * (parts > 1))
         source = sum_of(slots[x.node] + x.offset, index_of(x.axes(0, x.ndim - 1), "part"))
         function = (
             f"dense<{n}, {width}, {cut.rows}, {cut.columns}, {cut.panel}, {cut.depth}, v_{node.activation or 'none'}>"
         )
-        call = f"{function}(tile, {out}, {source}, {self._names[key]});"
+        slab = self._first_slab(following) if following else "Slab{}"
+        if parts > 1:
+            slab = f"part < {parts - 1} ? {self._first_slab(node)} : {slab}"
+        call = f"{function}(tile, {out}, {source}, {self._panels_of(node)}, {slab});"
         yield from [call] if parts == 1 else ["#pragma unroll 1", f"for (int part = 0; part < {parts}; part++) {call}"]
+
+    def _first_slab(self, layer: Node) -> str:
+        cut = choose_cut(self._tile, *layer.data.shape)
+        panel = f" + blockIdx.y * {(1 + len(layer.data)) * cut.panel}" * self._tile.is_split
+        return f"Slab{{{self._panels_of(layer)}{panel}, {(1 + cut.depth) * cut.panel}}}"
+
+    def _panels_of(self, layer: Node) -> str:
+        if (key := (id(layer.data), layer.bias.tobytes())) not in self._names:
+            panel = choose_cut(self._tile, *layer.data.shape).panel
+            rows = np.pad(np.vstack([layer.bias, layer.data]), [(0, 0), (0, -len(layer.bias) % panel)])
+            self._names[key] = self._own_array(in_panels(rows, panel))
+        return self._names[key]
 
     def _own_array(self, flat: Array) -> str:
         self._large.append(flat)

@@ -10,7 +10,12 @@ THREADS = 256
 
 _ROWS = (128, 64, 32, 16, 8, 4)
 _MOST_SPLIT_ROWS = 32
-_SLABS = (4096, 2048, 1024)  # In floats. A larger one needs fewer barriers, and more registers to fetch it.
+_SLABS = (
+    8192 + 512,
+    4096 + 512,
+    2048 + 256,
+    1024 + 128,
+)  # In floats, with room for biases. A larger one needs fewer barriers.
 _ALONE = 1.5  # The slowdown of a warp that has no other warp to hide the latency of its reads.
 _ROW_BYTES = 16  # The size of a Row in kernels/tile.cuh.
 _RESERVED_BYTES = 1024  # The shared memory that the driver reserves for each block.
@@ -60,6 +65,7 @@ class Tile:
     slots: int
     slab: int
     is_split: bool = False
+    threads: int = THREADS
 
     @property
     def stride(self) -> int:
@@ -96,10 +102,12 @@ def wanted_rows(card: Card, batch: int) -> int:
 
 def choose_tile(schedule: Schedule, card: Card, most_rows: int) -> Tile:
     layers = [phase.layer.data.shape for phase in schedule.phases if phase.layer]
-    largest = max((n * _rounded(width, 8) for n, width in layers), default=0)
+    largest = max(((1 + n) * _rounded(width, 8) for n, width in layers), default=0)
     for rows in (each for each in _ROWS if each <= most_rows):
         for slab in _SLABS:
-            if (tile := Tile(rows, schedule.size, min(slab, largest))).shared_bytes <= card.shared_bytes:
+            if (
+                tile := Tile(rows, schedule.size, min(slab, largest), threads=THREADS)
+            ).shared_bytes <= card.shared_bytes:
                 return tile
     return Tile(min(most_rows, _MOST_SPLIT_ROWS), schedule.size, min(_SLABS[0], largest), is_split=True)
 
@@ -110,13 +118,13 @@ def choose_cut(tile: Tile, n: int, width: int) -> Cut:
 
 def _cuts(tile: Tile, n: int, width: int) -> Iterator[Cut]:
     for rows, columns in [(8, 8), (8, 4), (4, 4), (4, 1), (1, 4), (1, 1)]:
-        widest = min(THREADS * rows // tile.rows * columns, tile.slab)
+        widest = min(tile.threads * rows // tile.rows * columns, tile.slab // 2)
         if rows > tile.rows or widest < 4:
             continue
         even = math.ceil(width / math.ceil(width / widest))
         for panel in sorted({_rounded(even, max(4, columns)), _rounded(even, 8 * columns)}):
             if panel <= widest:
-                most = min(n, tile.slab // panel)
+                most = min(n, tile.slab // panel - 1)
                 depth = next((each for each in range(most, most // 2, -1) if n % each == 0), most)
                 yield Cut(rows, columns, panel, depth)
 

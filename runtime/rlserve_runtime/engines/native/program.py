@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from rlserve_runtime.compiler.graph import Port
-from rlserve_runtime.compiler.ops import BAD_INDEX
+from rlserve_runtime.compiler.ops import Flag
 from rlserve_runtime.engines import Program
 from rlserve_runtime.engines.native import _core
 from rlserve_runtime.engines.native.bindings import Bindings
@@ -24,7 +24,7 @@ class NativeProgram(Program):
         outputs = tuple(np.atleast_1d(arrays[name]) for name in self.outputs)  # The versions have no batch axis.
 
         def run() -> None:
-            if self.runner.run(inputs, outputs, len(outputs[0])) & BAD_INDEX:
+            if self.runner.run(inputs, outputs, len(outputs[0])) & Flag.BAD_INDEX:
                 raise IndexError("the indices of a Gather are out of bounds")
 
         return run

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from rlserve_runtime.compiler.ops import BAD_INDEX
+from rlserve_runtime.compiler.ops import Flag
 from rlserve_runtime.compiler.targets.cuda import ABSENT, AGENT, CudaSource
 from rlserve_runtime.engines import Program
 from rlserve_runtime.engines.gpu.cuda import Cuda, Resource
@@ -61,14 +61,22 @@ class Kernel(Program):
         if not tiles:
             return
         if not tile.is_split:
-            launch(self._launches[0][0], tiles, 1, self._shared_bytes, stream, transfers.parameters)
+            launch(self._launches[0][0], tiles, 1, tile.threads, self._shared_bytes, stream, transfers.parameters)
             return
         at_once = min(tiles, max(1, _MOST_WORKSPACE_BYTES // tile.slot_bytes))
         call[_WORKSPACE] = transfers.workspace(at_once * tile.slot_bytes)
         for first in range(0, tiles, at_once):
             call[_FIRST_ROW] = first * tile.rows
             for function, blocks in self._launches:
-                launch(function, min(at_once, tiles - first), blocks, self._shared_bytes, stream, transfers.parameters)
+                launch(
+                    function,
+                    min(at_once, tiles - first),
+                    blocks,
+                    tile.threads,
+                    self._shared_bytes,
+                    stream,
+                    transfers.parameters,
+                )
 
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         return lambda: self._run(arrays)
@@ -100,7 +108,7 @@ class Kernel(Program):
                 transfers.fetched.queue_download(cuda.stream)
             finally:
                 cuda.wait(cuda.stream)
-        if transfers.flags.value & BAD_INDEX:
+        if transfers.flags.value & Flag.BAD_INDEX:
             raise IndexError("the indices of a Gather are out of bounds")
         for name in self.outputs:
             arrays[name][...] = staged[states[name]][1::2] if name in states else fetched[name]

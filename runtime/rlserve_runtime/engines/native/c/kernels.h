@@ -1,4 +1,15 @@
 /* Runs a plan's steps on one tile. Each kernels_*.c defines LANES and REGISTERS, and then includes this. */
+#define FMA 1
+#define RARE static __attribute__((noinline))
+#if defined(SANITIZED) /* A check on every unrolled access takes many minutes to compile. */
+#define UNROLLED
+#elif defined(__clang__)
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+
+#include "elements.h"
 #include "vector.h"
 
 #include "maths.h"
@@ -50,9 +61,6 @@ INLINE Floats argmax(const float *runs, size_t n, size_t apart) {
     }
     return place;
 }
-
-/* The plan raises a flag for an index out of range, but memory is safe whether or not it does. */
-INLINE size_t index_below(size_t n, float index) { return index >= 0 && index < n ? (size_t)(int32_t)index : 0; }
 
 INLINE void lookup(float *out, const float *indices, const float *runs, size_t n, size_t width, size_t lanes) {
     for (size_t lane = 0; lane < lanes; lane++) {

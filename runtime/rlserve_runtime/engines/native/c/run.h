@@ -3,7 +3,7 @@
 
 #include "plan.h"
 
-#define SCALAR static inline
+#define INLINE static inline __attribute__((always_inline))
 #include "noise.h"
 
 typedef enum { FLOAT32, FLOAT64, BOOL, UINT8, INT8, INT32, INT64, NOISE } Kind;

@@ -1,0 +1,43 @@
+/* SHA-256, for a snapshot's checksum and for the number that stands for a name. */
+
+INLINE uint32_t rotated(uint32_t x, int by) { return x >> by | x << (32 - by); }
+
+static void sha256(const uint8_t *data, size_t size, uint8_t digest[32]) {
+    static const uint32_t start[8] = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
+                                      0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
+    static const uint32_t rounds[64] = {
+        0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
+        0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe, 0x9bdc06a7, 0xc19bf174,
+        0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f, 0x4a7484aa, 0x5cb0a9dc, 0x76f988da,
+        0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7, 0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967,
+        0x27b70a85, 0x2e1b2138, 0x4d2c6dfc, 0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85,
+        0xa2bfe8a1, 0xa81a664b, 0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070,
+        0x19a4c116, 0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
+        0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2,
+    };
+    const size_t padded = (size + 72) / 64 * 64; /* Then come a 1 bit, zeros, and the size in bits. */
+    uint32_t hash[8], v[8], w[16];
+    for (int i = 0; i < 8; i++) hash[i] = start[i];
+    for (size_t at = 0; at < padded;) {
+        for (int i = 0; i < 16; i++) {
+            w[i] = 0;
+            for (int j = 0; j < 4; j++, at++) w[i] = w[i] << 8 | (at < size ? data[at] : at == size ? 0x80u : 0u);
+        }
+        if (at == padded) w[14] = (uint32_t)(size >> 29), w[15] = (uint32_t)size << 3;
+        for (int i = 0; i < 8; i++) v[i] = hash[i];
+        for (int round = 0; round < 64; round++) {
+            const uint32_t early = w[(round + 1) % 16], late = w[(round + 14) % 16], a = v[0], e = v[4];
+            if (round >= 16)
+                w[round % 16] += (rotated(early, 7) ^ rotated(early, 18) ^ early >> 3) + w[(round + 9) % 16] +
+                                 (rotated(late, 17) ^ rotated(late, 19) ^ late >> 10);
+            const uint32_t mixed = v[7] + (rotated(e, 6) ^ rotated(e, 11) ^ rotated(e, 25)) +
+                                   ((e & v[5]) | (~e & v[6])) + rounds[round] + w[round % 16];
+            const uint32_t majority = (a & v[1]) | (v[2] & (a | v[1]));
+            for (int i = 7; i > 0; i--) v[i] = v[i - 1];
+            v[4] += mixed;
+            v[0] = mixed + majority + (rotated(a, 2) ^ rotated(a, 13) ^ rotated(a, 22));
+        }
+        for (int i = 0; i < 8; i++) hash[i] += v[i];
+    }
+    for (int i = 0; i < 32; i++) digest[i] = (uint8_t)(hash[i / 4] >> (24 - i % 4 * 8));
+}
