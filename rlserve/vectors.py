@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlserve_exporters import atomic
-from rlserve_exporters.destination import require_same_kind
+from rlserve_exporters.destination import require_marked
 from rlserve_exporters.verification.trajectory import SourcePolicy, draw_inputs, near_ties
 from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.engines.verified import VerifiedPolicy, run_once
@@ -51,7 +51,7 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
                 json.dumps(head | sampling)[:-1] + ', "steps": [\n' + ",\n".join(lines) + "\n]}\n"
             )
     for destination in texts:
-        require_same_kind(destination, b'{"vectors_version"')
+        require_marked(destination, b'{"vectors_version"')
     with atomic.staging(folder / "default.json") as staging:  # A full disk must not leave a mix of old and new files.
         for destination, text in texts.items():
             (staging / destination.name).write_bytes(text.encode())

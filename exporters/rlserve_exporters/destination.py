@@ -29,10 +29,10 @@ def checked_destination(out: str | os.PathLike[str], format: str) -> Path:
     return path
 
 
-def require_same_kind(path: Path, opening: bytes) -> None:
-    """Refuses to replace a file unless it is empty, or begins as the new one does."""
+def require_marked(path: Path, mark: bytes) -> None:
+    """Refuses to replace a file unless it is empty, or has `mark` in it."""
     with atomic.writing(path):
-        if path.exists() and not (path.is_file() and _may_begin_with(path, opening)):
+        if path.exists() and not (path.is_file() and mark in (path.read_bytes() or mark)):
             raise InputError(f"{path} exists, and rlserve did not write it. Move it, or choose another folder.")
 
 

@@ -1,0 +1,77 @@
+"""Builds a policy's C into WebAssembly and shared libraries, with the clang that PyPI's `ziglang` carries."""
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlserve_runtime.compiler.targets.c.files import CFiles
+from rlserve_runtime.compiler.targets.c.wasm import wasm_source, with_manifest
+from rlserve_runtime.errors import Error
+from rlserve_runtime.support.extras import require_extra
+
+_SYSTEMS = {"linux": "linux-none", "windows": "windows-gnu", "macos": "macos.11.0-none"}
+_PROCESSORS = {"x86_64": "x86_64", "arm64": "aarch64"}
+
+PLATFORMS = tuple(f"{system}-{processor}" for system in _SYSTEMS for processor in _PROCESSORS)
+
+# With no C runtime, a DLL needs its own entry point, and x86-64 needs a mark that floats are used.
+_WINDOWS_START = """
+int _fltused;
+int DllMainCRTStartup(void *module, unsigned reason, void *reserved) { return 1; }
+"""
+
+
+def this_platform() -> str:
+    system = {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
+    return f"{system}-{ ({'amd64': 'x86_64', 'aarch64': 'arm64'}.get(machine := platform.machine().lower(), machine)) }"
+
+
+def build_wasm(files: CFiles) -> bytes:
+    stack = files.footprint.stack + -files.footprint.stack % 16
+    flags = ["-target", "wasm32-freestanding", "-msimd128", "-Wl,--no-entry", f"-Wl,-z,stack-size={stack}"]
+    (module,) = _built(files, wasm_source(files), flags, ["policy.wasm"]).values()
+    return with_manifest(module, files)
+
+
+def build_library(files: CFiles, platform: str, fma: bool) -> dict[str, bytes]:
+    """Returns the library's files by name. With `fma`, x86-64 needs AVX2, and otherwise any processor will do."""
+    name, (system, processor) = files.interface.name, platform.split("-")
+    cpu = "x86_64_v3" if fma and processor == "x86_64" else "baseline"
+    flags = ["-target", f"{_PROCESSORS[processor]}-{_SYSTEMS[system]}", f"-mcpu={cpu}", "-shared", "-fPIC"]
+    if system == "windows":
+        flags += [f"-D{name.upper()}_API=__declspec(dllexport)", f"-Wl,--out-implib,{name}.lib"]
+        flags.append("-rtlib=compiler-rt")  # It has the stack probe that Windows requires of a large frame.
+        return _built(files, files.source + _WINDOWS_START, flags, [f"{name}.dll", f"{name}.lib"])
+    if system == "macos":
+        return _built(files, files.source, [*flags, f"-Wl,-install_name,@rpath/lib{name}.dylib"], [f"lib{name}.dylib"])
+    return _built(files, files.source, [*flags, f"-Wl,-soname,lib{name}.so"], [f"lib{name}.so"])
+
+
+def _built(files: CFiles, source: str, flags: Sequence[str], outputs: Sequence[str]) -> dict[str, bytes]:
+    require_extra("compile", "Building a binary", "ziglang")
+    command = [
+        sys.executable,
+        "-m",
+        "ziglang",
+        "cc",
+        "-O2",
+        "-s",
+        "-ffreestanding",
+        "-nostdlib",
+        "-fno-stack-protector",
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        for suffix, text in (("h", files.header), ("c", source)):
+            Path(folder, f"{files.interface.name}.{suffix}").write_text(text, encoding="ascii")
+        command += [*flags, f"{files.interface.name}.c", "-o", outputs[0]]
+        environment = os.environ | {"ZIG_LOCAL_CACHE_DIR": folder}  # Or the weights would stay in zig's cache.
+        done = subprocess.run(
+            command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace", check=False
+        )
+        if done.returncode:
+            raise Error(f"zig could not build {outputs[0]}: {done.stderr.strip()[-2000:]}")
+        return {name: Path(folder, name).read_bytes() for name in outputs}
