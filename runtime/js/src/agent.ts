@@ -1,8 +1,9 @@
+import type { Live, Results } from "./engine.js";
 import { checkKeys } from "./errors.js";
 import type { Sampling } from "./manifest.js";
 import type { AgentId } from "./noise.js";
 import type { Roster } from "./roster.js";
-import type { Live } from "./step.js";
+import { pack } from "./structure.js";
 import type { Decision, Mask, Observation } from "./types.js";
 
 const CALL_KEYS = ["mask", "temperature", "epsilon"];
@@ -33,8 +34,13 @@ export class Agent<A = unknown> {
   /** Decides on one raw observation, and advances the state and the noise. A failed call changes neither. */
   async act(obs: Observation, call: Sampling & { mask?: Mask } = {}): Promise<Decision<A>> {
     checkKeys("The second argument of act", call, CALL_KEYS);
-    const { action, logProb, extras, policyId, t } = await this.#roster.act(obs, call);
-    return { action: action as A, logProb: logProb[0], extras, policyId, seed: this.seed, id: this.id, t: t[0] };
+    return this.#roster.act(obs, call, undefined, decisionOf) as Promise<Decision<A>>;
+  }
+
+  /** `act` with no promise, for a game's frame. It needs a `.wasm` policy. */
+  actSync(obs: Observation, call: Sampling & { mask?: Mask } = {}): Decision<A> {
+    checkKeys("The second argument of actSync", call, CALL_KEYS);
+    return this.#roster.actSync(obs, call, undefined, decisionOf) as Decision<A>;
   }
 
   /** Starts a new episode: the recurrent state goes back to zeros. */
@@ -46,4 +52,20 @@ export class Agent<A = unknown> {
   snapshot(): Uint8Array {
     return this.#roster.snapshot();
   }
+}
+
+function decisionOf(roster: Roster, members: readonly Live[], results: Results): Decision {
+  const { manifest, actionLayout } = roster.loaded;
+  const { seed, id, t } = members[0];
+  const parts = results.actions.map((values, index) => (manifest.actions[index].shape.length ? values : values[0]));
+  const action = pack(actionLayout, parts);
+  return {
+    action,
+    logProb: results.logProb[0],
+    extras: roster.extrasIn(results),
+    policyId: manifest.id,
+    seed,
+    id,
+    t: t - 1,
+  };
 }

@@ -8,18 +8,21 @@ import { type Entry, type Manifest, sizeOf } from "./manifest.js";
 export type Source = string | URL | Uint8Array | ArrayBuffer | Blob;
 
 const FORMAT = 1;
+const MANIFEST_KEY = "rlserve.manifest";
 const METADATA_FIELD = 14;
 const utf8 = new TextDecoder();
 
 /** A string is a URL in a browser, and a path in Node. */
-export async function readBytes(source: Source): Promise<Uint8Array> {
+export async function readBytes(source: Source): Promise<Uint8Array<ArrayBuffer>> {
   if (source instanceof Uint8Array) return new Uint8Array(source); // A copy, as the caller may reuse it at once.
   if (source instanceof ArrayBuffer) return new Uint8Array(source.slice());
   if (source instanceof Blob) return new Uint8Array(await source.arrayBuffer());
   if (typeof source !== "string" && !(source instanceof URL)) {
     throw new InputError(`A policy is loaded from a path, a URL or bytes, not from ${brief(source)}.`);
   }
-  type Node = { process?: { getBuiltinModule?(name: string): { readFile(path: string | URL): Promise<Uint8Array> } } };
+  type Node = {
+    process?: { getBuiltinModule?(name: string): { readFile(path: string | URL): Promise<Uint8Array<ArrayBuffer>> } };
+  };
   const files = (globalThis as Node).process?.getBuiltinModule?.("node:fs/promises");
   try {
     if (files && !/^https?:/.test(String(source))) return await files.readFile(source);
@@ -46,17 +49,18 @@ export function readManifest(
   if (utf8.decode(bytes.subarray(0, 23)) === "version https://git-lfs") {
     throw invalid("is a Git LFS pointer, not the policy itself. Run `git lfs pull`.");
   }
-  if (bytes[0] !== 0x08) throw invalid("is not an ONNX file. Pass a file that `rlserve export` wrote.");
+  if (bytes[0] !== 0x08 && !isWasm(bytes)) {
+    throw invalid("is not an ONNX file or WebAssembly. Pass a file that `rlserve export` or `rlserve compile` wrote.");
+  }
   let text: Uint8Array | undefined;
   let document: unknown;
   try {
-    const pairs = fields(bytes, METADATA_FIELD);
-    const pair = pairs.find((each) => utf8.decode(fields(each, 1)[0]) === "rlserve.manifest");
-    text = pair && fields(pair, 2)[0];
+    text = isWasm(bytes) ? customSection(bytes) : metadataValue(bytes);
     document = text && JSON.parse(utf8.decode(text));
   } catch {
     throw invalid(`is truncated or damaged: its ${bytes.length} bytes do not form a policy. Copy or export it again.`);
   }
+  if (!text && isWasm(bytes)) throw invalid("is WebAssembly with no rlserve manifest. Make it with `rlserve compile`.");
   if (!text) throw invalid("is an ONNX model with no rlserve manifest. Make it a policy with `rlserve adopt`.");
   if (!isRecord(document) || !Number.isInteger(document.model_format_version)) {
     throw invalid("has a damaged manifest: it has no whole-number model_format_version. Export it again.");
@@ -74,26 +78,60 @@ export function readManifest(
   return manifest;
 }
 
+export function isWasm(bytes: Uint8Array): boolean {
+  return utf8.decode(bytes.subarray(0, 4)) === "\0asm";
+}
+
+function customSection(module: Uint8Array): Uint8Array | undefined {
+  for (const sections = new Reader(module.subarray(8)); sections.hasMore; ) {
+    const [kind, section] = [sections.varint(), new Reader(sections.sized())];
+    if (kind === 0 && utf8.decode(section.sized()) === MANIFEST_KEY) return section.rest;
+  }
+}
+
+function metadataValue(model: Uint8Array): Uint8Array | undefined {
+  const pair = fields(model, METADATA_FIELD).find((each) => utf8.decode(fields(each, 1)[0]) === MANIFEST_KEY);
+  return pair && fields(pair, 2)[0];
+}
+
 /** The contents of a protobuf message's length-delimited fields that have this number. */
 function fields(message: Uint8Array, wanted: number): Uint8Array[] {
   const found: Uint8Array[] = [];
-  let at = 0;
-  const varint = () => {
-    let value = 0;
-    for (let scale = 1; ; scale *= 128) {
-      if (at >= message.length) throw new RangeError("truncated");
-      value += (message[at] & 127) * scale;
-      if (message[at++] < 128) return value;
-    }
-  };
-  while (at < message.length) {
-    const tag = varint();
-    const length = tag % 8 === 0 ? 0 * varint() : tag % 8 === 2 ? varint() : tag % 8 === 1 ? 8 : 4;
-    if (!(at + length <= message.length)) throw new RangeError("truncated");
-    if (tag === wanted * 8 + 2) found.push(message.subarray(at, at + length));
-    at += length;
+  for (const reader = new Reader(message); reader.hasMore; ) {
+    const tag = reader.varint();
+    if (tag === wanted * 8 + 2) found.push(reader.sized());
+    else if (tag % 8 === 0) reader.varint();
+    else reader.take(tag % 8 === 2 ? reader.varint() : tag % 8 === 1 ? 8 : 4);
   }
   return found;
+}
+
+/** Protobuf and WebAssembly write their numbers and lengths in the same way. */
+class Reader {
+  constructor(public rest: Uint8Array) {}
+
+  get hasMore(): boolean {
+    return this.rest.length > 0;
+  }
+
+  take(length: number): Uint8Array {
+    if (!(length <= this.rest.length)) throw new RangeError("truncated");
+    const taken = this.rest.subarray(0, length);
+    this.rest = this.rest.subarray(length);
+    return taken;
+  }
+
+  varint(): number {
+    for (let value = 0, scale = 1; ; scale *= 128) {
+      const [byte] = this.take(1);
+      value += (byte & 127) * scale;
+      if (byte < 128) return value;
+    }
+  }
+
+  sized(): Uint8Array {
+    return this.take(this.varint());
+  }
 }
 
 function matchesChecksum(bytes: Uint8Array, manifest: Uint8Array, recorded: string): boolean {

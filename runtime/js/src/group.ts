@@ -1,7 +1,9 @@
+import type { Live, Results } from "./engine.js";
 import { checkKeys } from "./errors.js";
 import type { AgentId } from "./noise.js";
 import type { Roster } from "./roster.js";
 import { carried, decode } from "./snapshot.js";
+import { pack } from "./structure.js";
 import type { GroupDecision, Mask, Numbers, Observation, StateChoice } from "./types.js";
 
 const CALL_KEYS = ["mask", "ids", "reset", "temperature", "epsilon"];
@@ -37,7 +39,13 @@ export class Group<A = unknown> {
   /** Decides for every agent, or for `ids` alone. A failed call changes no agent. */
   async act(obs: Observation, call: GroupCall = {}): Promise<GroupDecision<A>> {
     checkKeys("The second argument of act", call, CALL_KEYS);
-    return this.#roster.act(obs, call, call.ids) as Promise<GroupDecision<A>>;
+    return this.#roster.act(obs, call, call.ids, decisionOf) as Promise<GroupDecision<A>>;
+  }
+
+  /** `act` with no promise, for a game's frame. It needs a `.wasm` policy. */
+  actSync(obs: Observation, call: GroupCall = {}): GroupDecision<A> {
+    checkKeys("The second argument of actSync", call, CALL_KEYS);
+    return this.#roster.actSync(obs, call, call.ids, decisionOf) as GroupDecision<A>;
   }
 
   /** Starts a new episode for every agent, or for `ids` alone. */
@@ -54,7 +62,7 @@ export class Group<A = unknown> {
   /** Adds a snapshot's agents, which go on with their own seed, `t`, sampling settings and state. */
   addSnapshot(snapshot: Uint8Array, options: { state?: StateChoice } = {}): void {
     checkKeys("The second argument of addSnapshot", options, ["state"]);
-    this.#roster.join(carried(decode(snapshot), this.#roster.graph.manifest, options.state));
+    this.#roster.join(carried(decode(snapshot), this.#roster.loaded.manifest, options.state));
   }
 
   remove(ids: Iterable<AgentId>): void {
@@ -65,4 +73,16 @@ export class Group<A = unknown> {
   snapshot(ids?: Iterable<AgentId>): Uint8Array {
     return this.#roster.snapshot(ids);
   }
+}
+
+function decisionOf(roster: Roster, members: readonly Live[], results: Results): GroupDecision {
+  return {
+    action: pack(roster.loaded.actionLayout, results.actions),
+    logProb: results.logProb,
+    extras: roster.extrasIn(results),
+    policyId: roster.loaded.manifest.id,
+    seed: members.map(({ seed }) => seed),
+    id: members.map(({ id }) => id),
+    t: members.map(({ t }) => t - 1),
+  };
 }

@@ -1,9 +1,10 @@
-export type { Agent } from "./agent.js";
-export type { Contract } from "./contract.js";
-export { IncompatibleModelError, InputError, InvalidModelError, RlserveError } from "./errors.js";
-export { readManifest } from "./file.js";
-export type { Group } from "./group.js";
-export type { Action, Entry, Manifest } from "./manifest.js";
-export type { AgentId } from "./noise.js";
-export { load, type Policy } from "./policy.js";
-export type { Decision, GroupDecision, Options } from "./types.js";
+import type { Source } from "./file.js";
+import { type LoadOptions, loadWith } from "./load.js";
+import type { Policy } from "./policy.js";
+
+export * from "./compiled.js";
+
+/** Opens a `.wasm` or `.onnx` policy: a URL, a path in Node, a `File`, or bytes. Only ONNX downloads onnxruntime. */
+export function load(source: Source, options: LoadOptions = {}): Promise<Policy> {
+  return loadWith(async (...file) => (await import("./onnx.js")).openOnnx(...file), source, options);
+}

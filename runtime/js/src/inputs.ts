@@ -47,8 +47,8 @@ export function observation(entry: Entry, value: unknown, rows: Rows): Float32Ar
   return floats.map((x) => Math.max(-LARGEST, Math.min(x, LARGEST)));
 }
 
-/** The mask of each discrete action, all ones where none is given. */
-export function masks(discrete: readonly Action[], given: unknown, rows: Rows): Float32Array[] {
+/** The mask of each discrete action, or undefined where none is given. */
+export function masks(discrete: readonly Action[], given: unknown, rows: Rows): (Float32Array | undefined)[] {
   if (isRecord(given)) {
     const unknown = Object.keys(given).find((name) => !discrete.some((action) => action.name === name));
     if (unknown !== undefined) throw new InputError(`The mask names ${brief(unknown)}, not a discrete action.`);
@@ -105,10 +105,10 @@ export function rowError(bad: number[], { ids }: Rows, message: (place: string) 
   );
 }
 
-function mask(action: Action, value: unknown, rows: Rows): Float32Array {
+function mask(action: Action, value: unknown, rows: Rows): Float32Array | undefined {
+  if (value == null && !action.masked) return;
   const [choices, what] = [choicesOf(action), () => `The mask of action ${brief(action.name)}`];
   if (value == null) {
-    if (!action.masked) return new Float32Array(rows.ids.length * choices).fill(1);
     throw new InputError(
       `Action ${brief(action.name)} was trained with masks, but no mask was given. ` +
         `Pass a mask with ${choices} values, true where the action is allowed.`,

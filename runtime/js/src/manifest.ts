@@ -76,7 +76,10 @@ export interface Manifest {
   /** Absent from files of release 0.1. */
   network?: Network;
   metadata: Record<string, unknown>;
-  reference: { steps: { inputs: Record<string, StoredTensor>; outputs: Record<string, StoredTensor> }[] };
+  /** Only in a `.wasm` file: its interface's version, and the type of each extra. */
+  wasm?: { version: number; extras: { dtype: "float32" | "int32"; shape: number[] }[] };
+  /** A `.wasm` file has it inside the module instead. */
+  reference?: { steps: { inputs: Record<string, StoredTensor>; outputs: Record<string, StoredTensor> }[] };
 }
 
 export const SAMPLING_KEYS = ["temperature", "epsilon"] as const;

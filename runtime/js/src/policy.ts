@@ -1,44 +1,33 @@
 import { Agent } from "./agent.js";
-import { type Contract, requireFit } from "./contract.js";
+import type { Engine, Loaded } from "./engine.js";
 import { brief, checkKeys, InputError } from "./errors.js";
-import { readBytes, readManifest, type Source } from "./file.js";
-import { type Graph, openGraph, serialised } from "./graph.js";
 import { Group } from "./group.js";
 import type { Manifest } from "./manifest.js";
 import { type AgentId, checkedCounter, freshSeed } from "./noise.js";
 import { Roster } from "./roster.js";
 import { carried, decode } from "./snapshot.js";
+import { layoutOf } from "./structure.js";
 import type { Options, StateChoice } from "./types.js";
 
 const OPTION_KEYS = ["seed", "t", "deterministic", "temperature", "epsilon", "extras"];
 
-/**
- * Opens a policy: a URL, a path in Node, a `File`, or bytes.
- *
- * @param options.expect A contract, as parsed JSON. A policy that breaks it is refused.
- * @param options.verify Check the checksum, and replay the file's reference trajectory here. True by default.
- */
-export async function load(source: Source, options: { expect?: Contract; verify?: boolean } = {}): Promise<Policy> {
-  checkKeys("The second argument of load", options, ["expect", "verify"]);
-  const { expect, verify = true } = options;
-  const name = typeof source === "string" || source instanceof URL ? String(source) : "The policy";
-  const bytes = await readBytes(source);
-  const manifest = readManifest(bytes, { verify, name });
-  if (expect !== undefined) requireFit(name, expect, manifest);
-  return new Policy(await serialised(() => openGraph(bytes, manifest, name, verify)));
-}
-
 /** Made by `load`. Any number of agents and groups may share it. */
 export class Policy {
-  readonly #graph: Graph;
+  readonly #loaded: Loaded;
 
-  constructor(graph: Graph) {
-    this.#graph = graph;
+  constructor(manifest: Manifest, engine: Engine) {
+    this.#loaded = {
+      engine,
+      manifest,
+      discrete: manifest.actions.filter((action) => action.sizes),
+      observationLayout: layoutOf(manifest.observations),
+      actionLayout: layoutOf(manifest.actions),
+    };
   }
 
   /** A copy of the file's manifest. */
   get manifest(): Manifest {
-    return structuredClone(this.#graph.manifest);
+    return structuredClone(this.#loaded.manifest);
   }
 
   /**
@@ -61,19 +50,19 @@ export class Policy {
   restore<T extends Agent | Group = Agent>(snapshot: Uint8Array, options: { state?: StateChoice } = {}): T {
     checkKeys("The second argument of restore", options, ["state"]);
     const saved = decode(snapshot);
-    const roster = new Roster(this.#graph, saved.kind, saved.seed, saved.wishes);
-    roster.join(carried(saved, this.#graph.manifest, options.state));
+    const roster = new Roster(this.#loaded, saved.kind, saved.seed, saved.wishes);
+    roster.join(carried(saved, this.#loaded.manifest, options.state));
     for (const [index, id] of saved.departed?.ids.entries() ?? [])
       roster.departed.set(id, saved.departed?.t[index] ?? 0);
     roster.firstT = saved.departed?.first_t ?? 0;
     return (saved.kind === "agent" ? new Agent(roster) : new Group(roster)) as T;
   }
 
-  /** Frees the weights, which garbage collection cannot reach. Its agents can no longer act. */
+  /** Frees the weights. Garbage collection cannot reach those of an `.onnx` file. Its agents can no longer act. */
   async release(): Promise<void> {
-    if (this.#graph.released) return;
-    this.#graph.released = true;
-    await serialised(() => this.#graph.session.release());
+    const { engine } = this.#loaded;
+    this.#loaded.engine = undefined;
+    await engine?.release();
   }
 
   #roster(kind: Roster["kind"], ids: unknown, options: Options): Roster {
@@ -83,7 +72,7 @@ export class Policy {
     }
     if (!Array.isArray(extras)) throw new InputError(`extras is ${brief(extras)}, but must be a list of names.`);
     const sampling = deterministic ? { temperature: 0, epsilon: 0 } : { temperature, epsilon };
-    const roster = new Roster(this.#graph, kind, checkedCounter("seed", seed), { ...sampling, extras: [...extras] });
+    const roster = new Roster(this.#loaded, kind, checkedCounter("seed", seed), { ...sampling, extras: [...extras] });
     roster.create(ids, t);
     return roster;
   }

@@ -1,56 +1,79 @@
 /** Agents by id, with their options. `Agent` and `Group` are two faces of this. */
 
+import type { Engine, Live, Loaded, Results } from "./engine.js";
 import { brief, InputError } from "./errors.js";
-import { type Graph, serialised } from "./graph.js";
-import { checkSetting } from "./inputs.js";
+import { checkSetting, type Rows } from "./inputs.js";
 import { SAMPLING_KEYS, type Sampling } from "./manifest.js";
 import { type AgentId, agentKey, checkedCounter, checkedId } from "./noise.js";
 import { encode, type Member, type RequestedOptions, zeroState } from "./snapshot.js";
-import { accept, type Call, feedsFor, type Live, noResults } from "./step.js";
-import type { GroupDecision } from "./types.js";
+import { accept, type Call, stepFor } from "./step.js";
+import type { Flat } from "./types.js";
 
 const MOST_DEPARTED = 65_536;
+
+export type Present<D> = (roster: Roster, members: readonly Live[], results: Results) => D;
 
 export class Roster {
   readonly members = new Map<AgentId, Live>();
   readonly departed = new Map<AgentId, number>();
   /** No id that `departed` has forgotten had come further. */
   firstT = 0;
-  readonly #fetches: string[];
+  #everyone: readonly Live[] | undefined;
   #acting = false;
 
   constructor(
-    readonly graph: Graph,
+    readonly loaded: Loaded,
     readonly kind: "agent" | "group",
     readonly seed: number,
     readonly wishes: RequestedOptions,
   ) {
-    const offered = graph.manifest.extras;
+    const offered = loaded.manifest.extras;
     const unknown = wishes.extras.find((name) => !offered.includes(name));
     if (unknown !== undefined) {
-      throw new InputError(`The policy has no extra named ${brief(unknown)}. Choose from: ${offered.join(", ")}.`);
+      const advice = loaded.manifest.wasm ? "Compile it with --extras" : `Choose from: ${offered.join(", ")}`;
+      throw new InputError(`The policy has no extra named ${brief(unknown)}. ${advice}.`);
     }
     this.#checkSampling(wishes);
-    this.#fetches = [...new Set([...graph.outputs, ...wishes.extras])];
   }
 
-  async act(obs: unknown, call: Call, ids?: unknown): Promise<GroupDecision> {
-    if (this.graph.released) throw new InputError("The policy has been released. Load it again.");
-    const members = this.find(ids);
-    const rows = { ids: members.map(({ id }) => id), lone: this.kind === "agent" };
-    const feeds = feedsFor(this.graph, members, rows, obs, call);
-    let results: typeof feeds;
+  /** Steps the agents with these ids, or all of them. `present` makes the caller's decision from the results. */
+  async act<D>(obs: unknown, call: Call, ids: unknown, present: Present<D>): Promise<D> {
+    const [engine, members] = [this.#engine(), this.find(ids)];
+    const rows = this.#rowsOf(members);
+    const step = stepFor(this.loaded, members, rows, obs, call);
+    let results: Results;
     this.#acting = true;
     try {
-      results = members.length
-        ? await serialised(() => this.graph.session.run(feeds, this.#fetches))
-        : noResults(this.graph, this.#fetches);
+      results = await engine.run(step, this.wishes.extras);
     } catch (error) {
-      throw new InputError(`The policy's graph failed on these observations: ${error}`, rows.ids);
+      throw failed(error, rows);
     } finally {
       this.#acting = false;
     }
-    return accept(this.graph, members, rows, results, this.wishes.extras);
+    accept(members, rows, results);
+    return present(this, members, results);
+  }
+
+  actSync<D>(obs: unknown, call: Call, ids: unknown, present: Present<D>): D {
+    const engine = this.#engine();
+    if (!engine.runSync) {
+      throw new InputError("actSync needs a policy from `rlserve compile --target wasm`. Await act() for ONNX.");
+    }
+    const members = this.find(ids);
+    const rows = this.#rowsOf(members);
+    const step = stepFor(this.loaded, members, rows, obs, call);
+    let results: Results;
+    try {
+      results = engine.runSync(step, this.wishes.extras);
+    } catch (error) {
+      throw failed(error, rows);
+    }
+    accept(members, rows, results);
+    return present(this, members, results);
+  }
+
+  extrasIn({ extras }: Results): Record<string, Flat> {
+    return extras.length ? Object.fromEntries(this.wishes.extras.map((name, index) => [name, extras[index]])) : {};
   }
 
   reset(ids?: unknown): void {
@@ -62,12 +85,13 @@ export class Roster {
     const { temperature, epsilon } = this.wishes;
     const [shared, given] = [{ seed: this.seed, temperature, epsilon }, t === undefined ? t : checkedCounter("t", t)];
     const start = (id: AgentId) => given ?? this.departed.get(id) ?? this.firstT;
-    this.join(listed(ids).map((id) => ({ id, ...shared, t: start(id), state: zeroState(this.graph.manifest) })));
+    this.join(listed(ids).map((id) => ({ id, ...shared, t: start(id), state: zeroState(this.loaded.manifest) })));
   }
 
   remove(ids: unknown): void {
     for (const { id, t } of this.find(listed(ids))) {
       this.members.delete(id);
+      this.#everyone = undefined;
       const furthest = Math.max(t, this.departed.get(id) ?? 0);
       this.departed.delete(id);
       if (furthest) this.departed.set(id, furthest);
@@ -87,10 +111,11 @@ export class Roster {
     }
     for (const member of members) this.#checkSampling(member);
     for (const member of members) this.members.set(member.id, { ...member, key: agentKey(member.seed, member.id) });
+    this.#everyone = undefined;
   }
 
   snapshot(ids?: unknown): Uint8Array {
-    const { id: policyId, state } = this.graph.manifest;
+    const { id: policyId, state } = this.loaded.manifest;
     const shapes = state.map(({ tensor, shape }): [string, number[]] => [tensor, shape]);
     const { kind, seed, wishes } = this;
     const departed = { ids: [...this.departed.keys()], t: [...this.departed.values()], first_t: this.firstT };
@@ -99,13 +124,25 @@ export class Roster {
   }
 
   /** The agents with these ids, or all of them. */
-  find(ids?: unknown): Live[] {
+  find(ids?: unknown): readonly Live[] {
     this.#checkIdle();
-    if (ids == null) return [...this.members.values()];
+    if (ids == null) {
+      this.#everyone ??= [...this.members.values()];
+      return this.#everyone;
+    }
     const wanted = listed(ids);
     const unknown = wanted.filter((id) => !this.members.has(id));
     if (unknown.length) throw new InputError(`The group lacks the ids ${brief(unknown)}. Add them first.`, unknown);
     return wanted.map((id) => this.members.get(id) as Live);
+  }
+
+  #engine(): Engine {
+    if (!this.loaded.engine) throw new InputError("The policy has been released. Load it again.");
+    return this.loaded.engine;
+  }
+
+  #rowsOf(members: readonly Live[]): Rows {
+    return { ids: members.map(({ id }) => id), lone: this.kind === "agent" };
   }
 
   #checkIdle(): void {
@@ -114,8 +151,12 @@ export class Roster {
 
   #checkSampling(sampling: Sampling): void {
     for (const name of SAMPLING_KEYS)
-      if (sampling[name] !== undefined) checkSetting(this.graph.manifest, name, sampling[name]);
+      if (sampling[name] !== undefined) checkSetting(this.loaded.manifest, name, sampling[name]);
   }
+}
+
+function failed(error: unknown, rows: Rows): InputError {
+  return new InputError(`The policy's graph failed on these observations: ${error}`, rows.ids);
 }
 
 export function listed(ids: unknown): AgentId[] {

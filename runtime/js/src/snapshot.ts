@@ -25,7 +25,7 @@ export interface Snapshot {
   seed: number;
   wishes: RequestedOptions;
   shapes: [tensor: string, shape: number[]][];
-  members: Member[];
+  members: readonly Member[];
   /** How far the ids that a group removed had come. */
   departed?: { ids: AgentId[]; t: number[]; first_t: number };
 }
