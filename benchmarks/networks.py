@@ -1,4 +1,4 @@
-"""The three networks that the runtime is timed on, as policy files and as bare ONNX networks."""
+"""The networks that the runtime is timed on, as policy files and as bare ONNX networks."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +16,10 @@ class Case:
     name: str
     inputs: int
     hidden: tuple[int, ...]
-    lstm: int
+    memory: int
     outputs: int
     discrete: bool
+    cell: str = "lstm"
 
     def policy(self, folder):
         return Path(folder, f"{self.name}.onnx")
@@ -32,6 +33,7 @@ CASES = [
     Case("48-512-256-128-12", 48, (512, 256, 128), 0, 12, discrete=False),
     Case("48-256-LSTM128-12", 48, (256,), 128, 12, discrete=False),
 ]
+GRU = Case("48-256-GRU128-12", 48, (256,), 128, 12, discrete=False, cell="gru")
 
 
 def build(case, folder):
@@ -53,22 +55,28 @@ def build(case, folder):
         x, outputs = inputs["obs"], {}
         for index, units in enumerate(case.hidden):
             x = (tf.tanh if case.discrete else tf.nn.elu)(dense(index, x, units))
-        if case.lstm:
-            i, f, g, o = tf.split(dense("lstm", tf.concat([x, inputs["h"]], 1), 4 * case.lstm), 4, 1)
+        if case.cell == "gru":
+            (r, z, n), (hr, hz, hn) = (
+                tf.split(dense(k, y, 3 * case.memory), 3, 1) for k, y in (("x", x), ("h", inputs["h"]))
+            )
+            new = tf.tanh(n + tf.sigmoid(r + hr) * hn)
+            outputs["next_h"] = x = new + tf.sigmoid(z + hz) * (inputs["h"] - new)
+        elif case.memory:
+            i, f, g, o = tf.split(dense("lstm", tf.concat([x, inputs["h"]], 1), 4 * case.memory), 4, 1)
             outputs["next_c"] = tf.sigmoid(f) * inputs["c"] + tf.sigmoid(i) * tf.tanh(g)
             outputs["next_h"] = x = tf.sigmoid(o) * tf.tanh(outputs["next_c"])
         return outputs | {"out": dense("out", x, case.outputs)}
 
-    states = ["h", "c"] if case.lstm else []
+    states = ["h"] if case.cell == "gru" else ["h", "c"] if case.memory else []
     gaussian = {"distribution": "gaussian", "log_stddev": LOG_STDDEV, "low": -1, "high": 1}
     spec = {
         "observations": [{"source": "obs", "shape": [case.inputs]}],
         "actions": [{"source": "out", **({"sizes": [case.outputs]} if case.discrete else gaussian)}],
-        "state": [{"name": s, "source": s, "next": f"next_{s}", "shape": [case.lstm]} for s in states],
+        "state": [{"name": s, "source": s, "next": f"next_{s}", "shape": [case.memory]} for s in states],
     }
     rlserve.export(step, case.policy(folder), spec)
 
-    widths = {"obs": case.inputs} | dict.fromkeys(states, case.lstm)
+    widths = {"obs": case.inputs} | dict.fromkeys(states, case.memory)
     signature = [{name: tf.TensorSpec([None, width], name=name) for name, width in widths.items()}]
     function = tf.function(step, autograph=False)
     tf2onnx.convert.from_function(function, signature, opset=18, output_path=str(case.bare(folder)))

@@ -55,7 +55,7 @@ def on_stable_baselines3(case):
     observations = spaces.Box(-np.inf, np.inf, (case.inputs,))
     actions = spaces.Discrete(case.outputs) if case.discrete else spaces.Box(-1, 1, (case.outputs,))
     activation = torch.nn.Tanh if case.discrete else torch.nn.ELU
-    if not case.lstm:
+    if not case.memory:
         layers = {"pi": list(case.hidden), "vf": []}
         return ActorCriticPolicy(observations, actions, lambda _: 0, layers, activation).predict
 
@@ -68,7 +68,7 @@ def on_stable_baselines3(case):
             return self.layer(obs)
 
     policy = RecurrentActorCriticPolicy(
-        observations, actions, lambda _: 0, [], features_extractor_class=Encoder, lstm_hidden_size=case.lstm
+        observations, actions, lambda _: 0, [], features_extractor_class=Encoder, lstm_hidden_size=case.memory
     )
     state = None
 

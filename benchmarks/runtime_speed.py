@@ -29,7 +29,7 @@ def one_cell(case, folder, rows, seconds, with_peers):
         policy = rlserve.load(case.policy(folder), engine=engine)
         actor = policy.agent(seed=0) if rows == 1 else policy.group(rows, seed=0)
         contenders[name] = actor.act, [obs[0] for obs in inputs] if rows == 1 else inputs
-    settings = {"lstm": case.lstm, "log_stddev": None if case.discrete else LOG_STDDEV}
+    settings = {"lstm": case.memory, "log_stddev": None if case.discrete else LOG_STDDEV}
     contenders[BY_HAND] = ByHand(case.bare(folder), rows, **settings).act, inputs
     if with_peers:
         contenders["OpenVINO by hand"] = peers.OnOpenVino(case.bare(folder), rows, **settings).act, inputs
@@ -44,18 +44,18 @@ def changing_batches(case, folder, seconds):
     """A group of 256 of which a different number acts on every call, against the peer at those sizes."""
     rng = np.random.default_rng(0)
     group = rlserve.load(case.policy(folder)).group(256, seed=0)
-    peer = ByHand(case.bare(folder), 256, lstm=case.lstm, log_stddev=None if case.discrete else LOG_STDDEV)
+    peer = ByHand(case.bare(folder), 256, lstm=case.memory, log_stddev=None if case.discrete else LOG_STDDEV)
     subsets = [rng.permutation(256)[: rng.integers(1, 257)] for _ in range(16)]
     calls = [(rng.standard_normal((len(ids), case.inputs), np.float32), ids) for ids in subsets]
-    h, c, rows = np.zeros((256, case.lstm), np.float32), np.zeros((256, case.lstm), np.float32), peer.rows
+    h, c, rows = np.zeros((256, case.memory), np.float32), np.zeros((256, case.memory), np.float32), peer.rows
 
     def by_hand(_):
         for obs, ids in calls:
             peer.rows = rows[: len(ids)]
-            if case.lstm:
+            if case.memory:
                 peer.h, peer.c = h[ids], c[ids]
             peer.act(obs)
-            if case.lstm:
+            if case.memory:
                 h[ids], c[ids] = peer.h, peer.c
 
     def ours(_):

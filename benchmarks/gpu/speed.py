@@ -33,9 +33,9 @@ class Step(nn.Module):
         self.layers = nn.Sequential(
             *(x for pair in itertools.pairwise(widths) for x in (nn.Linear(*pair), activation()))
         )
-        self.cell = nn.LSTMCell(widths[-1], case.lstm) if case.lstm else None
-        self.head = nn.Linear(case.lstm or widths[-1], case.outputs)
-        self.register_buffer("state", torch.zeros(2, rows, case.lstm))
+        self.cell = nn.LSTMCell(widths[-1], case.memory) if case.memory else None
+        self.head = nn.Linear(case.memory or widths[-1], case.outputs)
+        self.register_buffer("state", torch.zeros(2, rows, case.memory))
         self.register_buffer("stddev", torch.full((case.outputs,), 0.5))
         self.peak = -case.outputs * float(np.log(0.5 * np.sqrt(2 * np.pi)))
 
@@ -85,7 +85,7 @@ def timed(name, policy, rows, seconds, to_device, peer, quick):
     rng, case = np.random.default_rng(0), next(each for each in CASES if name.endswith(each.name))
     obs, reset = rng.standard_normal((rows, case.inputs), np.float32), rng.random(rows) < 0.01
     model, tensors = Step(case, rows).to(DEVICE), [torch.from_numpy(each).to(DEVICE) for each in (obs, reset)]
-    group, there = policy.group(rows, seed=0), (to_device(obs), to_device(reset) if case.lstm else None)
+    group, there = policy.group(rows, seed=0), (to_device(obs), to_device(reset) if case.memory else None)
     contenders = {"rlserve": lambda _: group.act(there[0], reset=there[1], on_device=True)}
     if peer == "torch.compile":  # Inside a CUDA graph, which is its fastest form.
         compiled = torch.compile(model, dynamic=False, backend="eager" if quick else "inductor")
