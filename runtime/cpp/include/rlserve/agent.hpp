@@ -10,6 +10,7 @@
 #include <random>
 #include <type_traits>
 
+#include "call.hpp"
 #include "noise.hpp"
 #include "policy.hpp"
 
@@ -36,7 +37,7 @@ template <class T> struct View {
 };
 
 // Give it every observation and any masks, call act(), and read the actions. None of those calls allocates, unless
-// it throws. It belongs to one thread at a time.
+// it throws. It belongs to one thread at a time. The constructor prepares every program that act() may run.
 class Agent {
   public:
     explicit Agent(const Policy &policy, const AgentOptions &options = {})
@@ -63,9 +64,15 @@ class Agent {
             extras_.push_back(add_output(name, name));
         }
         log_prob_ = add_output("log_prob", "");
-        if (graph_->inputs.count("noise")) noise_ = add_input("noise", {});
-        add_setting("temperature", options.deterministic ? 0.0 : options.temperature, 1e30);
-        add_setting("epsilon", options.deterministic ? 0.0 : options.epsilon, 1);
+        auto sampling = graph_->defaults;
+        add_setting(sampling, "temperature", options.deterministic ? 0.0 : options.temperature, 1e30);
+        add_setting(sampling, "epsilon", options.deterministic ? 0.0 : options.epsilon, 1);
+        const auto [usual, masked] = graph_->programs(sampling, options.extras);
+        if (usual->inputs.count("noise") || masked->inputs.count("noise")) noise_ = add_input("noise", {});
+        for (const int side : {0, 1}) {
+            usual_[side] = {*usual, inputs_, outputs_[side]};
+            masked_[side] = {*masked, inputs_, outputs_[side]};
+        }
     }
 
     std::int64_t seed() const { return seed_; }
@@ -133,17 +140,18 @@ class Agent {
             if (!input.given)
                 fail("Observation '", input.entry.name, "' is missing. Call observe() before each act().");
         }
+        bool has_optional_mask = false;
         for (const auto &input : masks_) {
             if (!input.given && (input.entry.masked || input.refused)) {
                 fail("Action '", input.entry.name, "' needs a valid mask. Call mask() before each act().");
             }
             if (!input.given) std::fill_n(static_cast<float *>(input.data), input.size, 1.0f);
+            has_optional_mask |= input.given && !input.entry.masked;
         }
         if (noise_) detail::fill_noise(key_, t_, static_cast<float *>(noise_->data), noise_->size);
         const int next = side_ ^ 1;
         try {
-            graph_->session.Run(run_options_, input_names_.data(), inputs_.data(), inputs_.size(), output_names_.data(),
-                                outputs_[next].data(), output_names_.size());
+            (has_optional_mask ? masked_ : usual_)[next].run(run_options_);
         } catch (const Ort::Exception &error) {
             fail("The policy's graph failed on these observations: ", error.what());
         }
@@ -197,9 +205,9 @@ class Agent {
     std::vector<Output> actions_, extras_, floats_;
     std::vector<std::pair<Input, Output>> state_;
     Output log_prob_;
-    std::vector<const char *> input_names_, output_names_;
-    std::vector<Ort::Value> inputs_;
-    std::array<std::vector<Ort::Value>, 2> outputs_;
+    detail::Tensors inputs_;
+    std::array<detail::Tensors, 2> outputs_;
+    std::array<detail::Call, 2> usual_, masked_; // For each side.
     Ort::RunOptions run_options_;
 
     template <class... Parts> [[noreturn]] static void fail(const Parts &...parts) {
@@ -221,31 +229,31 @@ class Agent {
         }
     }
 
+    // Asking twice, as for an extra that is listed twice, gives the same tensor.
+    static void *storage(detail::Tensors &tensors, const std::string &name, const detail::TensorType &type) {
+        return tensors.emplace(name, detail::new_tensor(type)).first->second.GetTensorMutableRawData();
+    }
+
     Input add_input(const std::string &tensor, const detail::Entry &entry) {
-        const auto &[name, type] = *graph_->inputs.find(tensor);
-        input_names_.push_back(name.c_str());
-        return {entry, type.element, type.size(),
-                inputs_.emplace_back(detail::new_tensor(type)).GetTensorMutableRawData()};
+        const auto &type = graph_->inputs.at(tensor);
+        return {entry, type.element, type.size(), storage(inputs_, tensor, type)};
     }
 
     Output add_output(const std::string &tensor, const std::string &label) {
-        const auto &[name, type] = *graph_->outputs.find(tensor);
+        const auto &type = graph_->outputs.at(tensor);
         Output output{label, type.element, type.size(), {}};
-        output_names_.push_back(name.c_str());
-        for (const int side : {0, 1}) {
-            output.data[side] = outputs_[side].emplace_back(detail::new_tensor(type)).GetTensorMutableRawData();
-        }
+        for (const int side : {0, 1}) output.data[side] = storage(outputs_[side], tensor, type);
         if (type.element == detail::float32) floats_.push_back(output);
         return output;
     }
 
-    void add_setting(const char *name, std::optional<double> requested, double most) {
+    void add_setting(detail::Sampling &sampling, const char *name, std::optional<double> requested, double most) {
         if (requested && !(detail::is_finite(*requested) && *requested >= 0 && *requested <= most)) {
             fail(name, " is ", *requested, ", but must be from 0 to ", most, ".");
         }
-        if (graph_->inputs.count(name)) {
-            const double value = requested ? *requested : graph_->manifest.at("defaults").at(name).get<double>();
-            *static_cast<float *>(add_input(name, {}).data) = static_cast<float>(value);
+        if (sampling.count(name)) {
+            if (requested) sampling[name] = *requested;
+            *static_cast<float *>(add_input(name, {}).data) = static_cast<float>(sampling[name]);
         } else if (requested.value_or(0)) {
             fail(name, " has no effect on this policy. Leave it out.");
         }

@@ -1,13 +1,11 @@
-// SHA-256, base64 and protobuf, as far as reading a policy needs them.
+// SHA-256 and base64, as far as reading a policy needs them.
 #pragma once
 
 #include <array>
 #include <cmath>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace rlserve::detail {
 
@@ -66,31 +64,6 @@ inline std::string from_base64(std::string_view text) {
         if ((count += 6) >= 8) bytes += static_cast<char>(held >> (count -= 8));
     }
     return bytes;
-}
-
-// The contents of a message's length-delimited fields that have this number, or nothing if it is malformed.
-inline std::optional<std::vector<std::string_view>> protobuf_fields(std::string_view message, std::uint64_t number) {
-    bool whole = true;
-    const auto varint = [&] {
-        std::uint64_t value = 0;
-        for (int shift = 0; shift < 64 && !message.empty(); shift += 7) {
-            const auto byte = static_cast<std::uint8_t>(message.front());
-            message.remove_prefix(1);
-            value |= std::uint64_t{byte & 127u} << shift;
-            if (byte < 128) return value;
-        }
-        whole = false;
-        return value;
-    };
-    std::vector<std::string_view> found;
-    while (!message.empty()) {
-        const auto tag = varint(), type = tag % 8;
-        const auto length = type == 0 ? 0 * varint() : type == 2 ? varint() : type == 1 ? 8 : 4;
-        if (!whole || length > message.size()) return std::nullopt;
-        if (tag == number * 8 + 2) found.push_back(message.substr(0, length));
-        message.remove_prefix(length);
-    }
-    return found;
 }
 
 } // namespace rlserve::detail

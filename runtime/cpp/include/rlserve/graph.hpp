@@ -1,96 +1,123 @@
-// A policy's graph on onnxruntime, once it is seen to agree with its manifest.
+// A policy's graph, once it is seen to agree with its manifest, and the programs that are pruned from it.
 #pragma once
 
-#include <onnxruntime_cxx_api.h>
-
 #include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <map>
+#include <mutex>
 #include <numeric>
 #include <sstream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "manifest.hpp"
+#include "prune.hpp"
+#include "reference.hpp"
 
 namespace rlserve::detail {
 
-constexpr auto float32 = Ort::TypeToTensorType<float>::type, int32 = Ort::TypeToTensorType<std::int32_t>::type,
-               uint8 = Ort::TypeToTensorType<std::uint8_t>::type;
+// Does `work`, and reports a library's failure in it as a fault of the file.
+template <class Work> decltype(auto) blaming_the_file(const std::string &name, Work work) {
+    try {
+        return work();
+    } catch (const Error &) {
+        throw;
+    } catch (const nlohmann::json::exception &error) {
+        fail<InvalidModelError>(name, " has a damaged manifest: ", error.what(), ". Export it again.");
+    } catch (const std::exception &error) {
+        fail<InvalidModelError>(name, " has a graph that cannot run: ", error.what(), ". Export it again.");
+    }
+}
 
-// With a batch axis of 1.
-struct TensorType {
-    ONNXTensorElementDataType element;
-    std::vector<std::int64_t> shape;
+// The value of `temperature` and of `epsilon`, for each that the graph takes.
+using Sampling = std::map<std::string, double>;
 
-    bool operator==(const TensorType &other) const { return element == other.element && shape == other.shape; }
-    std::size_t size() const { return std::accumulate(shape.begin(), shape.end(), std::size_t{1}, std::multiplies()); }
+// What one kind of agent runs. They are the same program if no mask is optional.
+struct Programs {
+    const Program *usual;  // With only the masks that the policy requires.
+    const Program *masked; // With every mask.
 };
 
-using TensorTypes = std::map<std::string, TensorType, std::less<>>;
-
-inline Ort::Value new_tensor(const TensorType &type) {
-    Ort::AllocatorWithDefaultOptions allocator;
-    auto value = Ort::Value::CreateTensor(allocator, type.shape.data(), type.shape.size(), type.element);
-    std::memset(value.GetTensorMutableRawData(), 0, value.GetTensorSizeInBytes());
-    return value;
-}
-
-inline bool is_nan(double value) {
-    std::uint64_t bits;
-    std::memcpy(&bits, &value, sizeof bits);
-    return bits << 1 > std::uint64_t{0x7ff} << 53;
-}
-
-// By its bits too, because games build with -ffast-math, under which std::isfinite is always true.
-inline bool is_finite(double value) {
-    std::uint64_t bits;
-    std::memcpy(&bits, &value, sizeof bits);
-    volatile std::uint64_t exponent = bits >> 52 & 0x7FF;
-    return exponent != 0x7FF;
-}
-
-struct Graph {
-    nlohmann::json manifest;
-    std::vector<Entry> observations, actions, state;
-    TensorTypes inputs, outputs;
-    Ort::Env env{ORT_LOGGING_LEVEL_FATAL, "rlserve"}; // Failures reach the caller as exceptions.
-    Ort::Session session{nullptr};
+// Safe to share between threads.
+class Graph {
+  public:
+    const nlohmann::json manifest;
+    const std::vector<Entry> observations, actions, state;
+    TensorTypes inputs, outputs; // Of the whole graph.
+    Sampling defaults;
 
     Graph(std::string_view bytes, const std::string &name, int threads, bool verify)
         : manifest(read_manifest(bytes, name, verify)), observations(manifest.at("observations")),
-          actions(manifest.at("actions")), state(manifest.value("state", std::vector<Entry>{})) {
-        env.DisableTelemetryEvents();
-        Ort::SessionOptions options;
-        options.SetIntraOpNumThreads(threads).SetInterOpNumThreads(1);
-        options.AddConfigEntry("session.intra_op.allow_spinning", "0"); // Or idle threads burn a core between steps.
-        session = Ort::Session(env, bytes.data(), bytes.size(), options);
-        for (const auto &each : session.GetInputNames()) add(inputs, each, session.GetInputTypeInfo(inputs.size()));
-        for (const auto &each : session.GetOutputNames()) add(outputs, each, session.GetOutputTypeInfo(outputs.size()));
-        check_tensors(name);
-        if (verify) replay(name);
+          actions(manifest.at("actions")), state(manifest.value("state", std::vector<Entry>{})), bytes_(bytes),
+          name_(name), threads_(threads), verify_(verify), shortcuts_(read_shortcuts(bytes, name)) {
+        env_.DisableTelemetryEvents();
+        check_whole_graph();
+        for (const char *setting : {"temperature", "epsilon"}) {
+            if (inputs.count(setting)) defaults[setting] = manifest.at("defaults").at(setting).get<double>();
+        }
+        programs(defaults, {}); // So that an agent with the default options is cheap to make, and cannot fail.
+    }
+
+    // The first request for a kind of agent opens and verifies its programs. They last as long as the graph.
+    Programs programs(const Sampling &sampling, const std::vector<std::string> &extras) {
+        Names wanted(extras.begin(), extras.end());
+        wanted.insert("log_prob");
+        for (const auto &entry : actions) wanted.insert("action__" + entry.tensor);
+        for (const auto &entry : state) wanted.insert("next_state__" + entry.tensor);
+        Fixed masked;
+        for (const auto &[setting, value] : sampling) {
+            // Other values have no shortcuts, so agents that differ only in those share a program.
+            if (value == 0 || (value == 1 && setting == "temperature")) masked[setting] = value;
+        }
+        Fixed usual = masked;
+        for (const auto &entry : actions) {
+            if (!entry.sizes.empty() && !entry.masked) usual["mask__" + entry.tensor] = 1;
+        }
+        return blaming_the_file(name_, [&] { return Programs{&program(usual, wanted), &program(masked, wanted)}; });
     }
 
   private:
-    static void add(TensorTypes &types, const std::string &name, const Ort::TypeInfo &info) {
-        const auto tensor = info.GetTensorTypeAndShapeInfo();
-        auto &type = types[name] = {tensor.GetElementType(), tensor.GetShape()};
-        if (!type.shape.empty()) type.shape[0] = 1;
+    const std::string bytes_, name_;
+    const int threads_;
+    const bool verify_;
+    const std::vector<Shortcut> shortcuts_;
+    Ort::Env env_{ORT_LOGGING_LEVEL_FATAL, "rlserve"}; // Failures reach the caller as exceptions.
+    std::mutex mutex_;                                 // Guards `programs_`. Acting never takes it.
+    std::map<std::pair<Fixed, Names>, Program> programs_;
+
+    const Program &program(const Fixed &fixed, const Names &wanted) {
+        const std::pair key(fixed, wanted);
+        const std::lock_guard lock(mutex_);
+        if (const auto known = programs_.find(key); known != programs_.end()) return known->second;
+        Program pruned(env_, Pruner::prune(bytes_, stand_ins(shortcuts_, fixed), wanted), threads_);
+        if (verify_) {
+            for (const auto &step : manifest.at("reference").at("steps")) {
+                if (fits(step, fixed)) check_step(pruned, step, run_step(pruned, step), name_);
+            }
+        }
+        return programs_.emplace(key, std::move(pruned)).first->second;
     }
 
-    [[noreturn]] static void disagree(const std::string &name, const std::string &tensor) {
-        fail<InvalidModelError>(name, " disagrees with its manifest about '", tensor, "'. Export it again.");
+    // No agent runs the whole graph, so its session is closed afterwards.
+    void check_whole_graph() {
+        Program whole(env_, bytes_, threads_);
+        inputs = whole.inputs, outputs = whole.outputs;
+        check_tensors();
+        if (verify_) replay(whole);
+    }
+
+    [[noreturn]] void disagree(const std::string &tensor) const {
+        fail<InvalidModelError>(name_, " disagrees with its manifest about '", tensor, "'. Export it again.");
     }
 
     // An agent sizes its loops from the manifest and its buffers from the graph, so this runs even without `verify`.
-    void check_tensors(const std::string &name) const {
+    void check_tensors() const {
         for (const auto *entries : {&observations, &actions, &state}) {
             for (const auto &entry : *entries) {
                 const auto clashes = [&](const Entry &each) {
                     return each.name == entry.name || each.tensor == entry.tensor;
                 };
-                if (std::count_if(entries->begin(), entries->end(), clashes) > 1) disagree(name, entry.tensor);
+                if (std::count_if(entries->begin(), entries->end(), clashes) > 1) disagree(entry.tensor);
             }
         }
         TensorTypes in, out{{"log_prob", {float32, {1}}}};
@@ -103,7 +130,7 @@ struct Graph {
             const auto is_empty = [](std::int64_t size) { return size < 1; };
             if (entry.sizes.size() != branches || entry.start.size() != branches ||
                 std::any_of(entry.sizes.begin(), entry.sizes.end(), is_empty)) {
-                disagree(name, entry.tensor);
+                disagree(entry.tensor);
             }
             return type;
         };
@@ -124,30 +151,14 @@ struct Graph {
         }
         const auto require = [&](const TensorTypes &these, const TensorTypes &among) {
             for (const auto &[tensor, type] : these) {
-                if (!among.count(tensor) || !(among.at(tensor) == type)) disagree(name, tensor);
+                if (!among.count(tensor) || !(among.at(tensor) == type)) disagree(tensor);
             }
         };
         require(in, inputs), require(inputs, in), require(out, outputs);
     }
 
-    Ort::Value stored_tensor(const nlohmann::json &stored, const TensorType &type) const {
-        const auto bytes = from_base64(stored.at("data").get<std::string>());
-        auto value = new_tensor({type.element, stored.at("shape")});
-        if (bytes.size() != value.GetTensorSizeInBytes()) throw std::length_error("a reference tensor's size is wrong");
-        std::memcpy(value.GetTensorMutableRawData(), bytes.data(), bytes.size());
-        return value;
-    }
-
-    static std::vector<double> numbers(const Ort::Value &value) {
-        const auto info = value.GetTensorTypeAndShapeInfo();
-        const auto all = [&](const auto *first) { return std::vector<double>(first, first + info.GetElementCount()); };
-        if (info.GetElementType() == float32) return all(value.GetTensorData<float>());
-        if (info.GetElementType() == int32) return all(value.GetTensorData<std::int32_t>());
-        return {}; // An agent does not offer an extra of any other type.
-    }
-
     // Runs the reference trajectory, and checks the version outputs on the way.
-    void replay(const std::string &name) {
+    void replay(Program &whole) const {
         std::map<std::string, double> versions{{"model_format_version", model_format_version}};
         std::istringstream trainer(manifest.at("trainer_version").get<std::string>());
         for (const std::string part : {"major", "minor", "patch"}) {
@@ -158,33 +169,14 @@ struct Graph {
         const auto &steps = manifest.at("reference").at("steps");
         if (steps.empty()) throw std::length_error("its reference trajectory has no steps");
         for (const auto &step : steps) {
-            Ort::IoBinding binding(session);
-            for (const auto &[tensor, type] : inputs) {
-                binding.BindInput(tensor.c_str(), stored_tensor(step.at("inputs").at(tensor), type));
-            }
-            const auto host = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
-            for (const auto &[tensor, type] : outputs) binding.BindOutput(tensor.c_str(), host);
-            session.Run(Ort::RunOptions(), binding);
-            std::map<std::string, std::vector<double>> results;
-            const auto values = binding.GetOutputValues();
-            for (const auto &tensor : binding.GetOutputNames())
-                results.emplace(tensor, numbers(values[results.size()]));
-
+            auto results = run_step(whole, step);
             for (const auto &[tensor, version] : versions) {
-                if (results[tensor] != std::vector{version}) disagree(name, tensor);
+                if (results[tensor] != std::vector{version}) disagree(tensor);
             }
-            for (const auto &[tensor, stored] : step.at("outputs").items()) {
-                const auto expected = numbers(stored_tensor(stored, outputs.at(tensor)));
-                const double atol = stored.value("atol", 0.0), rtol = stored.value("rtol", 0.0);
-                const auto is_close = [&](double a, double e) {
-                    return is_finite(a) && std::abs(a - e) <= atol + rtol * std::abs(e);
-                };
-                const auto &actual = results[tensor];
-                if (!std::equal(actual.begin(), actual.end(), expected.begin(), expected.end(), is_close)) {
-                    fail<InvalidModelError>(name, " does not act as its source did: output ", tensor,
-                                            " is off by more than ", atol, ". Export it again.");
-                }
+            for (const auto &stored : step.at("outputs").items()) {
+                if (!outputs.count(stored.key())) disagree(stored.key());
             }
+            check_step(whole, step, results, name_);
         }
     }
 };

@@ -11,6 +11,7 @@
 
 #include "encodings.hpp"
 #include "errors.hpp"
+#include "onnx.hpp"
 
 namespace rlserve::detail {
 
@@ -37,19 +38,14 @@ inline void from_json(const nlohmann::json &json, Entry &entry) {
 }
 
 inline std::string_view manifest_text(std::string_view bytes, const std::string &name) {
-    constexpr int metadata_props = 14, key = 1, value = 2;
     const auto refuse = [&](const char *fault) { fail<InvalidModelError>(name, " ", fault); };
     if (bytes.empty()) refuse("is empty (0 bytes). Copy or export it again.");
     if (bytes.rfind("version https://git-lfs", 0) == 0) refuse("is a Git LFS pointer. Run `git lfs pull`.");
     if (bytes.front() != '\x08') refuse("is not an ONNX file. Pass a file that `rlserve export` wrote.");
-    const auto pairs = protobuf_fields(bytes, metadata_props);
-    if (!pairs) refuse("is truncated or damaged: its bytes do not form a policy. Copy or export it again.");
-    for (const auto pair : *pairs) {
-        const auto keys = protobuf_fields(pair, key), values = protobuf_fields(pair, value);
-        if (keys && values && !keys->empty() && !values->empty() && keys->back() == "rlserve.manifest") {
-            return values->back();
-        }
+    if (!protobuf::fields(bytes)) {
+        refuse("is truncated or damaged: its bytes do not form a policy. Copy or export it again.");
     }
+    if (const auto text = onnx::metadata(bytes, "rlserve.manifest")) return *text;
     fail<InvalidModelError>(name, " is an ONNX model with no rlserve manifest. Make it a policy with `rlserve adopt`.");
 }
 

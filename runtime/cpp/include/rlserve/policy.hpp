@@ -15,7 +15,7 @@ struct LoadOptions {
     bool verify = true; // Check the checksum, and replay the file's reference trajectory here.
 };
 
-// Immutable, cheap to copy, and safe to share between threads. Its agents keep it alive.
+// Cheap to copy, and safe to share between threads. Its agents keep it alive.
 class Policy {
   public:
     explicit Policy(const std::filesystem::path &path, LoadOptions options = {})
@@ -33,15 +33,8 @@ class Policy {
 
     Policy(std::string_view bytes, const std::string &name, LoadOptions options) {
         if (options.threads < 1) detail::fail<InputError>("threads is ", options.threads, ", but must be at least 1.");
-        try {
-            graph_ = std::make_shared<detail::Graph>(bytes, name, options.threads, options.verify);
-        } catch (const Error &) {
-            throw;
-        } catch (const nlohmann::json::exception &error) {
-            detail::fail<InvalidModelError>(name, " has a damaged manifest: ", error.what(), ". Export it again.");
-        } catch (const std::exception &error) {
-            detail::fail<InvalidModelError>(name, " has a graph that cannot run: ", error.what(), ". Export it again.");
-        }
+        graph_ = detail::blaming_the_file(
+            name, [&] { return std::make_shared<detail::Graph>(bytes, name, options.threads, options.verify); });
     }
 
     static std::string read(const std::filesystem::path &path) {
