@@ -1,17 +1,24 @@
 // Lets the tests in tests/hosts use the C++ host. Each mode prints JSON.
-//   driver play POLICY VECTORS    Every step's results, or the error that it threw.
-//   driver cost POLICY VECTORS    Allocations and time for a step, beside those of the bare onnxruntime call.
+//   driver play POLICY VECTORS       Every step's results, or the error that it threw.
+//   driver threads POLICY CASES      The same for a list of vectors, each on its own thread, sharing the policy.
+//   driver sessions POLICY VECTORS   Sessions opened by the agents, and each step's sessions, allocations and model.
+//   driver cost POLICY VECTORS       Allocations and time for a step, beside those of the bare onnxruntime call.
 //   driver sha256 TEXT...
 #define ORT_API_MANUAL_INIT
 #include <rlserve/rlserve.hpp>
 
 #include <chrono>
 #include <cstdlib>
+#include <future>
 #include <iostream>
+#include <mutex>
+#include <utility>
 
 using nlohmann::json;
 
-static std::size_t allocations = 0, allocations_in_run = 0;
+static thread_local std::size_t allocations = 0, allocations_in_run = 0, sessions_opened = 0;
+static thread_local const OrtSession *last_run = nullptr;
+static std::map<const OrtSession *, std::string> models;
 
 [[gnu::noinline]] void *operator new(std::size_t size) {
     ++allocations;
@@ -21,17 +28,27 @@ static std::size_t allocations = 0, allocations_in_run = 0;
 [[gnu::noinline]] void operator delete(void *memory) noexcept { std::free(memory); }
 [[gnu::noinline]] void operator delete(void *memory, std::size_t) noexcept { std::free(memory); }
 
-// onnxruntime's own table of functions, but with a Run that counts what is allocated inside it.
-void count_allocations_in_run() {
+// onnxruntime's own table of functions, but it records each session's model, and what each Run runs and allocates.
+void watch_onnxruntime() {
     static const OrtApi *const real = OrtGetApiBase()->GetApi(ORT_API_VERSION);
-    static OrtApi counting = *real;
-    counting.Run = [](auto... arguments) noexcept {
-        const auto before = allocations;
-        auto *status = real->Run(arguments...);
-        allocations_in_run += allocations - before;
+    static OrtApi watching = *real;
+    watching.CreateSessionFromArray = [](const OrtEnv *env, const void *model, std::size_t size,
+                                         const OrtSessionOptions *options, OrtSession **session) noexcept {
+        static std::mutex mutex;
+        auto *status = real->CreateSessionFromArray(env, model, size, options, session);
+        const std::lock_guard lock(mutex);
+        models[*session].assign(static_cast<const char *>(model), size);
+        ++sessions_opened;
         return status;
     };
-    Ort::InitApi(&counting);
+    watching.Run = [](OrtSession *session, auto... arguments) noexcept {
+        const auto before = allocations;
+        auto *status = real->Run(session, arguments...);
+        allocations_in_run += allocations - before;
+        last_run = session;
+        return status;
+    };
+    Ort::InitApi(&watching);
 }
 
 // One agent's inputs for a step. In JSON, null stands for NaN.
@@ -74,7 +91,7 @@ template <class Work> json or_error(Work work) {
     }
 }
 
-json play(const rlserve::Policy &policy, const json &vectors) {
+std::vector<rlserve::Agent> agents_of(const rlserve::Policy &policy, const json &vectors) {
     std::vector<rlserve::Agent> agents;
     for (const auto &id : vectors["ids"]) {
         rlserve::AgentOptions options;
@@ -85,6 +102,11 @@ json play(const rlserve::Policy &policy, const json &vectors) {
         options.extras = vectors.value("extras", std::vector<std::string>{});
         agents.emplace_back(policy, options);
     }
+    return agents;
+}
+
+json play(const rlserve::Policy &policy, const json &vectors) {
+    auto agents = agents_of(policy, vectors);
     auto results = json::array();
     for (const auto &step : vectors["steps"]) {
         results.push_back(or_error([&] {
@@ -109,6 +131,33 @@ json play(const rlserve::Policy &policy, const json &vectors) {
         }));
     }
     return results;
+}
+
+json play_on_threads(const rlserve::Policy &policy, const json &cases) {
+    std::vector<std::future<json>> threads;
+    for (const auto &vectors : cases) threads.push_back(std::async(std::launch::async, play, policy, vectors));
+    auto results = json::array();
+    for (auto &thread : threads) results.push_back(thread.get());
+    return results;
+}
+
+json sessions(const rlserve::Policy &policy, const json &vectors) {
+    sessions_opened = 0;
+    auto agents = agents_of(policy, vectors);
+    json result{{"opened_by_agents", std::exchange(sessions_opened, 0)}};
+    for (const auto &step : vectors["steps"]) {
+        const Inputs inputs(step, 0);
+        allocations = allocations_in_run = 0;
+        inputs.act(agents[0]);
+        const auto own = allocations - allocations_in_run;
+        std::string hex;
+        for (const unsigned char byte : models.at(last_run)) {
+            hex += {"0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
+        }
+        result["steps"].push_back(
+            {{"opened", std::exchange(sessions_opened, 0)}, {"allocations", own}, {"model", hex}});
+    }
+    return result;
 }
 
 // The bare call has its tensors made beforehand, and asks for the same outputs.
@@ -165,7 +214,7 @@ json cost(const char *path, const json &vectors) {
 
 int main(int count, char **arguments) {
     const std::string mode = arguments[1];
-    count_allocations_in_run();
+    watch_onnxruntime();
     std::cout << or_error([&] {
                      if (mode == "sha256") {
                          json digests;
@@ -174,6 +223,9 @@ int main(int count, char **arguments) {
                          return digests;
                      }
                      const auto vectors = json::parse(std::ifstream(arguments[3]));
-                     return mode == "cost" ? cost(arguments[2], vectors) : play(rlserve::Policy(arguments[2]), vectors);
+                     if (mode == "cost") return cost(arguments[2], vectors);
+                     const rlserve::Policy policy(arguments[2], {1, !vectors.contains("unverified")});
+                     if (mode == "threads") return play_on_threads(policy, vectors);
+                     return mode == "sessions" ? sessions(policy, vectors) : play(policy, vectors);
                  }).dump(-1, ' ', false, json::error_handler_t::replace);
 }
