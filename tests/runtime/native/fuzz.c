@@ -36,7 +36,7 @@ static void run(const Plan *plan, const Kernels *kernels, size_t rows, uint64_t 
     for (size_t i = 0; i < count; i++) ports[i] = new_port(plan->input_widths[i], rows, &seed);
     float *arena = arena_new(plan, kernels);
     batch_run(&(Batch){plan, kernels, ports, ports + plan->count.inputs, rows, 1}, arena);
-    free(arena);
+    arena_free(arena);
     while (count) free(ports[--count].data);
 }
 

@@ -50,7 +50,7 @@ unsigned runner_run(Runner *self, const Port *inputs, const Port *outputs, size_
     PyThreadState *python = self->plan->cost * rows >= LONG_CALL ? PyEval_SaveThread() : NULL;
     unsigned flags = batch_run(&batch, arena);
     if (python) PyEval_RestoreThread(python);
-    if (self->spare_arena) free(arena);
+    if (self->spare_arena) arena_free(arena);
     else self->spare_arena = arena;
     return flags;
 }
@@ -130,7 +130,7 @@ static void runner_free(PyObject *object) {
     release(&self->constants);
     PyMem_Free(self->constants.views);
     free(self->plan);
-    free(self->spare_arena);
+    arena_free(self->spare_arena);
     free_instance(object);
 }
 

@@ -1,10 +1,10 @@
 /* Chooses the kernels, cuts a batch into tiles, and shares the tiles among threads. */
 #include "run.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "system.h"
 
 /* In multiply-adds. A thread's work must be a few times the cost of starting it and clearing its arena. */
 enum { MOST_THREADS = 64, COST_PER_THREAD = 6000000, COST_PER_SLOT = 1000 };
@@ -13,8 +13,8 @@ extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_portabl
 
 const Kernels *kernels_available(size_t index) {
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f") && index-- == 0) return &kernels_avx512;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && index-- == 0) return &kernels_avx2;
+    if (HAS_AVX512 && index-- == 0) return &kernels_avx512;
+    if (HAS_AVX2 && index-- == 0) return &kernels_avx2;
 #elif defined(__aarch64__)
     if (index-- == 0) return &kernels_neon;
 #endif
@@ -24,8 +24,10 @@ const Kernels *kernels_available(size_t index) {
 float *arena_new(const Plan *plan, const Kernels *kernels) {
     size_t size = sizeof(float) * row_room(plan) * kernels->lanes * TILE_VECTORS;
     void *arena;
-    return posix_memalign(&arena, 64, size) == 0 ? memset(arena, 0, size) : NULL;
+    return aligned_new(&arena, size) ? memset(arena, 0, size) : NULL;
 }
+
+void arena_free(float *arena) { aligned_free(arena); }
 
 static unsigned run_rows(const Batch *batch, float *arena, size_t first, size_t end) {
     const Plan *plan = batch->plan;
@@ -59,12 +61,12 @@ static void take_shares(Work *work, float *arena) {
     }
 }
 
-static void *help(void *argument) {
+static ThreadResult help(void *argument) {
     Work *work = argument;
     float *arena = arena_new(work->batch->plan, work->batch->kernels);
     if (arena) take_shares(work, arena);
-    free(arena);
-    return NULL;
+    arena_free(arena);
+    return 0;
 }
 
 /* Threads last for one call. So none is idle between calls, and a forked child needs none from its parent. */
@@ -77,9 +79,9 @@ unsigned batch_run(const Batch *batch, float *arena) {
 
     size_t vectors = batch->rows / (threads * lanes), started = 0;
     Work work = {.batch = batch, .share = lanes * (vectors > 4 ? TILE_VECTORS : vectors)};
-    pthread_t helpers[MOST_THREADS];
-    while (started < threads - 1 && pthread_create(&helpers[started], NULL, help, &work) == 0) started++;
+    Thread helpers[MOST_THREADS];
+    while (started < threads - 1 && thread_start(&helpers[started], help, &work)) started++;
     take_shares(&work, arena); /* This also does the work of any helper that could not start. */
-    while (started) pthread_join(helpers[--started], NULL);
+    while (started) thread_join(helpers[--started]);
     return work.flags;
 }

@@ -47,8 +47,9 @@ const Kernels *kernels_available(size_t index);
 /* The floats between rows of a row-major tile: an odd number of cache lines, so rows share no cache set. */
 static inline size_t row_room(const Plan *plan) { return ((plan->count.slots + SLACK + 15) / 16 | 1) * 16; }
 
-/* Allocates memory for any tile of this plan. Release it with free(). */
+/* Allocates memory for any tile of this plan. Release it with arena_free(). */
 float *arena_new(const Plan *plan, const Kernels *kernels);
+void arena_free(float *arena);
 
 /* Returns the flags that any row raised. */
 unsigned batch_run(const Batch *batch, float *arena);
