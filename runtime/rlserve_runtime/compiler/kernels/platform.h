@@ -52,6 +52,12 @@
 #define ALIGNED
 #endif
 
+#if LANES > 1 && !defined(USE_WASM)
+#define PREFETCH __builtin_prefetch
+#else
+#define PREFETCH(address) (void)(address)
+#endif
+
 #if defined(__OPTIMIZE__)
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED _Pragma("GCC unroll 16")

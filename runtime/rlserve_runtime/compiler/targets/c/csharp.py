@@ -43,7 +43,7 @@ def _constants(interface: Interface) -> Iterator[str]:
             )
             yield f"public const int {name} = {start}; // Where its choices begin."
     for field, key, values in interface.gains:
-        listed = ", ".join(f"{each:.9g}f" for each in np.float32(values).tolist())
+        listed = ", ".join(f"{each:.9g}f" for each in np.array(values, np.float32).tolist())
         yield f"public static readonly float[] {distinct(_pascal(f'{field.name}_{key}'), taken)} = {{ {listed} }};"
 
 

@@ -148,7 +148,7 @@ def _reference_row(interface: Interface, step: reference.ReferenceStep, row: int
     state = [entry.tensor for entry in interface.manifest.state]
 
     def array(names: Sequence[str], dtype: str = "float32") -> list[str]:
-        flat: Array = np.concatenate([np.ravel(values[name]) for name in names if name in values] or [[0]])
+        flat: Array = np.concatenate([np.ravel(values[name]) for name in names if name in values] or [np.zeros(1)])
         return _braced(numbers(np.nan_to_num(flat).astype(dtype)))
 
     def struct(*members: list[str]) -> list[str]:

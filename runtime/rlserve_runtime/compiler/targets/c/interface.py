@@ -33,136 +33,17 @@ STATUSES = {
 }
 """In the order of their codes, which programs may store. Add new ones at the end."""
 
-# The keywords of C and C++, and the macros that systems and engines define in lower case.
-_RESERVED = frozenset(
-    [
-        "alignas",
-        "alignof",
-        "and",
-        "and_eq",
-        "asm",
-        "auto",
-        "bitand",
-        "bitor",
-        "bool",
-        "break",
-        "case",
-        "catch",
-        "cdecl",
-        "char",
-        "char8_t",
-        "char16_t",
-        "char32_t",
-        "class",
-        "co_await",
-        "co_return",
-        "co_yield",
-        "compl",
-        "complex",
-        "concept",
-        "const",
-        "const_cast",
-        "consteval",
-        "constexpr",
-        "constinit",
-        "continue",
-        "decltype",
-        "default",
-        "delete",
-        "do",
-        "double",
-        "dynamic_cast",
-        "else",
-        "emit",
-        "enum",
-        "errno",
-        "explicit",
-        "export",
-        "extern",
-        "false",
-        "far",
-        "float",
-        "for",
-        "forever",
-        "friend",
-        "goto",
-        "hyper",
-        "i386",
-        "if",
-        "imaginary",
-        "inline",
-        "int",
-        "int32_t",
-        "interface",
-        "linux",
-        "long",
-        "mips",
-        "mutable",
-        "namespace",
-        "near",
-        "new",
-        "noexcept",
-        "noreturn",
-        "not",
-        "not_eq",
-        "nullptr",
-        "operator",
-        "or",
-        "or_eq",
-        "pascal",
-        "private",
-        "protected",
-        "public",
-        "register",
-        "reinterpret_cast",
-        "requires",
-        "restrict",
-        "return",
-        "short",
-        "signals",
-        "signed",
-        "sizeof",
-        "slots",
-        "small",
-        "static",
-        "static_assert",
-        "static_cast",
-        "stderr",
-        "stdin",
-        "stdout",
-        "struct",
-        "sun",
-        "switch",
-        "template",
-        "this",
-        "thread_local",
-        "throw",
-        "true",
-        "try",
-        "typedef",
-        "typeid",
-        "typename",
-        "typeof",
-        "typeof_unqual",
-        "uint8_t",
-        "union",
-        "unix",
-        "unsigned",
-        "using",
-        "virtual",
-        "void",
-        "volatile",
-        "wchar_t",
-        "while",
-        "xor",
-        "xor_eq",
-        "mad",
-        "fused_mad",
-        "at_least",
-        "at_most",
-        "square_root",
-    ]
-)
+# The keywords of C and C++, and the macros that systems, engines and our kernels define in lower case.
+_RESERVED_WORDS = """
+alignas alignof and and_eq asm at_least at_most auto bitand bitor bool break case catch cdecl char char16_t char32_t
+char8_t class co_await co_return co_yield compl complex concept const const_cast consteval constexpr constinit
+continue decltype default delete do double dynamic_cast else emit enum errno explicit export extern false far float
+for forever friend fused_mad goto hyper i386 if imaginary inline int int32_t interface linux long mad mips mutable
+namespace near new noexcept noreturn not not_eq nullptr operator or or_eq pascal private protected public register
+reinterpret_cast requires restrict return short signals signed sizeof slots small square_root static static_assert
+static_cast stderr stdin stdout struct sun switch template this thread_local throw true try typedef typeid typename
+typeof typeof_unqual uint8_t union unix unsigned using virtual void volatile wchar_t while xor xor_eq
+"""
 _C_TYPES = {"float32": "float", "int32": "int32_t", "uint8": "uint8_t"}
 
 
@@ -263,7 +144,7 @@ def _field(prefix: str, entry: Entry, taken: set[str]) -> Field:
 
 def _member(key: str, taken: set[str]) -> str:
     name = key if re.fullmatch("[a-z][a-z0-9_]*", key) else identifier(key).lower()
-    return distinct(name if name[:1].isalpha() else f"x{name}", taken, _RESERVED)
+    return distinct(name if name[:1].isalpha() else f"x{name}", taken, _RESERVED_WORDS.split())
 
 
 def _starts(keys: Sequence[str], sizes: Sequence[int]) -> tuple[dict[str, int], int]:
