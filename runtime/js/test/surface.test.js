@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import * as compiled from "../dist/compiled.js";
 import * as rlserve from "../dist/index.js";
 import { inRepository } from "./browser.js";
 
@@ -13,6 +14,7 @@ test("the package offers what it has always offered, and nothing by accident", a
   const [agent, group] = [policy.agent(), policy.group(1)];
   const offered = {
     exports: Object.keys(rlserve),
+    compiled: Object.keys(compiled),
     Policy: members(policy),
     Agent: members(agent),
     Group: members(group),
@@ -21,9 +23,10 @@ test("the package offers what it has always offered, and nothing by accident", a
   };
   assert.deepEqual(Object.fromEntries(Object.entries(offered).map(([key, names]) => [key, names.sort().join(" ")])), {
     exports: "IncompatibleModelError InputError InvalidModelError RlserveError load readManifest",
+    compiled: "IncompatibleModelError InputError InvalidModelError RlserveError load readManifest",
     Policy: "agent group manifest release restore",
-    Agent: "act id reset seed snapshot t",
-    Group: "act add addSnapshot ids remove reset seed snapshot",
+    Agent: "act actSync id reset seed snapshot t",
+    Group: "act actSync add addSnapshot ids remove reset seed snapshot",
     Decision: "action extras id logProb policyId seed t",
     GroupDecision: "action extras id logProb policyId seed t",
   });
