@@ -1,7 +1,8 @@
 // The game: Gymnasium's CartPole-v1, a 1 kg cart with a 0.1 kg pole, 1 m long, pushed with 10 N.
 
 export const PERIOD = 0.02;
-const TRACK = 2.4;
+export const TRACK = 2.4;
+const PUSH = 1.6; // rad/s
 
 /** x, x_dot, theta and theta_dot, in the order of the policy's labels. */
 export function start() {
@@ -14,6 +15,11 @@ export function step([x, xDot, theta, thetaDot], action) {
   const thetaAcc = (9.8 * sin - cos * drive) / (0.5 * (4 / 3 - (0.1 * cos ** 2) / 1.1));
   const xAcc = drive - (0.05 * thetaAcc * cos) / 1.1;
   return [x + PERIOD * xDot, xDot + PERIOD * xAcc, theta + PERIOD * thetaDot, thetaDot + PERIOD * thetaAcc];
+}
+
+/** The state once the pole is pushed left (-1) or right (1). */
+export function push([x, xDot, theta, thetaDot], direction) {
+  return [x, xDot, theta, thetaDot + PUSH * direction];
 }
 
 export function hasFallen([x, , theta]) {
