@@ -1,9 +1,10 @@
-import { load, readManifest } from "rlserve";
+import { load, readManifest } from "rlserve/compiled";
 import * as cartpole from "./cartpole.js";
+import { Crowd } from "./crowd.js";
 import { element, manifestView } from "./manifest.js";
 
 const find = (selector) => document.querySelector(selector);
-const [canvas, slider] = [find("canvas"), find("#temperature")];
+const [canvas, slider] = [find("#game canvas"), find("#temperature")];
 
 // What this page relies on. A policy with its observations in another order would be refused here.
 const contract = {
@@ -13,19 +14,23 @@ const contract = {
 };
 
 let state = cartpole.start();
+let crowd;
+let chosenFile;
 
 async function play() {
-  const policy = await load("cartpole.onnx", { expect: contract });
+  const policy = await load("cartpole.wasm", { expect: contract });
   const agent = policy.agent({ extras: ["probs__action"] });
+  crowd = new Crowd(policy, find("#crowd"));
   const showProbabilities = bars(contract.actions[0].labels);
-  find("#manifest").replaceChildren(...manifestView("cartpole.onnx", policy.manifest));
+  if (!chosenFile) find("#manifest").replaceChildren(...manifestView("cartpole.wasm", policy.manifest));
 
   let [steps, falls, due] = [0, 0, 0];
   for (;;) {
     const now = await new Promise(requestAnimationFrame);
+    const temperature = slider.valueAsNumber;
     // The policy acts every 20 ms, whatever the screen's rate. Time in a hidden tab is not made up.
     for (due = Math.max(due, now - 100); due < now; due += 1000 * cartpole.PERIOD) {
-      const decision = await agent.act(state, { temperature: slider.valueAsNumber });
+      const decision = agent.actSync(state, { temperature });
       state = cartpole.step(state, decision.action);
       steps += 1;
       if (cartpole.hasFallen(state)) {
@@ -33,10 +38,12 @@ async function play() {
         agent.reset();
       }
       showProbabilities(decision.extras.probs__action);
+      crowd.step(temperature);
     }
     cartpole.draw(canvas, state);
+    crowd.draw();
     find("#status").textContent = `Up for ${steps} steps · falls: ${falls}`;
-    find("output[for=temperature]").value = slider.valueAsNumber.toFixed(1);
+    find("output[for=temperature]").value = temperature.toFixed(1);
   }
 }
 
@@ -53,13 +60,15 @@ function bars(labels) {
 }
 
 function push(direction) {
-  state[3] += 0.4 * direction;
+  state = cartpole.push(state, direction);
+  crowd?.push(direction);
 }
 
 async function inspect(file) {
   if (!file) return;
+  chosenFile = file;
   find("#manifest").replaceChildren();
-  const manifest = readManifest(new Uint8Array(await file.arrayBuffer()), { name: file.name });
+  const manifest = readManifest(await file.arrayBuffer(), { name: file.name });
   find("#manifest").replaceChildren(...manifestView(file.name, manifest));
   find("#error").hidden = true;
 }
@@ -70,10 +79,15 @@ function showError(error) {
 
 for (const button of document.querySelectorAll("[data-push]")) button.onclick = () => push(Number(button.dataset.push));
 canvas.onpointerdown = ({ offsetX }) => push(offsetX / canvas.clientWidth < 0.5 + state[0] / 5.4 ? 1 : -1);
-find("#drop input").onchange = ({ target }) => inspect(target.files[0]).catch(showError);
+find("#drop input").onchange = ({ target }) => {
+  inspect(target.files[0]).catch(showError);
+  target.value = ""; // Or choosing the same file again would not count as a change.
+};
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = (event) => {
   event.preventDefault();
   inspect(event.dataTransfer.files[0]).catch(showError);
 };
-play().catch(showError);
+play().catch((error) => {
+  find("#status").textContent = `The policy cannot play. ${error.message}`;
+});

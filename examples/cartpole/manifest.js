@@ -1,5 +1,7 @@
 // Shows a manifest. Its text comes from a stranger's file, so it only ever becomes text nodes.
 
+const UNKNOWN_VERSION = "0.0.0";
+
 export function element(tag, ...children) {
   const made = document.createElement(tag);
   made.append(...children);
@@ -8,9 +10,10 @@ export function element(tag, ...children) {
 
 export function manifestView(name, { reference: _, ...manifest }) {
   const { trainer, algorithm, env } = manifest.source;
+  const version = manifest.trainer_version !== UNKNOWN_VERSION && manifest.trainer_version;
   const rows = [
     ["policy", `${manifest.id}, format ${manifest.model_format_version}`],
-    ["trained by", [trainer, manifest.trainer_version, algorithm, env].filter(Boolean).join(" ")],
+    ["trained by", [trainer, version, algorithm, env].filter(Boolean).join(" ") || "not stated"],
     ...manifest.observations.map((entry) => ["observation", describe(entry)]),
     ...manifest.actions.map((entry) => ["action", describe(entry)]),
     ...manifest.state.map((entry) => ["state", describe(entry)]),

@@ -18,13 +18,20 @@ const TYPES = {
   ".wasm": "application/wasm",
   ".onnx": "application/octet-stream",
 };
+// The packages are served without their doc comments, which a bundler would drop too.
+const DOC_COMMENTS = /^ *\/\*\*.*?\*\/\n?/gms;
+
+async function contents(folder, file) {
+  const bytes = await readFile(new URL(FOLDERS[folder] + file, import.meta.url));
+  return folder && extname(file) === ".js" ? String(bytes).replace(DOC_COMMENTS, "") : bytes;
+}
 
 const server = createServer(async (request, response) => {
   // A plain name in one of the folders, and nothing else.
   const [, folder = "", name] = /^\/([\w-]+\/)?(\w[\w.-]*)?(?:\?.*)?$/.exec(request.url) ?? ["", "none"];
   const file = name ?? "index.html";
   const isServed = Object.hasOwn(FOLDERS, folder) && TYPES[extname(file)];
-  const body = isServed && (await readFile(new URL(FOLDERS[folder] + file, import.meta.url)).catch(() => null));
+  const body = isServed && (await contents(folder, file).catch(() => null));
   response.writeHead(body ? 200 : 404, { "Content-Type": body ? TYPES[extname(file)] : "text/plain" });
   response.end(body || "Not found.\n");
 });
