@@ -3,6 +3,7 @@ project(rlserve VERSION 0.2.0 LANGUAGES CXX)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
+include(cmake/rlserveCompile.cmake)
 include(cmake/rlserveDependencies.cmake)
 
 add_library(rlserve INTERFACE)
@@ -17,5 +18,5 @@ write_basic_package_version_file(rlserveConfigVersion.cmake COMPATIBILITY AnyNew
 install(DIRECTORY include/ DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(TARGETS rlserve EXPORT rlserveTargets)
 install(EXPORT rlserveTargets NAMESPACE rlserve:: DESTINATION ${package_dir})
-install(FILES cmake/rlserveConfig.cmake cmake/rlserveDependencies.cmake
+install(FILES cmake/rlserveCompile.cmake cmake/rlserveConfig.cmake cmake/rlserveDependencies.cmake
     ${CMAKE_CURRENT_BINARY_DIR}/rlserveConfigVersion.cmake DESTINATION ${package_dir})

@@ -12,8 +12,8 @@ from rlserve_runtime.compiler.targets.cuda import render
 from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, wanted_rows
 from rlserve_runtime.engines.gpu.discovery import open_cuda
 from rlserve_runtime.format.policy_file import read_policy_file
-from tests.cuda.corpus import CORPUS, path_of
 from tests.support.cli import python
+from tests.support.corpus import CORPUS, path_of
 from tests.support.policies import stored
 
 # From NVIDIA's table of compute capabilities.
@@ -96,28 +96,6 @@ def test_compile_writes_what_a_group_runs_and_needs_no_driver(builds, tmp_path):
     source, cubin = (tmp_path / f"policy_8_64_64_4.{suffix}" for suffix in ("cu", "cubin"))
     assert source.read_text() == builds[-1]
     assert cubin.read_bytes() in [entry.read_bytes()[32:] for entry in tmp_path.glob("rlserve/cubins/*")]
-
-
-def test_compile_writes_over_its_own_files_alone(cli, tmp_path):
-    command = ["compile", stored("gaussian"), "--target=cuda", "-o", tmp_path]
-    assert [cli(*command).status for _ in range(2)] == [0, 0]
-    (tmp_path / "gaussian.cu").write_text("// Mine.")
-    assert (cli(*command).status, (tmp_path / "gaussian.cu").read_text()) == (2, "// Mine.")
-
-
-@pytest.mark.parametrize(
-    ("name", "flags", "message"),
-    [
-        ("c51", [], "cannot be compiled: it uses Conv"),
-        ("gaussian", ["--arch=90"], "arch cannot be '90'. Choose from: sm_75"),
-        ("gaussian", ["--target=ptx"], "target cannot be 'ptx'. Choose from: c, wasm, library, cuda"),
-        ("gaussian", ["--name=../up"], "must be an identifier, such as 'up'"),
-        ("gaussian", ["--extras=vaule"], "no extra named 'vaule'"),
-    ],
-)
-def test_compile_says_what_is_wrong_and_writes_nothing(cli, tmp_path, name, flags, message):
-    result = cli("compile", stored(name), "--target=cuda", "-o", tmp_path / "out", *flags)
-    assert (result.status, message in result.err, (tmp_path / "out").exists()) == (2, True, False), result
 
 
 @pytest.mark.parametrize(

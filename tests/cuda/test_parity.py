@@ -8,10 +8,10 @@ import rlserve
 from rlserve_runtime.acting.policy import file_of
 from rlserve_runtime.format import noise
 from tests.cuda.arrays import OnDevice, WithExchange, on_host
-from tests.cuda.corpus import CORPUS, EXPORTED, path_of
 from tests.cuda.tiles import split_into_launches
 from tests.gpu.parity import compare
 from tests.support import editing
+from tests.support.corpus import CORPUS, EXPORTED, path_of
 from tests.support.native import HERE, need_extension
 from tests.support.policies import random_inputs, stored
 

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.cuda.corpus import CORPUS, path_of
 from tests.support.cli import ROOT
+from tests.support.corpus import CORPUS, path_of
 
 TILES = [
     ("8-64-64-4", "cuda:1", 131, False),

@@ -1,6 +1,7 @@
 """Builds and drives the other hosts. The tests and `benchmarks/hosts.py` both use it."""
 
 import json
+import re
 import subprocess
 
 from tests.support.cli import ROOT
@@ -13,6 +14,10 @@ def run(*command, **options):
     done = subprocess.run([str(each) for each in command], capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 def build_against_the_installed_package(source, folder, flags=""):

@@ -7,26 +7,16 @@ import shutil
 
 import pytest
 
-import rlserve
 from rlserve.vectors import write_vectors
 from tests.hosts import build
 from tests.support.cli import ROOT
+from tests.support.corpus import path_of
 from tests.support.needs import need
-from tests.support.policies import stored
 
 
 @pytest.fixture(scope="session")
-def policy_at(tmp_path_factory):
-    @functools.cache
-    def path(name):
-        if name != "ml-agents":
-            return stored(name)
-        original = ROOT.parent / "shared/policies/mlagents/v3_hybrid_lstm.onnx"
-        need(original.exists(), "This test needs ML-Agents' example policies in ../shared/policies.")
-        rlserve.adopt(original, adopted := tmp_path_factory.mktemp("adopted") / "policy.onnx")
-        return adopted
-
-    return path
+def policy_at():
+    return lambda name: path_of("mlagents/v3_hybrid_lstm.onnx" if name == "ml-agents" else name)
 
 
 @pytest.fixture(scope="session")

@@ -5,21 +5,17 @@ import re
 import shutil
 
 from rlserve_runtime.format.versions import RELEASE
-from tests.hosts.build import JS, build_against_the_installed_package, run
+from tests.hosts.build import JS, blocks, build_against_the_installed_package, run
 from tests.support.cli import ROOT
 
 POLICY = ROOT / "examples/cartpole/cartpole.onnx"
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
 
 
 def test_the_npm_tarball_runs_and_type_checks_the_manuals_examples(node, cli, tmp_path):
     run("npm", "pack", "--pack-destination", tmp_path, cwd=JS)
     (tmp_path / "package.json").write_text('{"type": "module"}')
     run("npm", "install", "--prefer-offline", f"./rlserve-{RELEASE}.tgz", cwd=tmp_path)
-    shutil.copy(POLICY, tmp_path)
+    cli("compile", POLICY, "--target=wasm", "-o", tmp_path)
     (tmp_path / "contract.json").write_text(cli("inspect", POLICY, "--contract").out)
     (tmp_path / "example.js").write_text("".join(blocks("javascript.md", "js")))
     assert re.fullmatch(r"[01] -?[\d.e-]+\n.*allows nothing.*\n", run("node", "example.js", cwd=tmp_path))

@@ -9,8 +9,14 @@
 
 /* Whatever the flags: keep NaN, keep the order of operations, fuse nothing, and do not turn loops into memcpy. */
 #if defined(__clang__)
-#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__x86_64__) || defined(__aarch64__)
-#pragma float_control(precise, on)
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__x86_64__) || (defined(__aarch64__) && __clang_major__ > 16)
+#pragma clang diagnostic push
+#pragma clang diagnostic error "-Wignored-pragmas"
+#pragma float_control(precise, on) /* If this clang lacks it, compile this file with -fno-fast-math. */
+#if !FMA && (defined(__FMA__) || defined(__ARM_FEATURE_FMA))
+#pragma clang fp exceptions(maytrap) /* Nothing else overrides -ffp-contract=fast. */
+#endif
+#pragma clang diagnostic pop
 #endif
 #pragma clang fp contract(off) reassociate(off)
 #elif defined(__GNUC__)

@@ -76,7 +76,7 @@ def _array(name: str, field: Field) -> str:
         "",
         "// The span is valid as long as the variable that holds this struct is.",
         f"public Span<{kind}> AsSpan() => MemoryMarshal.CreateSpan(ref first, Length);",
-        f"public {kind} this[int index] {{ get {{ return AsSpan()[index]; }} set {{ AsSpan()[index] = value; }} }}",
+        f"public {kind} this[int i] {{ get {{ return AsSpan()[i]; }} set {{ var all = AsSpan(); all[i] = value; }} }}",
     ]
     if field.entry and not labels_choices(field.entry):
         for index, member, note in _labels(field, {name, "Length", "AsSpan", "Item", *_OF_EVERY_OBJECT}):

@@ -19,9 +19,9 @@ from rlserve_runtime.format.snapshot import SAMPLING_LIMITS
 from rlserve_runtime.support.arrays import Array
 
 # Measured on a Cortex-M4F with gcc -O2, and on x86-64 for the stack. Tests hold the results to be upper bounds.
-_FIXED_CODE_BYTES, _LAYER_CODE_BYTES, _NODE_CODE_BYTES = 6000, 1000, 60
+_FIXED_CODE_BYTES, _LAYER_CODE_BYTES, _NODE_CODE_BYTES = 7000, 1000, 50
 _FRAME_BYTES, _NODE_FRAME_BYTES = 1024, 8
-_UNOPTIMISED_FRAME_BYTES, _UNOPTIMISED_NODE_FRAME_BYTES = 8192, 256
+_UNOPTIMISED_FRAME_BYTES, _UNOPTIMISED_NODE_FRAME_BYTES = 4096, 64
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,9 @@ INLINE int is_close(float actual, float expected, const float tolerance[2]) {
             return ${NAME}_SELF_TEST_FAILED
 
 int ${name}_self_test(void) {
-    if (draw(0, 0) != 0xE220A8397B1DCDAFu) return ${NAME}_SELF_TEST_FAILED;
+    const volatile float odd = 4097; /* Its square is not a float, so a fused multiply-add would leave 1. */
+    if (draw(0, 0) != 0xE220A8397B1DCDAFu || (!FMA && odd * odd - 16785408 != 0))
+        return ${NAME}_SELF_TEST_FAILED;
     for (const Reference *each = references; each < references + sizeof references / sizeof *each; each++) {
         int has_mask = NEEDS_MASK;
         FOR_EACH(${NAME}_CHOICES) has_mask |= !each->mask[i];

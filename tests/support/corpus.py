@@ -1,4 +1,4 @@
-"""The policies that the CUDA target is held to: every one that the native engine runs."""
+"""The policies that every target of the compiler is held to: each one that the native engine runs."""
 
 from tests.exporters.adoption.test_real_files import CASES
 from tests.support.originals import adopted
