@@ -139,6 +139,12 @@ INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, 
     }
 }
 
+INLINE unsigned in_any_lane(Mask flags) {
+    unsigned bits = 0;
+    for (int lane = 0; lane < LANES; lane++) bits |= flags[lane];
+    return bits;
+}
+
 #define EACH_STEP for (const Step *s = batch->plan->steps, *end = s + batch->plan->count.steps; s < end; s++)
 
 static unsigned run_packed(const Batch *batch, float *arena, Span span) {
@@ -148,7 +154,7 @@ static unsigned run_packed(const Batch *batch, float *arena, Span span) {
         if (s->op != OP_dense) run_step(batch, *s, arena, span, &flags);
         else dense_packed(s, arena + s->out * lanes, arena + s->a * lanes, batch->plan->constants[s->b], lanes);
     }
-    return merged(flags);
+    return in_any_lane(flags);
 }
 
 static unsigned run_loose(const Batch *batch, float *arena, Span span) {
@@ -161,5 +167,5 @@ static unsigned run_loose(const Batch *batch, float *arena, Span span) {
             for (size_t row = 0; row < span.rows; row++)
                 run_step(batch, *s, arena + row * apart, (Span){span.first + row, 1, 1}, &flags);
     }
-    return merged(flags);
+    return in_any_lane(flags);
 }
