@@ -101,7 +101,7 @@ def model_inputs(
             own, to_keep = _frames(ops, term, plan.history, ours, fresh)
             frames.append(own)
             kept |= to_keep
-        tensor, shape = _join(ops, terms, frames, plan.history)
+        tensor, shape = _join(ops, frames, plan.history)
         require_fit(source, declared.get(source, shape), shape)
         theirs[source] = _reshaped(ops, (tensor, shape), declared.get(source, shape))
     for memory in plan.memory:
@@ -164,7 +164,7 @@ def network_outputs(
 
 def _frames(
     ops: Ops, term: InputTerm, history: HistorySpec, ours: Mapping[str, Tensor], fresh: Tensor
-) -> tuple[list[Tensor], dict[str, Tensor]]:
+) -> tuple[list[_Shaped], dict[str, Tensor]]:
     """Returns one entry's normalised frames in the model's order, and the next state that stores them."""
     spec, shape = term.spec, term.entry.shape
     if spec.feedback:
@@ -188,32 +188,35 @@ def _frames(
     if spec.clip:
         value = ops("Clip", value, -spec.clip, spec.clip)
     if not term.earlier:
-        return [value], {}
+        return [(value, shape)], {}
     count = term.earlier.shape[0]
     earlier, newest = ours[STATE + term.earlier.tensor], ops.reshape(value, 1, *shape)
     if history.start == "repeat":
         earlier = ops("Add", earlier, ops("Mul", newest, ops.reshape(fresh, 1, *[1] * len(shape))))
-    frames = [*(ops.reshape(ops.columns(earlier, i, 1, count), *shape) for i in range(count)), value]
+    if len(shape) < 2 and history.layout != "by_frame" and history.order == "oldest_first":  # As they are stored.
+        frames = [(ops.reshape(earlier, size := count * term.entry.size), (size,))]
+    else:
+        frames = [(ops.reshape(ops.columns(earlier, i, 1, count), *shape), shape) for i in range(count)]
+    frames.append((value, shape))
     to_keep = ops.concat([ops.columns(earlier, 1, count - 1, count), newest]) if count > 1 else newest
     return frames[:: 1 if history.order == "oldest_first" else -1], {NEXT_STATE + term.earlier.tensor: to_keep}
 
 
-def _join(ops: Ops, terms: list[InputTerm], frames: list[list[Tensor]], history: HistorySpec) -> _Shaped:
+def _join(ops: Ops, frames: list[list[_Shaped]], history: HistorySpec) -> _Shaped:
     """Concatenates the frames of several entries into one model input."""
 
-    def along_last_axis(own: list[Tensor], shape: tuple[int, ...]) -> _Shaped:
+    def along_last_axis(own: list[_Shaped]) -> _Shaped:
         """Joins frames into one long vector, or along an image's channels."""
         if len(own) == 1:
-            return own[0], shape
-        wide = shape or (1,)
-        joined = ops.concat([_reshaped(ops, (each, shape), wide) for each in own], len(wide))
-        return joined, (*wide[:-1], wide[-1] * len(own))
+            return own[0]
+        shapes = [shape or (1,) for _, shape in own]
+        joined = ops.concat([_reshaped(ops, *pair) for pair in zip(own, shapes, strict=True)], len(shapes[0]))
+        return joined, (*shapes[0][:-1], sum(shape[-1] for shape in shapes))
 
-    shapes = [term.entry.shape for term in terms]
     if history.layout == "by_frame":
-        parts = [part for frame in zip(*frames, strict=True) for part in zip(frame, shapes, strict=True)]
+        parts = [part for frame in zip(*frames, strict=True) for part in frame]
     else:
-        parts = list(map(along_last_axis, frames, shapes))
+        parts = list(map(along_last_axis, frames))
     if len(parts) == 1:
         return parts[0]
     flat = [_reshaped(ops, (ops.to_float(tensor), shape), (math.prod(shape),)) for tensor, shape in parts]
