@@ -1,6 +1,6 @@
 """A whole sampled decision as C and as WebAssembly, against peers: python -m benchmarks.compiled [FOLDER]
 
-It needs gcc, `pip install emx-onnx-cgen`, and the npm package built. FOLDER keeps the networks for another run.
+It needs `make test-hosts` and `pip install emx-onnx-cgen`. FOLDER keeps the networks for another run.
 """
 
 import io
@@ -14,6 +14,7 @@ import onnx
 import rlserve
 from benchmarks import networks
 from tests.hosts.build import run
+from tests.hosts.compiled.toolchains import on_cortex_m
 
 HERE = Path(__file__).parent
 CASES = [*networks.CASES[:2], networks.GRU]
@@ -45,7 +46,6 @@ def build_peer(case, folder):
             f"\nfloat state[2][{case.memory or 1}], out[{case.outputs}];\n"
             f"void peer_step(const float *obs) {{ static int side; peer({arguments}); side = !side; }}\n"
         )
-    run(*NATIVE, "-ffast-math", "-c", "peer.c", cwd=folder)
 
 
 def turns(*command):
@@ -61,17 +61,20 @@ def row(case, folder):
     build_peer(case, folder)
     for name, options in (("same", {}), ("fused", {"fma": True}), ("web", {"target": "wasm"})):
         rlserve.compile(policy, folder, name=name, **options)
-    run(*NATIVE, "-I.", HERE / "race.c", "same.c", "fused.c", "peer.o", "-lm", "-o", "race", cwd=folder)
-    fused, same, peer = turns(folder / "race", 300, 3000 if case.discrete else 100)
+    run(*NATIVE, "-I.", "-c", HERE / "race.c", "same.c", "fused.c", cwd=folder)
+    over_peer = []
+    for level in ("-O2", "-O3"):
+        run(*NATIVE, level, "-ffast-math", "peer.c", "race.o", "same.o", "fused.o", "-lm", "-o", "race", cwd=folder)
+        fused, same, peer = turns(folder / "race", 300, 3000 if case.discrete else 100)
+        over_peer.append(f"{np.median(peer / fused):.2f}")
     wasm, general = turns("node", HERE / "race.mjs", folder / "web.wasm", policy, 150)
-    pairs = ((fused, peer), (same, fused), (wasm, general))
-    return [case.name, *(f"{np.median(ours):,.0f} ns, {np.median(theirs / ours):.2f}" for ours, theirs in pairs)]
+    cells = [f"{np.median(a):,.0f} ns, {np.median(b / a):.2f}" for a, b in ((same, fused), (wasm, general))]
+    return [case.name, f"{np.median(fused):,.0f} ns", *over_peer, *cells, on_cortex_m(folder, HERE / "count.c")]
 
 
 if __name__ == "__main__":
+    print("| network | --fma | over the peer at -O2 | at -O3 | C, over --fma | actSync, over ONNX | M4F instructions |")
+    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch:
-        print(
-            "| network | C with --fma, over the peer | C, over --fma | actSync, over act on ONNX |\n|---|---|---|---|"
-        )
         for case in CASES:
             print(f"| {' | '.join(row(case, Path([*sys.argv, scratch][1]).resolve()))} |", flush=True)

@@ -38,7 +38,7 @@ int main(int count, char **arguments) {
     int status = same_init(&same, 7, 0) | fused_init(&fused, 7, 0);
     double start = 0;
     for (int kind = 0; kind < KINDS; kind++)
-        for (int i = 0; i < INPUTS; i++) obs[kind].obs[i] = 2.f * rand() / RAND_MAX - 1;
+        for (int i = 0; i < INPUTS; i++) obs[kind].obs[i] = 2. * rand() / RAND_MAX - 1;
     memcpy(copies, obs, sizeof obs);
     for (int turn = 0; turn < turns; turn++) {
         TIME(status |= fused_act(&fused, copies + kind, NULL, &other));

@@ -1,5 +1,6 @@
 """Each package works from a folder outside the checkout, with the manual's examples."""
 
+import gzip
 import json
 import re
 import shutil
@@ -7,6 +8,7 @@ import shutil
 from rlserve_runtime.format.versions import RELEASE
 from tests.hosts.build import JS, blocks, build_against_the_installed_package, run
 from tests.support.cli import ROOT
+from tests.support.policies import stored
 
 POLICY = ROOT / "examples/cartpole/cartpole.onnx"
 
@@ -25,6 +27,13 @@ def test_the_npm_tarball_runs_and_type_checks_the_manuals_examples(node, cli, tm
     )
     (tmp_path / "tsconfig.json").write_text(json.dumps({"compilerOptions": {"strict": True, "module": "nodenext"}}))
     run(JS / "node_modules/.bin/tsc", "--noEmit", cwd=tmp_path)
+
+
+def test_a_bundle_with_the_small_policy_has_no_onnxruntime_and_is_under_60_kb(node, cli, tmp_path):
+    cli("compile", stored("8-64-64-4"), "--target=wasm", "--name=small", "-o", tmp_path)
+    bundle = run(JS / "node_modules/.bin/esbuild", JS / "dist/compiled.js", "--bundle", "--minify", "--format=esm")
+    assert "InferenceSession" not in bundle
+    assert len(gzip.compress(bundle.encode())) + len(gzip.compress((tmp_path / "small.wasm").read_bytes())) < 60_000
 
 
 def test_the_cmake_package_builds_the_control_loop_and_the_manuals_example(cmake, tmp_path):

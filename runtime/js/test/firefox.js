@@ -6,10 +6,8 @@ import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
-import utilities from "playwright-core/lib/utilsBundle";
+import WebSocket from "ws";
 import { FIREFOX } from "./browser.js";
-
-const { ws: WebSocket } = utilities; // Node 20 has none of its own.
 
 /** As `withChromium`, with a page that has only `goto`, `evaluate`, `click` and `setInputFiles`. */
 export async function withFirefox(work) {

@@ -41,7 +41,10 @@ async function playStep(manifest, actor, step) {
   const mask = Object.fromEntries(Object.entries(step.mask).map(([name, rows]) => [name, flat(rows)]));
   if (lone && step.reset[0]) actor.reset();
   const call = { mask, temperature: step.temperature };
-  const decision = await actor[manifest.wasm ? "actSync" : "act"](root.obs, lone ? call : { ...call, reset: step.reset });
+  const decision = await actor[manifest.wasm ? "actSync" : "act"](
+    root.obs,
+    lone ? call : { ...call, reset: step.reset },
+  );
   const rows = (part) => {
     const values = typeof part === "number" ? [part] : [...part];
     const size = values.length / count;

@@ -64,6 +64,7 @@ def test_the_stack_and_the_flash_are_within_what_it_says(tmp_path, policy_at, na
 
 
 def can_be_adopted(seed):
+    """`adopt` refuses a recurrent op that keeps no state."""
     return not {node.op_type for node in onnx.load_from_string(random_graph(seed)[0]).graph.node} & {
         "RNN",
         "GRU",

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 
 from tests.hosts.build import run
 from tests.support.cli import ROOT
@@ -45,7 +46,7 @@ def on_mono(folder, libraries):
 
 def on_wine(program):
     need_programs("wine")
-    env = os.environ | {"WINEPREFIX": str(ROOT / "build/wine"), "WINEDEBUG": "-all"}
+    env = os.environ | {"WINEPREFIX": f"{tempfile.gettempdir()}/rlserve-wine", "WINEDEBUG": "-all"}
     env["WINEDLLOVERRIDES"] = "mscoree,mshtml,winedbg.exe="
     with (output := program.with_suffix(".txt")).open("w") as file:  # wine's services would hold a pipe open.
         subprocess.run(["wine", program], env=env, stdout=file, stderr=subprocess.DEVNULL, timeout=300, check=True)
