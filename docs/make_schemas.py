@@ -10,7 +10,7 @@ from pathlib import Path
 from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.format.spec import Spec
-from rlserve_runtime.support.schema import Range
+from rlserve_runtime.support.schema import Range, key_of
 
 SCALARS = {int: "integer", float: "number", str: "string", bool: "boolean", types.NoneType: "null"}
 
@@ -52,7 +52,8 @@ def describe(kind, by_hand):
     return {
         "type": "object",
         "properties": {
-            f.name: describe(hints[f.name], by_hand) | RULES.get(f"{kind.__name__}.{f.name}", {}) for f in fields
+            key_of(f.name): describe(hints[f.name], by_hand) | RULES.get(f"{kind.__name__}.{f.name}", {})
+            for f in fields
         },
         "required": [f.name for f in fields if f.default is f.default_factory is dataclasses.MISSING],
         "additionalProperties": not by_hand,

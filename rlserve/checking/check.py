@@ -44,6 +44,7 @@ def check(
     waivers: Mapping[str, str] | None = None,
     spec: SpecSource | None = None,
     device: str = "cpu",
+    robot: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Checks that a policy is undamaged and replays on this machine, and reports differences that affect a caller.
 
@@ -58,6 +59,7 @@ def check(
         waivers: A reason for each rule, by id, whose findings are accepted.
         spec: For a checkpoint, the spec that it will be exported with.
         device: Where it must also load and replay. It is an error if this machine lacks that device.
+        robot: An MJCF or URDF file. The policy must walk on it in MuJoCo, and about as well as the older policy.
     """
     waived, device = checked_waivers(waivers), checked_device(device)
     old: Spec | PolicyFile | None = None
@@ -88,6 +90,8 @@ def check(
             progress.checked.append(f"against {named}")
         if env is not None or settings:
             _play(policy, env, old, settings, progress)
+        if robot:
+            _walk(policy, Path(robot), old, progress)
     findings = judged(progress.findings, waived if policy else {})
     return Report(name, findings, strict, tuple(progress.checked), progress.drift)
 
@@ -156,6 +160,23 @@ def _replay_usual_calls(policy: Policy) -> None:
     policy.agent(), policy.agent(deterministic=True)  # Each replays the pruned graph that it would run.
 
 
+def _on_reference_engine(file: PolicyFile) -> Policy:
+    """Opens the older policy as the new one is opened, since another engine's rounding would count as drift."""
+    verified = VerifiedPolicy(file, open_engine(file), verify=True)
+    verified.replay()
+    return Policy(verified)
+
+
+def _walk(policy: Policy, robot: Path, old: Spec | PolicyFile | None, progress: _Progress) -> None:
+    require_extra("mujoco", "Checking on a robot")
+    from rlserve.checking.walking import compare_walks
+
+    results, findings = compare_walks(robot, _on_reference_engine(old) if isinstance(old, PolicyFile) else None, policy)
+    progress.drift |= results
+    progress.findings += findings
+    progress.checked.append(f"on {robot}")
+
+
 def _play(
     policy: Policy, env: Any, old: Spec | PolicyFile | None, settings: DriftSettings | None, progress: _Progress
 ) -> None:
@@ -180,9 +201,6 @@ def _play(
             ]
             progress.checked.append(f"against {label}")
         if settings and isinstance(old, PolicyFile):
-            # On the reference engine, like the new policy: another engine's rounding would count as drift.
-            older = VerifiedPolicy(old, open_engine(old), verify=True)
-            older.replay()
-            progress.drift, findings = measure(Policy(older), policy, opened, settings)
+            progress.drift, findings = measure(_on_reference_engine(old), policy, opened, settings)
             progress.findings += findings
             progress.checked.append("drift")

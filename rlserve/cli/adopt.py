@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,33 +16,41 @@ _DEVICES = {"cuda": "CUDA", "webgpu": "WebGPU"}
 
 def command(
     context: typer.Context,
-    theirs: Annotated[Path, path_argument("THEIRS", "An ONNX file, a SavedModel or a K-Scale archive.")],
+    theirs: Annotated[Path, path_argument("THEIRS", "An ONNX file, a trainer's folder, or another tool's model.")],
     out: Annotated[Path | None, path_option("The policy file to write.", "--out", "-o", metavar="OUT")] = None,
     spec: Annotated[Path | None, path_option("What the file itself does not say.")] = None,
+    config: Annotated[Path | None, path_option("The trainer's own YAML. In a folder, it is found by itself.")] = None,
+    robot: Annotated[
+        Path | None, path_option("An MJCF or URDF file, for joints' order and ranges.", metavar="MODEL")
+    ] = None,
+    encoder: Annotated[Path | None, path_option("An ONNX file whose output the network takes.")] = None,
+    trust: Annotated[bool, typer.Option("--trust", help="Load a TorchScript file, which runs its code.")] = False,
     print_spec: Annotated[bool, typer.Option("--print-spec", help="Print a draft spec, and write nothing.")] = False,
 ) -> None:
     """Turn another tool's policy into a policy file.
 
     Files from ML-Agents, Isaac Lab, mjlab, MuJoCo Playground, TF-Agents and
-    Tensorforce need no spec. For any other file, a draft spec is printed.
-    The result is verified against the original.
+    Tensorforce need no spec, and nor does a robot's folder with its config.
+    For any other file, a draft spec is printed. The result is verified
+    against the original.
 
     \b
     Example:
       rlserve adopt 3DBall.onnx -o ball.onnx
+      rlserve adopt logs/g1_velocity/ --robot g1.xml -o walk.onnx
     """
-    if print_spec == (out is not None) or (print_spec and spec):
-        context.fail("Give either -o with the file to write, or --print-spec alone.")
-    from rlserve.adopting import adopt
+    if print_spec == (out is not None):
+        context.fail("Give either -o with the file to write, or --print-spec.")
+    from rlserve.adopting import adopt, read_sources
     from rlserve_exporters.adoption.pipeline import draft
-    from rlserve_exporters.adoption.read.by_kind import read_original
     from rlserve_exporters.adoption.spec.draft import SpecNeeded
 
+    options: dict[str, Any] = {"config": config, "robot": robot, "encoder": encoder, "trust": trust}
     if out is None:
-        print(draft(read_original(theirs)), end="")
+        print(draft(*read_sources(theirs, spec, **options)), end="")
         return
     try:
-        adoption = adopt(theirs, out, spec)
+        adoption = adopt(theirs, out, spec, **options)
     except SpecNeeded as error:
         print(error.draft, end="", flush=True)
         raise InputError(f"{error.reason} Save the one printed, answer each TODO, and pass it with --spec.") from None

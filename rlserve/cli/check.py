@@ -21,6 +21,7 @@ def command(
         str | None,
         typer.Option(metavar="ID", help="A Gymnasium id that it must fit.", autocompletion=completion.environments),
     ] = None,
+    robot: Annotated[Path | None, path_option("An MJCF or URDF file that it must walk on.", metavar="MODEL")] = None,
     device: Annotated[
         str,
         typer.Option(metavar="D", help="Where it must run: cuda, cuda:N or webgpu.", autocompletion=completion.devices),
@@ -63,6 +64,7 @@ def command(
     Example:
       rlserve check new.onnx --against contract.json
       rlserve check new.onnx --against old.onnx --drift --env CartPole-v1
+      rlserve check new.onnx --against old.onnx --robot g1.xml
     """
     from rlserve.checking.check import check
     from rlserve.cli import check_formats
@@ -93,7 +95,7 @@ def command(
     results, errors = [], []
     for path in paths:
         try:
-            results.append(check(path, against, drift=drift and settings, **options))
+            results.append(check(path, against, drift=drift and settings, robot=robot, **options))
         except Error as error:
             errors.append(str(error))
     if not (errors and all(results)):  # A partial report must not read as a pass.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rlserve.cli import completion, log_options
+from rlserve.cli import completion, eval_robot, log_options
 from rlserve.cli.arguments import (
     AsJson,
     Deterministic,
@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from rlserve.logs.rewards import Rewards
 
 _FOR_EPISODES = ("env", "episodes", "seed", "max_steps", "video", "ray")
+_FOR_ROBOTS = ("command", "seconds", "push")
+_NOT_FOR_ROBOTS = ("env", "episodes", "max_steps", "ray", "temperature", "epsilon", "logs")
 _ESTIMATES = {"ips": "IPS", "snips": "self-normalised", "logged": "as logged", "gain": "gain over the log"}
 
 
@@ -45,12 +47,25 @@ def command(
         ),
     ] = None,
     episodes: Annotated[int, typer.Option(metavar="N", min=1, help="How many to play.")] = 20,
-    seed: Annotated[int, typer.Option(metavar="S", min=0, help="Episode i is reset with seed S + i.")] = 0,
+    seed: Annotated[
+        int, typer.Option(metavar="S", min=0, help="Episode i is reset with seed S + i. It also seeds pushes.")
+    ] = 0,
     deterministic: Deterministic = False,
     temperature: SamplingSetting = None,
     epsilon: SamplingSetting = None,
     max_steps: Annotated[int, typer.Option(metavar="N", min=1, help="Where to cut an episode off.")] = 100_000,
     video: Annotated[Path | None, path_option("Record the first episode.", metavar="FILE.gif")] = None,
+    robot: Annotated[Path | None, path_option("An MJCF or URDF file, to walk in MuJoCo.", metavar="MODEL")] = None,
+    command: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="X,Y,TURN", help="The robot's speed in m/s and rad/s. May be repeated. The default is five."
+        ),
+    ] = None,
+    seconds: Annotated[float, typer.Option(metavar="T", help="How long each of the robot's trials lasts.")] = 10,
+    push: Annotated[
+        float, typer.Option(metavar="V", help="The m/s that each push adds. 0 runs no pushed trials.")
+    ] = 0.5,
     ray: RayAddress = None,
     logs: log_options.Logs = None,
     rewards: log_options.RewardFiles = None,
@@ -61,17 +76,23 @@ def command(
     missing_reward: log_options.MissingReward = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a policy's return, by playing episodes or from a log.
+    """Measure a policy in an environment, on a simulated robot or from a log.
 
     \b
     Example:
       rlserve eval cartpole.onnx --episodes 100 --video cartpole.gif
+      rlserve eval walk.onnx --robot g1.xml --command 0.5,0,0 --video walk.gif
       rlserve eval next.onnx --logs decisions.jsonl --rewards rewards.csv
     """
     requested = requested_options(deterministic, temperature, epsilon, ())
     source = log_options.rewards_of(
         context, logs, rewards, id_column, reward_column, decimal, duplicates, missing_reward
     )
+    if robot:
+        refuse_given(context, _NOT_FOR_ROBOTS, "has no effect with --robot")
+        eval_robot.walk(path, robot, command or (), seconds=seconds, push=push, seed=seed, video=video, as_json=as_json)
+        return
+    refuse_given(context, _FOR_ROBOTS, "needs --robot")
     if logs and source:
         refuse_given(context, _FOR_EPISODES, "is for episodes, and --logs plays none")
         _estimate(path, requested, logs, source, as_json)

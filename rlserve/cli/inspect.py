@@ -8,6 +8,7 @@ from rlserve.cli.arguments import (
     AsJson,
     PolicyPath,
 )
+from rlserve.cli.inspect_network import network_tables
 from rlserve.cli.output import file_size, print_json, printable, table
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.engines.select import open_native
@@ -19,6 +20,10 @@ from rlserve_runtime.support.messages import brief
 
 _CONTRACT_KEYS = (
     "formats", "control_period", "observations", "terms", "history", "actions", "wrappers", "extras", "defaults",
+)  # fmt: skip
+_PROCESSING = (
+    "outside", "chunk", "execute", "ensemble", "offset", "scale", "mean", "stddev", "clip", "history", "delay",
+    "relative_to", "smoothing", "max_step", "stiffness", "damping",
 )  # fmt: skip
 _SHOWN = 16  # Elements of one entry that get a line each.
 _PARAMETERS = {
@@ -53,6 +58,8 @@ def command(
     header = ("", "TENSOR", "TYPE", "MEANING")
     print(printable(str(path)), table(list(_summary(file))), sep="\n", end="\n\n")
     print(table([header, *_inputs(file.manifest), *_outputs(file.manifest)]))
+    for rows in network_tables(file.manifest):
+        print(f"\n{table(rows)}")
 
 
 def _summary(file: PolicyFile) -> Iterator[tuple[str, str]]:
@@ -143,7 +150,7 @@ def _choices(entry: Entry) -> str:
 
 
 def _processing(entry: Entry) -> Iterator[Sequence[object]]:
-    for key in ("outside", "offset", "scale", "mean", "stddev", "clip", "history", "stiffness", "damping"):
+    for key in ("signal",) if entry.signal else _PROCESSING:  # A robot's processing has tables of its own.
         if (value := getattr(entry, key, None)) is not None:
             yield "", "", "", f"  {key} {brief(schema.plain(value))}"
 

@@ -10,7 +10,8 @@ from rlserve_runtime.compatibility import processing
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.format.manifest import Defaults
 from rlserve_runtime.format.processing import ActionProcessing, HistorySpec, ObservationProcessing
-from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.format.spec import PER_ELEMENT, ActionSpec, ObservationSpec, Spec
+from rlserve_runtime.support.schema import key_of
 
 TABLES = {
     "contract": Spec,
@@ -34,14 +35,15 @@ def typeofs(kind):
 
 def source():
     kinds = {
-        name: {key: typeofs(kind) for key, kind in typing.get_type_hints(table).items()}
+        name: {key_of(key): typeofs(kind) for key, kind in typing.get_type_hints(table).items()}
         for name, table in TABLES.items()
     }
     constants = {
         "WAIVABLE: string[]": [rule.name for rule in Rule if rule.waivable],
         "KINDS": kinds,
-        "OBSERVATION_PROCESSING": list(vars(ObservationProcessing())),
+        "OBSERVATION_PROCESSING": list(map(key_of, vars(ObservationProcessing()))),
         "ACTION_PROCESSING": [key for key in vars(ActionProcessing()) if key not in processing._GAINS],
+        "PER_ELEMENT": PER_ELEMENT,
         "NEUTRAL": processing._NEUTRAL,
         "DEFAULT_HISTORY": dataclasses.asdict(HistorySpec().with_defaults()),
     }

@@ -169,6 +169,7 @@ def changed_contracts(contract):
         "scale": [1, 0.25, [0.05, 0.05], 9], "offset": [0, [0.3, -0.6]], "clip": [5, 100], "mean": [0, 1],
         "stddev": [1, [0.3, 0.6]], "history": [1, 2], "outside": ["clip"], "source": ["x", "y"], "feedback": ["joints"],
         "stiffness": [[40, 90], 1], "damping": [[1, 1]], "greedy": [False, True],
+        "signal": ["joint_pos"], "from": ["position"], "delay": [0, 1], "smoothing": [0.5], "order": [["a", "b"]],
     }  # fmt: skip
     for role in ("observations", "actions"):
         entries = contract[role]

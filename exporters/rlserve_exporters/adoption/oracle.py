@@ -7,7 +7,8 @@ import numpy as np
 from rlserve_exporters.adoption.analyse.probe import RunError, runner
 from rlserve_exporters.adoption.original import Original
 from rlserve_exporters.adoption.spec.resolve import ResolvedSpec
-from rlserve_exporters.description import io_ops
+from rlserve_exporters.description import after_sampling, io_ops
+from rlserve_exporters.description.ops import NUMPY
 from rlserve_exporters.sampling.numpy import sample
 from rlserve_exporters.verification.trajectory import TOLERANCE
 from rlserve_runtime.errors import InvalidModelError
@@ -42,11 +43,12 @@ class Oracle:
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         plan = self._plan
         with np.errstate(all="ignore"):  # `trajectory.record` reports any output that is not finite.
-            theirs, kept = plan.model_inputs(io_ops.NUMPY, inputs)
+            theirs, kept = plan.model_inputs(NUMPY, inputs)
             results = self._run_rows(theirs)
             self._check_what_was_recovered(results, inputs)
-            network = io_ops.network_outputs(io_ops.NUMPY, plan.inputs, plan.outputs, results)
-            outputs = kept | network | sample(plan.blueprint.heads, network, inputs)
+            network = io_ops.network_outputs(NUMPY, plan.inputs, plan.outputs, inputs, results)
+            sampled = sample(plan.blueprint.heads, network, inputs)
+            outputs = kept | network | after_sampling.finish(NUMPY, plan.blueprint, inputs, sampled)
         return {name: outputs[name] for name in plan.blueprint.manifest().outputs | plan.blueprint.all_extras}
 
     def _run_rows(self, theirs: Mapping[str, Array]) -> dict[str, Array]:

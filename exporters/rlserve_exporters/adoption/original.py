@@ -8,6 +8,8 @@ from typing import Any
 import onnx
 
 from rlserve_exporters.adoption.analyse.probe import Probe
+from rlserve_exporters.adoption.configs.config import Config
+from rlserve_exporters.adoption.robot import Robot
 from rlserve_runtime.acting.policy import Policy
 from rlserve_runtime.format.spec import ObservationSpec, Spec
 from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
@@ -26,6 +28,7 @@ class Family:
         typical: The mean and stddev of inputs by name, used to generate test inputs.
         learnt_normalizers: The observations whose `mean` and `stddev` were learned in training.
         lacks_actions: Whether the tool's files do not describe their output, and so also need a spec.
+        as_config: Describes the policy for a robot, if the file itself holds its trainer's config.
         finish: Takes the merged spec, adds the processing that the tool's own runtime would apply, and returns it
             with notes. It raises `InputError` if the spec leaves out something that the file states.
     """
@@ -38,6 +41,7 @@ class Family:
     typical: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
     learnt_normalizers: tuple[ObservationSpec, ...] = ()
     lacks_actions: bool = False
+    as_config: Callable[[Robot], Config] | None = None
     finish: Callable[[Spec], tuple[Spec, list[str]]] = lambda spec: (spec, [])
 
     @property

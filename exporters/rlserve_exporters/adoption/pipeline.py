@@ -21,6 +21,7 @@ from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.rebatch import opsets
 from rlserve_exporters.adoption.rebatch.rewrite import add_batched
 from rlserve_exporters.adoption.spec.draft import SpecNeeded, draft_spec
+from rlserve_exporters.adoption.spec.layers import Given
 from rlserve_exporters.adoption.spec.merge import overlay
 from rlserve_exporters.adoption.spec.resolve import ResolvedSpec, apply_settings, resolve_spec
 from rlserve_exporters.description import io_ops
@@ -56,29 +57,37 @@ class Adoption:
         return str(self.path)
 
 
-def adopt(original: Original, spec: Spec | None, out: Path) -> Adoption:
+def adopt(original: Original, given: Given, out: Path) -> Adoption:
     """Writes `out` only if the file acts as the original does."""
     if out.exists() and any(out.samefile(each) for each in original.files):
         raise InputError(f"{out} is the original, which adopt never changes. Choose another name for the policy.")
     with _blaming(original):
-        probe, family, merged, batch_change = _understand(original, spec or Spec())
-        if family.needs_spec and spec is None:
+        probe, family, batch_change = _understand(original, given)
+        if family.needs_spec and given.spec is None:
             input_roles.refuse_faulty_export(probe, probe.outputs[:1], original.name)
-            raise SpecNeeded(original.name, family, draft_spec(probe, family))
-        merged, notes = family.finish(merged)
+            raise SpecNeeded(original.name, family, draft_spec(probe, family, given.notes))
+        merged, notes = given.over(family)
         plan = resolve_spec(probe, merged, family, original.name)
         model, looped = _build(plan)
         data = _write(model, original, plan, out)
-    changes = [*original.changes, *family.notes, *notes, *(each.change for each in plan.recovered.values())]
+    changes = [
+        *given.notes,
+        *original.changes,
+        *family.notes,
+        *notes,
+        *(each.change for each in plan.recovered.values()),
+    ]
     changes += filter(None, [batch_change, *_changes(plan, looped)])
-    return Adoption(out, family.title, tuple(changes), forecast(data))
+    return Adoption(out, family.title, tuple(dict.fromkeys(changes)), forecast(data))
 
 
-def draft(original: Original) -> str:
+def draft(original: Original, given: Given) -> str:
     """Returns a draft spec, whether or not the original needs one."""
     with _blaming(original):
-        probe, family, _, _ = _understand(original, Spec())
-        return draft_spec(probe, family)
+        probe, family, _ = _understand(original, given)
+        if not family.needs_spec and (given.config or given.robot or given.spec):
+            family = dataclasses.replace(family, spec=given.over(family)[0])
+        return draft_spec(probe, family, given.notes)
 
 
 @contextlib.contextmanager
@@ -95,24 +104,25 @@ def _blaming(original: Original) -> Iterator[None]:
         ) from error
 
 
-def _understand(original: Original, spec: Spec) -> tuple[Probe, Family, Spec, str | None]:
+def _understand(original: Original, given: Given) -> tuple[Probe, Family, str | None]:
+    spec = given.spec or Spec()
     probe, batch_change = examine(original, spec)
     apply_settings(probe, spec)
-    family = (original.family or recognise)(probe)
-    merged = overlay(family.spec, spec)
-    apply_settings(probe, merged)
-    return probe, family, merged, batch_change
+    family = given.describe(probe, (original.family or recognise)(probe))
+    apply_settings(probe, overlay(family.spec, spec))
+    return probe, family, batch_change
 
 
 def _build(plan: ResolvedSpec) -> tuple[onnx.ModelProto, list[str]]:
     """Returns the policy's graph, and the ops that force it to loop over rows."""
     graph = GraphBuilder()
-    theirs, kept = plan.model_inputs(graph, {name: name for name in plan.blueprint.manifest().inputs})
-    for source in dict.fromkeys(f.source for f in plan.inputs.terms if f.entry.tensor_type.dtype != "float32"):
+    ours = {name: name for name in plan.blueprint.manifest().inputs}
+    theirs, kept = plan.model_inputs(graph, ours)
+    for source in dict.fromkeys(f.source for f in plan.inputs.fed if f.entry.tensor_type.dtype != "float32"):
         theirs[source] = graph.to_float(theirs[source])
     shaped = {name: (tensor, plan.declared.get(name, (plan.probe.row_size(name),))) for name, tensor in theirs.items()}
     results, looped = add_batched(graph, opsets.extract(plan.probe, plan.tensors), shaped)
-    network = kept | io_ops.network_outputs(graph, plan.inputs, plan.outputs, results)
+    network = kept | io_ops.network_outputs(graph, plan.inputs, plan.outputs, ours, results)
     return policy_model(graph, network, plan.blueprint), looped
 
 
@@ -147,9 +157,14 @@ def _changes(plan: ResolvedSpec, looped: list[str]) -> list[str]:
         changes.append(f"The policy now keeps the earlier values of: {', '.join(kept)}.")
     if normalised := [term.entry.name for term in plan.inputs.terms if term.spec.mean or term.spec.stddev]:
         changes.append(f"Put the normaliser of {', '.join(normalised)} into the graph, so pass raw observations.")
-    steps = ("outside", "offset", "scale")
-    if scaled := [term.entry.name for term in plan.inputs.terms if any(getattr(term.spec, key) for key in steps)]:
+    readings = plan.inputs.observations
+    if any(entry.signal for entry in readings):
+        changes.append(f"Pass raw readings, in SI units: {', '.join(entry.name for entry in readings)}.")
+    elif scaled := [entry.name for entry in readings if entry.outside == "clip" or entry.offset or entry.scale]:
         changes.append(f"Put the scale, offset or clip of {', '.join(scaled)} into the graph, so pass raw values.")
+    if chunk := (action := plan.outputs.actions[0]).chunk:
+        way = "from a queue" if action.ensemble is None else "averaged over all the chunks that predict it"
+        changes.append(f"The model gives {chunk} steps at once. The policy gives one, {way}.")
     masks = {each.mask for each in spec.actions}
     if gone := [name for name in probe.examples if name not in plan.declared and name not in masks]:
         changes.append(f"Dropped inputs that are fixed or have no effect: {', '.join(gone)}.")

@@ -54,13 +54,13 @@ def _annotated(role: str, entries: Sequence[Entry], specs: Sequence[EntrySpec]) 
             raise InputError(f"The run has no {role} named {name!r}. {suggest(name, by_name)}")
         entry = by_name[name]
         given = {key: value for key, value in vars(spec).items() if value is not None} | spec.lists(entry.size)
-        notes = {key: given.pop(key) for key in ("labels", "units", "stiffness", "damping") if key in given}
+        notes = {key: given.pop(key) for key in ("labels", "units", "signal", "stiffness", "damping") if key in given}
         for key, value in given.items():
             trained = getattr(entry, key, None)
             if not same_value(value, trained):
                 raise InputError(
-                    f"The spec gives {role} {name!r} the {key} {brief(schema.plain(value))}, but the run "
-                    f"has {brief(schema.plain(trained))}. A spec can add labels, units and gains to a run, "
+                    f"The spec gives {role} {name!r} the {schema.key_of(key)} {brief(schema.plain(value))}, but the "
+                    f"run has {brief(schema.plain(trained))}. A spec can add labels, units and gains to a run, "
                     "but cannot change what was trained."
                 )
         check_lengths(role, entry, {key: notes.get(key) for key in ("stiffness", "damping")})

@@ -41,6 +41,9 @@ BETA_MARGIN = 1e-6
 BETA_COLDEST = 1e-6
 """A smaller positive temperature acts as this one, which keeps alpha and beta within float32."""
 
+STARTED = State(name="episode_started", tensor="episode_started", shape=(1,))
+"""0 at an episode's first decision and 1 after it, for state that must not begin as zeros."""
+
 PARAMETERS = {
     None: ("scores",),
     "deterministic": ("mean",),
@@ -87,6 +90,12 @@ class Head:
 
     @property
     def bounds(self) -> tuple[Array, Array]:
+        """The bounds that the sampler applies. Those of a relative action apply only after the addition."""
+        endless = np.full(self.action.size, np.inf, np.float32)
+        return (-endless, endless) if self.action.relative_to else self.final_bounds
+
+    @property
+    def final_bounds(self) -> tuple[Array, Array]:
         """Flat float32 bounds, rounded inwards so that an action is also within float64 ones."""
 
         def inward(bounds: tuple[float | None, ...] | None, outside: float) -> Array:
@@ -125,6 +134,8 @@ class Head:
 
     def with_true_bounds(self) -> "Head":
         """Narrows the action's bounds to the range that it can reach, so that `check` notices a change of scale."""
+        if self.action.relative_to:
+            return self
         scale, offset = self.affine
         support = np.array(_SUPPORTS.get(self.action.distribution or "", (-np.inf, np.inf)))
         ends = np.sort(support.clip(-(self.clip or np.inf), self.clip)[:, None] * scale + offset, axis=0)

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from rlserve_exporters.description import after_sampling, chunks, links
 from rlserve_exporters.description.annotation import check_lengths, with_policy_keys
-from rlserve_exporters.description.blueprint import PARAMETERS, Blueprint, Head
+from rlserve_exporters.description.blueprint import PARAMETERS, STARTED, Blueprint, Head
+from rlserve_exporters.description.signals import BASE_SIZES, completed_by_signals
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import (
     PARAMS,
@@ -22,7 +24,14 @@ from rlserve_runtime.format.manifest import (
     TensorType,
     tensor_keys,
 )
-from rlserve_runtime.format.processing import ActionProcessing, HistorySpec, ObservationProcessing, StateSpec
+from rlserve_runtime.format.processing import (
+    CLOCK,
+    ENCODER,
+    ActionProcessing,
+    HistorySpec,
+    ObservationProcessing,
+    StateSpec,
+)
 from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
 from rlserve_runtime.format.versions import VERSION_VARIABLES
 from rlserve_runtime.support.arrays import Array
@@ -34,24 +43,27 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 E = TypeVar("E", bound=Entry)
 
-STARTED = State(name="episode_started", tensor="episode_started", shape=(1,))
-"""0 at an episode's first decision and 1 after it, for state that must not begin as zeros."""
-
 _RESERVED = ("log_prob", "noise", "temperature", "epsilon", *VERSION_VARIABLES)
+_CONTINUOUS_KEYS = (
+    "distribution", "clip", "scale", "offset", "low", "high", "model_order", "relative_to", "smoothing", "max_step",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
 class InputTerm:
-    """One part of a model's input: an observation, or the previous action when `spec.feedback` is set.
+    """One part of a model's input: an observation, or a value that the policy fills in itself.
 
     Attributes:
-        earlier: The state that keeps its earlier frames, when `spec.history` is above 1.
+        source: The model's input. It is empty for an indirect entry.
+        earlier: The state that keeps its earlier frames, if it has a history or a delay.
+        picks: The elements that it takes from its origin, or None for all of them in order.
     """
 
     spec: ObservationSpec
     source: str
     entry: Observation
     earlier: State | None
+    picks: list[int] | None
 
 
 @dataclass(frozen=True)
@@ -92,18 +104,26 @@ class Inputs:
 
     @property
     def observations(self) -> tuple[Observation, ...]:
-        return tuple(term.entry for term in self.terms if not term.spec.feedback)
+        return tuple(term.entry for term in self.terms if not term.spec.is_internal)
+
+    @property
+    def fed(self) -> list[InputTerm]:
+        """The terms that the model takes."""
+        return [term for term in self.terms if not term.spec.indirect]
 
     @property
     def state(self) -> tuple[State, ...]:
         histories = [term.earlier for term in self.terms if term.earlier]
         fed_back = [term.entry for term in self.terms if term.spec.feedback]
+        clocks = [term.entry for term in self.terms if term.spec.from_ == CLOCK]
         repeats = histories and self.history.start == "repeat"
+        is_filtered = any(each.is_filtered for each in self.spec.actions)
         return (
             *(each.entry for each in self.memory),
             *histories,
             *(State(name=entry.name, tensor=entry.tensor, shape=(entry.size,)) for entry in fed_back),
-            *([STARTED] if repeats or any(each.spec.initial for each in self.memory) else []),
+            *(State(name=entry.name, tensor=entry.tensor, shape=(1,)) for entry in clocks),
+            *([STARTED] if repeats or is_filtered or any(each.spec.initial for each in self.memory) else []),
         )
 
 
@@ -119,6 +139,10 @@ class Outputs:
     slices: list[OutputSlice]
     extras: dict[str, tuple[str, tuple[int, ...]]]
 
+    @property
+    def actions(self) -> list[Action]:
+        return [output_slice.head.action for output_slice in self.slices]
+
 
 def plan_inputs(spec: Spec, declared: Shapes) -> Inputs:
     """Maps the spec's observations and state to the model's inputs.
@@ -126,9 +150,12 @@ def plan_inputs(spec: Spec, declared: Shapes) -> Inputs:
     Args:
         declared: The inputs whose shapes the model states, which may be none.
     """
+    spec = completed_by_signals(spec).in_callers_order()
     inputs = Inputs(spec, _plan_terms(spec, declared), _plan_memory(spec, declared))
-    if not inputs.observations:
-        raise InputError("The spec has no observation but fed-back actions. Add an [[observations]] entry.")
+    if not (inputs.observations and inputs.fed):
+        raise InputError(
+            "The spec has no observation but fed-back actions and derived terms. Add an [[observations]] entry."
+        )
     return inputs
 
 
@@ -142,14 +169,16 @@ def plan_outputs(inputs: Inputs, shapes: Shapes) -> Outputs:
         source = require_key("output", spec.extra_sources.get(name, name), shapes)
         # A `Dense(1)` value head gives `[B, 1]`; one number for each row is `[B]` in every policy.
         extras[name] = source, () if shapes[source] == (1,) else shapes[source]
-    return Outputs(shapes, slices, extras)
+    outputs = Outputs(shapes, slices, extras)
+    links.check_actions(outputs.actions, inputs.observations)
+    return outputs
 
 
 def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
     spec = inputs.spec
     network = NetworkRecord(
         inputs=tuple(term.entry.name for term in inputs.terms),
-        feedback=tuple(term.entry for term in inputs.terms if term.spec.feedback),
+        feedback=tuple(term.entry for term in inputs.terms if term.spec.is_internal),
         state=tuple(replace(each.spec, shape=each.shape) for each in inputs.memory),
         history=inputs.history if any(term.earlier for term in inputs.terms) or spec.history else None,
         constants=spec.constants,
@@ -159,7 +188,7 @@ def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
     blueprint = Blueprint(
         observations=inputs.observations,
         heads=tuple(output_slice.head for output_slice in outputs.slices),
-        state=inputs.state,
+        state=(*inputs.state, *chunks.state_of(outputs.actions), *after_sampling.state_of(outputs.actions)),
         extras={name: TensorType("float32", shape) for name, (_, shape) in outputs.extras.items()},
         network=network,
         typical={term.entry.name: _typical(term.spec) for term in inputs.terms},
@@ -170,13 +199,15 @@ def blueprint_of(inputs: Inputs, outputs: Outputs) -> Blueprint:
         raise InputError(f"In the spec, {error}") from None
 
 
-def require_fit(key: str, declared: tuple[int, ...], given: tuple[int, ...]) -> None:
+def require_fit(key: str, declared: tuple[int, ...], given: tuple[int, ...], terms: Sequence[InputTerm] = ()) -> None:
     """Raises unless `given` fits the declared shape. Only a flat vector is reshaped, as other layouts are ambiguous."""
     layout, wanted = ([size for size in shape if size > 1] for shape in (given, declared))
     if math.prod(declared) != math.prod(given) or (len(layout) > 1 and layout != wanted):
+        sizes = [f"{x.entry.name} {x.entry.size}" + f" x {x.spec.history}" * bool(x.spec.history) for x in terms]
+        parts = f": {', '.join(sizes)}" if len(terms) > 1 else ""
         raise InputError(
-            f"The model's input {key!r} has shape {list(declared)}, but the spec gives it {list(given)}. "
-            "Correct the shapes of the entries with that source."
+            f"The model's input {key!r} has shape {list(declared)}, but the spec gives it {list(given)}{parts}. "
+            "Correct the shapes of the entries with that source, or check that the two come from the same run."
         )
 
 
@@ -227,9 +258,14 @@ def _plan_terms(spec: Spec, declared: Shapes) -> list[InputTerm]:
     actions = dict(zip(_names("action", "action", spec.actions), spec.actions, strict=True))
     names = _names("observation", "obs", specs)
     taken = {key for each in spec.state for key in each.source} | set(spec.constants)
+    taken |= {ENCODER for each in specs if each.from_ == ENCODER}
     free = [key for key in declared if key not in taken]
-    sources = [source_of(each, name, free) for each, name in zip(specs, names, strict=True)]
-    nested = sum(each.feedback is None for each in specs) > 1
+    if len(set(names)) < len(names):
+        raise InputError("Two observations have the same signal and no name. Give each its own.")
+    entries = links.with_implied_shapes(dict(zip(names, specs, strict=True)), spec.control_period)
+    specs = tuple(entries.values())
+    sources = ["" if each.indirect else source_of(each, name, free) for name, each in entries.items()]
+    nested = sum(not each.is_internal for each in specs) > 1
     terms = []
     for each, name, key, source in zip(specs, names, tensor_keys(names), sources, strict=True):
         shape = each.shape
@@ -244,18 +280,13 @@ def _plan_terms(spec: Spec, declared: Shapes) -> list[InputTerm]:
             shape = declared.get(source)
         if shape is None:
             raise InputError(f"The spec must give the shape of observation {name!r}, such as shape = [4].")
-        own = {key: getattr(each, key) for key in vars(ObservationProcessing())} | {"source": source}
+        own = {key: getattr(each, key) for key in vars(ObservationProcessing())} | {"source": source or each.source}
         entry = _entry(Observation, "observation", each, name, key, shape, nested, **own)
         if each.outside and not (each.low or each.high):
-            raise InputError(f"Observation {name!r} has outside = 'clip', so the spec must give its low or high.")
-        earlier = None
-        if each.history and each.history > 1:
-            frames = (each.history - 1, *shape)
-            earlier = State(name=f"{name}_history", tensor=f"{key}_history", shape=frames)
-        terms.append(InputTerm(each, source, entry, earlier))
-    for source in sources if spec.history and spec.history.layout == "by_frame" else ():
-        if len({term.spec.history or 1 for term in terms if term.source == source}) > 1:
-            raise InputError(f"History is laid out by frame, so every entry of {source!r} needs the same history.")
+            raise InputError(f"Observation {name!r} has outside = {each.outside!r}, so it needs its low or high.")
+        count = (each.history or 1) + (each.delay or 0) - 1
+        earlier = State(name=f"{name}_history", tensor=f"{key}_history", shape=(count, *shape)) if count else None
+        terms.append(InputTerm(each, source, entry, earlier, links.picks_of(each, entries, actions)))
     return terms
 
 
@@ -276,13 +307,13 @@ def _plan_slices(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> lis
     slices: list[OutputSlice] = []
     used = dict.fromkeys(sources, 0)
     for each, name, key, source in zip(spec.actions, names, tensor_keys(names), sources, strict=True):
-        width = math.prod(outputs[require_key("output", source, outputs)])
+        width = math.prod(step := _step_shape(each, name, source, outputs[require_key("output", source, outputs)]))
         blocks = _blocks(each, name, source)
         shape = each.shape
         if shape is None and each.sizes:
             shape = _branch_shape(each.sizes)
         elif shape is None and sources.count(source) == 1:
-            shape = outputs[source] if blocks == 1 else (max(1, width // 2),)
+            shape = step if blocks == 1 else (max(1, width // 2),)
         if shape is None:
             raise InputError(f"Action {name!r} shares the output {source!r}, so the spec must give its shape.")
         kind = "discrete" if each.sizes else "continuous"
@@ -302,6 +333,7 @@ def _plan_slices(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> lis
         slices.append(OutputSlice(each, head, source, used[source], blocks * head.width))
         used[source] += blocks * head.width
     for source, count in used.items():
+        count *= next(each.spec.chunk or 1 for each in slices if each.source == source)
         if count != math.prod(outputs[source]):
             raise InputError(
                 f"The model's output {source!r} has {math.prod(outputs[source])} columns, but the spec's actions "
@@ -309,6 +341,19 @@ def _plan_slices(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> lis
                 "two columns for each element."
             )
     return slices
+
+
+def _step_shape(spec: ActionSpec, name: str, source: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape of one step of an output. A chunk is `[steps, ...]`, or that flattened."""
+    if not spec.chunk:
+        return shape
+    axes = [size for size in shape if size > 1]
+    if math.prod(shape) % spec.chunk or (len(axes) > 1 and spec.chunk not in (1, axes[0])):
+        raise InputError(
+            f"Action {name!r} has a chunk of {spec.chunk} steps, but the model's output {source!r} has shape "
+            f"{list(shape)}. The steps must be its first axis."
+        )
+    return (math.prod(shape) // spec.chunk,)
 
 
 def require_key(role: str, key: str, known: Mapping[str, Any]) -> str:
@@ -349,7 +394,7 @@ def _blocks(spec: ActionSpec, name: str, source: str) -> int:
     """How many blocks of columns the action's source holds: 2 for mean then stddev, or alpha then beta."""
     spreads = [key for key in ("stddev", "log_stddev") if getattr(spec, key) is not None]
     if spec.kind == "discrete" or spec.sizes:
-        misplaced = [key for key in ("distribution", "clip", "scale", "offset", "low", "high") if getattr(spec, key)]
+        misplaced = [key for key in _CONTINUOUS_KEYS if getattr(spec, key)]
         if not spec.sizes:
             raise InputError(f"Action {name!r} is discrete, so the spec must give its sizes, such as sizes = [4].")
         if spec.kind == "continuous" or misplaced or spreads:
@@ -389,10 +434,21 @@ def _entry(
     path = spec.path if spec.path is not None else (name,) * nested
     dtype = spec.dtype or ("int64" if spec.sizes else "float32")
     try:
-        entry = cls(name=name, tensor=spec.tensor or key, path=path, dtype=dtype, shape=shape, **lists, **own)
+        entry = cls(
+            name=name,
+            tensor=spec.tensor or key,
+            path=path,
+            dtype=dtype,
+            shape=shape,
+            signal=spec.signal,
+            **lists,
+            **own,
+        )
     except SchemaError as error:
         raise InputError(f"In the spec's {role} {name!r}, {error}") from None
     check_lengths(role, entry, own)
+    if entry.size != BASE_SIZES.get(spec.signal or "", entry.size):
+        raise InputError(f"The spec's {role} {name!r} has {entry.size} elements, which is not a {spec.signal}.")
     return entry
 
 

@@ -7,7 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from rlserve_exporters.description import after_sampling
 from rlserve_exporters.description.blueprint import Blueprint
+from rlserve_exporters.from_tensorflow.tf_ops import TENSORFLOW
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 from rlserve_exporters.sampling.tensorflow.sampler import sample
 from rlserve_runtime.errors import InvalidModelError
@@ -41,7 +43,9 @@ def trace_policy(step: NetworkStep, blueprint: Blueprint) -> Traced:
 
     def policy(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         network = step({name: inputs[name] for name in blueprint.network_inputs})
-        tensors = network | sample(blueprint.heads, network, inputs)
+        tensors = network | after_sampling.finish(
+            TENSORFLOW, blueprint, inputs, sample(blueprint.heads, network, inputs)
+        )
         types = manifest.outputs | blueprint.all_extras
         return {name: tf.ensure_shape(tensors[name], [None, *kind.shape]) for name, kind in types.items()}
 

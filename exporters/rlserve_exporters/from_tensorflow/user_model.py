@@ -12,29 +12,13 @@ import tensorflow as tf
 from rlserve_exporters.description import io_map, io_ops
 from rlserve_exporters.description.blueprint import Blueprint
 from rlserve_exporters.from_tensorflow.keras_state import LayerStates
+from rlserve_exporters.from_tensorflow.tf_ops import TENSORFLOW
 from rlserve_exporters.from_tensorflow.tracing import MODEL_SCOPE, NetworkStep, batched_specs
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 from rlserve_runtime.errors import Error, InputError, InvalidModelError
 from rlserve_runtime.format.manifest import OBSERVATION, STATE, TensorType
+from rlserve_runtime.format.processing import ENCODER
 from rlserve_runtime.format.spec import Spec
-
-_OPS = io_ops.ArrayOps(
-    {
-        "Add": tf.add,
-        "Sub": tf.subtract,
-        "Mul": tf.multiply,
-        "Div": tf.truediv,
-        "Max": tf.maximum,
-        "Min": tf.minimum,
-        "Clip": tf.clip_by_value,
-        "Log": tf.math.log,
-        "Exp": tf.exp,
-        "Reshape": tf.reshape,
-        "Concat": tf.concat,
-        "Cast": tf.cast,
-        "Constant": tf.constant,
-    }
-)
 
 
 def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
@@ -46,6 +30,8 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
             "The spec's `noise` and `mask` keys are for adopting a finished graph. Have your model return the "
             "distribution's parameters, unmasked: rlserve adds the sampler."
         )
+    if any(each.from_ == ENCODER for each in spec.observations):
+        raise InputError("from = 'encoder' is for adopting two files. Have your model call its encoder.")
     declared = _declared_inputs(model, spec)
     shapes = {key: tuple(each.shape[1:]) for key, each in declared.items() if None not in each.shape[1:]}
     layer_states = LayerStates(model)
@@ -53,7 +39,7 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
 
     def run(inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Returns the model's outputs, and the part of the next state that the model does not compute."""
-        theirs, kept = io_ops.model_inputs(_OPS, into, inputs, shapes)
+        theirs, kept = io_ops.model_inputs(TENSORFLOW, into, inputs, shapes)
         states = {key: theirs.pop(key) for key in layer_states.next if key in theirs}
         theirs |= _constants(spec, shapes, next(iter(theirs.values())))
         conformed = _conform(theirs, declared)
@@ -96,7 +82,7 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
             if isinstance(spread := output_slice.spec.stddev or output_slice.spec.log_stddev, str)
             and theirs[io_map.require_key("output", spread, theirs)].shape in ([], [output_slice.head.width])
         }
-        return kept | io_ops.network_outputs(_OPS, into, out_of, theirs, unbatched)
+        return kept | io_ops.network_outputs(TENSORFLOW, into, out_of, inputs, theirs, unbatched)
 
     return step, io_map.blueprint_of(into, out_of)
 

@@ -1,6 +1,6 @@
 """A small way to write ONNX graphs as expressions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +54,14 @@ class GraphBuilder:
     def columns(self, tensor: str, start: int, count: int, total: int) -> str:
         """Slices `count` columns from `start` along axis 1, whose length is `total`."""
         return tensor if count == total else self("Slice", tensor, [start], [start + count], [1])
+
+    def take(self, tensor: str, columns: Sequence[int]) -> str:
+        """Picks these positions of the last axis."""
+        return self("Gather", tensor, list(columns), axis=-1)
+
+    def sum(self, tensor: str) -> str:
+        """Adds up each row of a matrix."""
+        return self("ReduceSum", tensor, [1], keepdims=0)
 
     def concat(self, tensors: list[str], axis: int = 1) -> str:
         return tensors[0] if len(tensors) == 1 else self("Concat", *tensors, axis=axis)

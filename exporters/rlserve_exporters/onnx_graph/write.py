@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from rlserve_exporters.description import after_sampling
 from rlserve_exporters.description.blueprint import Blueprint
 from rlserve_exporters.onnx_graph.builder import VIEW_OPS, GraphBuilder
 from rlserve_exporters.sampling.onnx.sampler import add_sampler
@@ -35,7 +36,8 @@ def policy_model(
         more_inputs, more_outputs: Additional tensors for the trainer, which passes in weights and reads the draws.
     """
     manifest = blueprint.manifest()
-    tensors = {**network, **add_sampler(graph, blueprint.heads, network)}
+    sampled = add_sampler(graph, blueprint.heads, network)
+    tensors = {**network, **after_sampling.finish(graph, blueprint, {name: name for name in manifest.inputs}, sampled)}
     types = manifest.outputs | blueprint.all_extras | dict(more_outputs or {})
     _publish(graph, {name: tensors[name] for name in types})
     needed = drop_dead_nodes(graph.nodes, set(types))

@@ -2,8 +2,8 @@
 
 import { brief, checkKeys, IncompatibleModelError, InputError, isRecord } from "./errors.js";
 import { type Action, type Manifest, SAMPLING_KEYS, type Sampling, sizeOf } from "./manifest.js";
-import { processingFindings, type Wiring } from "./processing.js";
-import { type BreakingRule, KINDS } from "./rules.js";
+import { isInternal, processingFindings, type Wiring } from "./processing.js";
+import { type BreakingRule, KINDS, PER_ELEMENT } from "./rules.js";
 import { differ, type Finding, isClose, listOf, matchEntries, sameValue } from "./values.js";
 import { waivedRules } from "./waivers.js";
 
@@ -51,7 +51,7 @@ export function requireFit(name: string, contract: Contract, manifest: Manifest)
 
 function* findings(contract: Contract, manifest: Manifest): Generator<Finding> {
   const [observations, actions] = (["observations", "actions"] as const).map((role) => statedEntries(role, contract));
-  const sent = observations.filter(({ feedback }) => !feedback);
+  const sent = observations.filter((each) => !isInternal(each));
   yield* compareEntries("observations", sent, manifest.observations as Action[]);
   yield* compareEntries("actions", actions, manifest.actions);
   checkKinds("The contract's history", contract.history ?? {}, KINDS.history);
@@ -102,8 +102,23 @@ function withMjlabFacts(manifest: Manifest): Manifest {
 function statedEntries(role: "observations" | "actions", contract: Contract): Stated[] {
   return (listOf(contract[role]) ?? []).map((entry, index) => {
     checkKinds(`The contract's ${role}[${index}]`, entry, KINDS[role]);
-    return { ...entry, ...Object.fromEntries(LISTS.map((key) => [key, listOf((entry as Stated)[key])])) };
+    const lists = Object.fromEntries(LISTS.map((key) => [key, listOf((entry as Stated)[key])]));
+    return inCallersOrder({ ...entry, ...lists }, `The contract's ${role}[${index}]`);
   });
+}
+
+/** A spec lists an entry's values in the model's order, and gives the caller's as `order`. A manifest does the reverse. */
+function inCallersOrder(entry: Stated & { order?: string[] }, what: string): Stated {
+  const [order, labels = []] = [listOf(entry.order), entry.labels];
+  if (!order?.length) return entry;
+  if (entry.model_order || differ(order.toSorted(), [...new Set(labels)].sort()) || order.length !== labels.length) {
+    throw new InputError(`${what} has an order, so it needs the same names as labels, and no model_order.`);
+  }
+  const moved = Object.entries(entry).map(([key, values]) => {
+    const follows = PER_ELEMENT.includes(key) && Array.isArray(values) && values.length === labels.length;
+    return [key, follows ? order.map((label) => values[labels.indexOf(label)]) : values];
+  });
+  return { ...Object.fromEntries(moved), model_order: differ(order, labels) ? labels : undefined };
 }
 
 function* compareEntries(role: "observations" | "actions", expected: Stated[], actual: Action[]): Generator<Finding> {
@@ -138,6 +153,7 @@ function* compareEntry(
   const kind = old.kind ?? (old.sizes ? "discrete" : old.low || old.high ? "continuous" : undefined);
   if (differ(kind, now.sizes ? "discrete" : "continuous")) return yield ["KIND_CHANGED", "sizes"];
   if (differ(old.dtype, now.dtype)) yield ["DTYPE_CHANGED", "dtype"];
+  if (differ(old.signal, now.signal)) yield [now.signal ? "SIGNAL_CHANGED" : "KEY_MISSING", "signal"];
   if (old.masked === false && now.masked) yield ["MASK_REQUIRED", "masked"];
   if (old.distribution && !now.distribution) yield ["KIND_CHANGED", "distribution"];
   if (differ(old.shape, now.shape)) return yield ["SHAPE_CHANGED", "shape"];

@@ -12,16 +12,21 @@ export interface Entry {
   high?: (number | null)[];
   labels?: string[];
   units?: string[];
+  /** Which of a robot's readings or targets it is, such as "joint_pos". */
+  signal?: string;
   /** What the graph does to it. `stddev` is an observation's normaliser, or an action's exploration. */
   source?: string;
   feedback?: string;
-  outside?: "clip";
+  from?: string;
+  value?: number[];
+  outside?: "clip" | "refuse";
   offset?: number[];
   scale?: number[];
   mean?: number[];
   stddev?: number[] | string;
   clip?: number;
   history?: number;
+  model_order?: string[];
 }
 
 export interface Action extends Entry {

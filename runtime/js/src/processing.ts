@@ -17,7 +17,13 @@ export interface Wiring {
   extra_sources?: Record<string, string>;
 }
 
-const FED_BACK_KEYS = [...OBSERVATION_PROCESSING, "shape", "sizes", "start", "low", "high", "labels", "units"];
+const ENTRY_KEYS = ["shape", "signal", "sizes", "start", "low", "high", "labels", "units"];
+const FED_BACK_KEYS = [...OBSERVATION_PROCESSING, ...ENTRY_KEYS];
+
+/** Whether the policy fills this observation in itself. */
+export function isInternal({ feedback, from, value }: Partial<Entry>): boolean {
+  return Boolean(feedback || from || listOf(value)?.length);
+}
 
 export function* processingFindings(
   wiring: Wiring,
@@ -38,10 +44,10 @@ function* statedKeys(
   manifest: Manifest,
 ): Generator<Difference> {
   const network: Partial<Network> = manifest.network ?? {};
-  const fedBack = observations.filter(({ feedback }) => feedback);
+  const fedBack = observations.filter(isInternal);
   const names = new Map<object, string>();
   for (const [role, stated, actual, keys] of [
-    ["observations", observations.filter(({ feedback }) => !feedback), manifest.observations, OBSERVATION_PROCESSING],
+    ["observations", observations.filter((each) => !isInternal(each)), manifest.observations, OBSERVATION_PROCESSING],
     ["network.feedback", fedBack, network.feedback ?? [], FED_BACK_KEYS],
     ["actions", actions, manifest.actions, ACTION_PROCESSING],
   ] as const) {

@@ -68,8 +68,8 @@ def contract_of(manifest: Manifest) -> Spec:
 
 def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
     """Yields the differences between a policy and a contract. A key that the contract omits is not checked."""
-    new = _with_mjlab_facts(new)
-    sent = [each for each in contract.observations if not each.feedback]
+    contract, new = contract.in_callers_order(), _with_mjlab_facts(new)
+    sent = [each for each in contract.observations if not each.is_internal]
     yield from compare_entries("observations", sent, new.observations)
     yield from compare_entries("actions", contract.actions, new.actions)
     yield from processing.against_contract(contract, new)
@@ -184,7 +184,7 @@ def _newly_stated(old: Manifest, new: Manifest) -> Iterator[Finding]:
     for role in ("observations", "actions"):
         before = {entry.name: entry for entry in getattr(old, role)}
         for entry in getattr(new, role):
-            for key in ("labels", "units", "stiffness", "damping"):
+            for key in ("labels", "units", "signal", "stiffness", "damping"):
                 if entry.name in before and getattr(entry, key, None) and not getattr(before[entry.name], key):
                     yield found(Rule.KEY_ADDED, f"{role}[{entry.name!r}].{key}", None, getattr(entry, key))
 

@@ -86,6 +86,8 @@ def _compare(place: str, old: EntrySpec, new: Entry) -> Iterator[Finding]:
         return
     if old.dtype not in (None, new.dtype):
         yield found(Rule.DTYPE_CHANGED, f"{place}.dtype", old.dtype, new.dtype)
+    if old.signal not in (None, new.signal):
+        yield found(Rule.SIGNAL_CHANGED if new.signal else Rule.KEY_MISSING, f"{place}.signal", old.signal, new.signal)
     if isinstance(old, ActionSpec) and isinstance(new, Action):
         if old.masked not in (None, new.masked):
             yield found(

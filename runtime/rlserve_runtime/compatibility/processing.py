@@ -14,13 +14,15 @@ from rlserve_runtime.support import schema
 
 _NEUTRAL: dict[str, Any] = {
     **{"scale": (1.0,), "offset": (0.0,), "mean": (0.0,), "stddev": (1.0,)},
-    **{"history": 1, "greedy": False, "probabilities": False},
+    **{"history": 1, "delay": 0, "indirect": False, "greedy": False, "probabilities": False},
 }
 """The value that a key has when a policy omits it."""
 
 # The other keys name tensors or affect only exploration. A change that matters shows in the policy's outputs.
-_OBSERVATION_KEYS = ("feedback", "outside", "offset", "scale", "mean", "stddev", "clip", "history")
-_ACTION_KEYS = ("clip", "scale", "offset")
+_OBSERVATION_KEYS = tuple(key for key in vars(ObservationProcessing()) if key != "source")
+_ACTION_KEYS = (
+    "model_order", "chunk", "execute", "ensemble", "clip", "scale", "offset", "relative_to", "smoothing", "max_step",
+)  # fmt: skip
 _NAMES = re.compile(r"(.*\.(source|mask)|state\[.*\.(name|next|shape)|noise|extra_sources\..*)", re.DOTALL)
 _GAINS = ("stiffness", "damping")
 
@@ -34,7 +36,8 @@ def relied_on(entry: Entry) -> dict[str, Any]:
         return {}
     moving = ("mean", "stddev") if isinstance(entry, Observation) and entry.learnt else ()
     keys = _ACTION_KEYS if isinstance(entry, Action) else _OBSERVATION_KEYS
-    return {key: _value(entry, key) for key in keys if key not in moving}
+    unstated = ("delay", "indirect")  # Few policies have these, so their absence goes without saying.
+    return {key: getattr(entry, key) if key in unstated else _value(entry, key) for key in keys if key not in moving}
 
 
 def against_contract(contract: Spec, new: Manifest) -> Iterator[Finding]:
@@ -53,7 +56,7 @@ def differences(old: Manifest, new: Manifest) -> Iterator[Difference]:
     pairs: list[tuple[str, Any, Any, tuple[str, ...]]] = []
     for role, before, after, keys in (
         ("observations", old.observations, new.observations, _OBSERVATION_KEYS),
-        ("network.feedback", old.network.feedback, new.network.feedback, _OBSERVATION_KEYS),
+        ("network.feedback", old.network.feedback, new.network.feedback, (*_OBSERVATION_KEYS, "labels")),
         ("actions", old.actions, new.actions, _ACTION_KEYS),
     ):
         pairs += [(role, before[i], after[j], keys) for i, j in match_entries(before, after).items()]
@@ -61,7 +64,7 @@ def differences(old: Manifest, new: Manifest) -> Iterator[Difference]:
         is_learnt = getattr(one, "learnt", None) and other.learnt
         for key in (*compared, *(("low", "high") if getattr(one, "outside", None) else ())):
             if not (same_value(_value(one, key), _value(other, key)) or (is_learnt and key in ("mean", "stddev"))):
-                yield f"{role}[{other.name!r}].{key}", _value(one, key), _value(other, key)
+                yield f"{role}[{other.name!r}].{schema.key_of(key)}", _value(one, key), _value(other, key)
     if old.network.history and new.network.history and old.network.history != new.network.history:
         yield "history", old.network.history, new.network.history
     before_names, after_names = old.network.inputs, new.network.inputs
@@ -77,8 +80,8 @@ def _value(entry: Entry, key: str) -> Any:
 
 def _stated_keys(contract: Spec, new: Manifest) -> Iterator[Difference]:
     network = new.network or NetworkRecord()
-    sent = [each for each in contract.observations if not each.feedback]
-    fed_back = [each for each in contract.observations if each.feedback]
+    sent = [each for each in contract.observations if not each.is_internal]
+    fed_back = [each for each in contract.observations if each.is_internal]
     names = {}
     for role, stated, actual, kind in (
         ("observations", sent, new.observations, ObservationProcessing),
@@ -92,9 +95,9 @@ def _stated_keys(contract: Spec, new: Manifest) -> Iterator[Difference]:
                 names[id(each)] = entry.name
                 for key in vars(kind()):
                     if getattr(each, key) is not None and key not in _GAINS:
-                        yield f"{role}[{entry.name!r}].{key}", getattr(each, key), _value(entry, key)
+                        yield f"{role}[{entry.name!r}].{schema.key_of(key)}", getattr(each, key), _value(entry, key)
                 if stated is fed_back:
-                    for key, value in ({"shape": each.shape} | each.lists(entry.size)).items():
+                    for key, value in ({"shape": each.shape, "signal": each.signal} | each.lists(entry.size)).items():
                         if value is not None:
                             yield f"{role}[{entry.name!r}].{key}", value, getattr(entry, key)
             elif stated is fed_back:

@@ -9,6 +9,7 @@ _MATCH = "Change the application to match, or ship a policy that fits it."
 _RENAME = "Use the old name in the environment or the spec, or update the application."
 _NOTHING = "Nothing."
 _RETRAIN = "Look at both policies with `rlserve eval`. If the change is meant, set another threshold."
+_WATCH = "Watch it with `rlserve eval --robot --video`, and read `rlserve inspect` against the training config."
 
 
 class Rule(Enum):
@@ -79,6 +80,7 @@ class Rule(Enum):
     )
     LABELS_CHANGED = "breaking", "Elements have other labels, so may be other quantities.", _MATCH
     UNITS_CHANGED = "breaking", "Elements are in other units.", "Convert them, or train in the caller's units."
+    SIGNAL_CHANGED = "breaking", "An entry is another of a robot's signals.", _MATCH
     KEY_MISSING = (
         "breaking",
         "The policy does not state something that the caller relies on.",
@@ -186,6 +188,10 @@ class Rule(Enum):
         "At least one of the two policies could not be run.",
         "Fix the cause that is named.",
     )
+
+    # Behaviour, with --robot.
+    ROBOT_FELL = "breaking", "The simulated robot falls.", _WATCH
+    TRACKING_WORSE = "breaking", "The robot follows its commands clearly worse than with the older policy.", _WATCH
 
     WAIVER_UNUSED = "note", "A waiver matches no finding.", "Remove it, or it will hide the next such change."
 

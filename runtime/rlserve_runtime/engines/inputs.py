@@ -127,6 +127,18 @@ def failed_graph(error: Exception, ids: Ids) -> InputError:
     return InputError(f"The policy's graph failed on these observations: {error}", ids)
 
 
+def refusal(entry: Observation, values: Array, ids: Ids) -> InputError | None:
+    """Returns the error for finite values that the graph itself refuses, if there are any."""
+    what, values = f"Observation {entry.name!r}", values.reshape(len(ids), -1)
+    bad, expected = np.zeros(values.shape, np.bool_), "within its low and high"
+    if entry.outside == "refuse":
+        low, high = (np.array(each or np.nan, np.float32) for each in (entry.low, entry.high))
+        bad = (values < low) | (values > high)
+    if entry.signal == "base_quat" and not bad.any():
+        bad, expected = bad | ~values.any(axis=1, keepdims=True), "a rotation, such as [1, 0, 0, 0], and not all zeros"
+    return _bad_elements(what, values, bad, ids, expected, entry) if bad.any() else None
+
+
 def non_finite_results(
     bad: Array, observations: Mapping[str, Array], states: Mapping[str, Array], ids: Ids
 ) -> InputError:

@@ -80,5 +80,8 @@ class Signature:
 
     def non_finite(self, bad: Array, arrays: Mapping[str, Array], states: Sequence[Array], ids: Ids) -> Exception:
         """Returns the error for a step whose results are not finite in the `bad` rows."""
+        for name, entry in self.observations.items():
+            if error := inputs.refusal(entry, arrays[name], ids):
+                return error
         observations = {entry.name: arrays[name] for name, entry in self.observations.items()}
         return inputs.non_finite_results(bad, observations, dict(zip(self._states, states, strict=True)), ids)

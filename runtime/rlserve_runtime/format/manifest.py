@@ -27,6 +27,9 @@ OBSERVATION, STATE, MASK = "obs__", "state__", "mask__"
 ACTION, NEXT_STATE, PARAMS, PROBS = "action__", "next_state__", "params__", "probs__"
 """Graph tensors are named with one of these prefixes and an entry's `tensor` key."""
 
+QUEUED = "actions_queued"
+"""The key of the state that is 1 while a chunk has steps left. The network's result is then not needed."""
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -54,6 +57,7 @@ class Entry:
     high: tuple[float | None, ...] | None = None
     labels: tuple[str, ...] | None = None
     units: tuple[str, ...] | None = None
+    signal: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         limits.check_shape(self.shape, "it", SchemaError)
@@ -69,6 +73,8 @@ class Entry:
         if self.labels is not None and len(self.labels) not in counts:
             expected = " or ".join(map(str, sorted(counts)))
             raise SchemaError(f"there are {len(self.labels)} labels, but there must be {expected}.")
+        if (order := getattr(self, "model_order", None)) and sorted(order) != sorted(set(self.labels or ())):
+            raise SchemaError("model_order must have each of the labels once.")
         for low, high in zip(self.low or (), self.high or (), strict=False):
             if low is not None and high is not None and low > high:
                 raise SchemaError(f"low is {low}, which is above high, {high}.")
@@ -151,8 +157,8 @@ class NetworkRecord(ModelWiring):
 
     Attributes:
         weights: A hash of the weights only. It is empty for a network without weights.
-        inputs: The names of the observations and fed-back actions, in the order in which the network takes them.
-        feedback: The inputs that the policy fills in itself.
+        inputs: The names of the observations and of the `feedback` entries, in the network's order.
+        feedback: The entries that the policy fills in itself: fed-back actions, derived terms and constants.
     """
 
     weights: str = ""

@@ -29,6 +29,23 @@ _DEEP_KEY = re.compile(f"(?:{_KEY_PART}){{{limits.NESTING.most}}}")
 def read_document(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
     """Reads one table. `what` names the file's role in errors: "spec", "config"."""
     path = Path(path)
+    text = read_text(path, what)
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    try:
+        document = json.loads(text, object_pairs_hook=_unique_keys) if is_json else parse_toml(text)
+    except RecursionError:
+        raise InputError(limits.NESTING.refusal(f"The {what} {path}")) from None
+    except ValueError as error:
+        hint = slips_in(text, _SLIPS | _JSON_SLIPS if is_json else _SLIPS)
+        language = "JSON" if is_json else "TOML"
+        raise InputError(f"The {what} {path} is not valid {language}: {error}.{hint}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"The {what} {path} must hold keys and values, not a {type(document).__name__}.")
+    limits.check_nesting(document, f"The {what} {path}")
+    return document
+
+
+def read_text(path: Path, what: str) -> str:
     try:
         text = _decode(limits.read_file(path, limits.DOCUMENT, role=f"the {what} "))
     except UnicodeDecodeError as error:
@@ -36,20 +53,12 @@ def read_document(path: str | os.PathLike[str], what: str) -> dict[str, Any]:
         raise InputError(f"Line {line} of the {what} {path} is not UTF-8. Save the file as UTF-8.") from None
     if not text.strip():
         raise InputError(f"The {what} {path} is empty. Write it again, or leave it out.")
-    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-    try:
-        document = json.loads(text, object_pairs_hook=_unique_keys) if is_json else parse_toml(text)
-    except RecursionError:
-        raise InputError(limits.NESTING.refusal(f"The {what} {path}")) from None
-    except ValueError as error:
-        slips = _SLIPS | _JSON_SLIPS if is_json else _SLIPS
-        hint = "".join(f" {fix}" for pattern, fix in slips.items() if re.search(pattern, text, re.MULTILINE))
-        language = "JSON" if is_json else "TOML"
-        raise InputError(f"The {what} {path} is not valid {language}: {error}.{hint}") from None
-    if not isinstance(document, dict):
-        raise InputError(f"The {what} {path} must hold keys and values, not a {type(document).__name__}.")
-    limits.check_nesting(document, f"The {what} {path}")
-    return document
+    return text
+
+
+def slips_in(text: str, slips: Mapping[str, str] = _SLIPS) -> str:
+    """Returns a sentence for each likely cause of a syntax error."""
+    return "".join(f" {fix}" for pattern, fix in slips.items() if re.search(pattern, text, re.MULTILINE))
 
 
 def parse_toml(text: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ _MODULES = {
     "train": ("gymnasium", "tensorflow", "tf2onnx", "tensorboard"),
     "serve": ("starlette", "uvicorn", "orjson", "prometheus_client"),
     "ray": ("ray",),
+    "mujoco": ("mujoco", "PIL"),
 }
 
 

@@ -5,6 +5,7 @@ Manifests, specs and configs all come through here, so their errors read alike.
 
 import dataclasses
 import functools
+import keyword
 import math
 import re
 import types
@@ -69,13 +70,18 @@ def parse(kind: type[T], data: object, *, by_hand: bool) -> T:
 def plain(value: Any) -> Any:
     """The reverse of `parse`: JSON-ready data, without the fields that are None."""
     if dataclasses.is_dataclass(value):
-        items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+        items = ((key_of(field.name), getattr(value, field.name)) for field in dataclasses.fields(value))
         return {name: plain(item) for name, item in items if item is not None}
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [plain(item) for item in value]
     return value
+
+
+def key_of(attribute: str) -> str:
+    """Returns an attribute's key in a file. A Python keyword, such as `from`, ends in an underscore as an attribute."""
+    return attribute.removesuffix("_")
 
 
 def _parse(kind: Any, data: Any, place: str, by_hand: bool) -> Any:
@@ -145,7 +151,11 @@ def _parse_dataclass(kind: Any, data: Mapping[str, Any], place: str, by_hand: bo
     for field in dataclasses.fields(kind):
         if field.name not in data and field.default is field.default_factory is dataclasses.MISSING:
             raise SchemaError(f"{prefix}{field.name} is missing. Add it.")
-    values = {key: _parse(hints[key], data[key], prefix + key, by_hand) for key in data if key in hints}
+    values = {
+        key + "_" * keyword.iskeyword(key): _parse(hints[key], data[key], prefix + key, by_hand)
+        for key in data
+        if key in hints
+    }
     try:
         return kind(**values)
     except SchemaError as error:
@@ -155,7 +165,7 @@ def _parse_dataclass(kind: Any, data: Mapping[str, Any], place: str, by_hand: bo
 @functools.cache
 def _hints(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
+    return {key_of(field.name): hints[field.name] for field in dataclasses.fields(kind)}
 
 
 def _word(text: str) -> str:

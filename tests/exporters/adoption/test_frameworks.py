@@ -130,20 +130,74 @@ def test_a_module_may_give_its_stddev_without_a_batch_axis(adopt):
     np.testing.assert_allclose(stddev, [np.exp([-1, 0.5])] * 3, atol=1e-6)
 
 
-def test_state_hidden_in_a_buffer_is_refused_and_put_back(adopt):
-    class Remembering(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("hidden", torch.ones(1, 5))
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("hidden", torch.ones(1, 5))
+        self.register_buffer("gain", torch.full((5,), 0.5))
 
-        def forward(self, obs):
-            self.hidden[:] = 0.5 * self.hidden + obs
-            return self.hidden
+    def forward(self, obs):
+        self.hidden[:] = self.gain * self.hidden + obs
+        return self.hidden
 
-    module = Remembering()
-    with pytest.raises(rlserve.InvalidModelError, match=r"changes its own buffers as it runs \(hidden\)"):
-        adopt(module, {"observations": [{"shape": [5]}], "actions": [MEAN]})
+
+class Reassigning(Remembering):
+    def forward(self, obs):
+        self.hidden = self.gain * self.hidden + obs
+        return self.hidden
+
+
+class InPart(Remembering):
+    def forward(self, obs):
+        result = self.gain * self.hidden + obs
+        self.hidden[:, 1:3] = result[:, 1:3]
+        return result
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Remembering, Reassigning, InPart, lambda: torch.jit.script(Remembering()), lambda: torch.jit.script(InPart())],
+    ids=["in place", "reassigned", "in part", "TorchScript", "TorchScript, in part"],
+)
+def test_a_buffer_that_changes_becomes_state_and_is_put_back(adopt, make):
+    module = make()
+    policy, _ = adopt(module, {"observations": [{"shape": [5]}], "actions": [MEAN]})
     assert module.hidden.tolist() == [[1] * 5]
+    assert [each["name"] for each in policy.manifest["state"]] == ["hidden", "episode_started"]
+
+    agent = policy.agent()
+    for _ in range(2):
+        module = make()
+        for obs in OBS[0]:
+            np.testing.assert_allclose(agent.act(obs).action, module(torch.tensor(obs[None]))[0], atol=1e-6)
+        agent.reset()
+
+
+def test_a_buffer_that_changes_only_sometimes_is_refused(adopt):
+    class Sometimes(Remembering):
+        def forward(self, obs):
+            if obs.min() < -0.5:
+                self.hidden += 1
+            return obs + 0 * self.hidden
+
+    with pytest.raises(rlserve.InvalidModelError, match="changes its buffers hidden in only some calls"):
+        adopt(Sometimes(), {"observations": [{"shape": [5]}], "actions": [MEAN]})
+
+
+def test_a_torchscript_file_is_not_loaded_without_trust(cli, tmp_path, monkeypatch):
+    path, spec = tmp_path / "policy.pt", tmp_path / "spec.json"
+    torch.jit.script(Remembering()).save(path)
+    spec.write_text('{"observations": [{"shape": 5}], "actions": [{"distribution": "deterministic"}]}')
+    arguments = ("adopt", path, "-o", tmp_path / "p.onnx")
+    with monkeypatch.context() as patch:
+        patch.delattr(torch.jit, "load")
+        assert "runs its code. If you trust its author, pass --trust" in cli(*arguments, "--spec", spec).err
+        assert "does not state its inputs" in cli(*arguments, "--trust").err
+
+    assert cli(*arguments, "--spec", spec, "--trust").status == 0
+    assert rlserve.load(tmp_path / "p.onnx").agent().act([1, 2, 3, 4, 5]).action.tolist() == [1.5, 2.5, 3.5, 4.5, 5.5]
+    torch.save(Remembering().state_dict(), path)
+    assert "zip or pickle" in cli(*arguments, "--spec", spec, "--trust").err
 
 
 @pytest.mark.parametrize(("opset", "axes"), [(11, {"x": {0: "batch"}}), (17, {"x": {0: "batch"}}), (17, None)])

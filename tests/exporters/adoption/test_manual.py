@@ -10,6 +10,7 @@ import pytest
 
 import rlserve
 from rlserve_runtime.format import processing, spec
+from rlserve_runtime.support.schema import key_of
 from tests.support.originals import shared
 from tests.test_docs import ADOPTION_PAGES, blocks, text_of
 
@@ -54,7 +55,7 @@ def test_examples_run(page, cli, tmp_path, monkeypatch):
 
 def test_every_key_of_a_spec_is_documented():
     kinds = (spec.Spec, spec.ObservationSpec, spec.ActionSpec, processing.StateSpec, processing.HistorySpec)
-    keys = {field.name for kind in kinds for field in dataclasses.fields(kind)}
+    keys = {key_of(field.name) for kind in kinds for field in dataclasses.fields(kind)}
     for_contracts = {"recurrent", "formats", "trainer", "trainer_version", "waivers"}
     cells = re.findall(r"^\| (`.*?) \|", text_of("docs/adopt/spec.md"), re.MULTILINE)
     assert set(re.findall(r"`(\w+)`", "".join(cells))) == keys - for_contracts - {"observations", "actions", "state"}

@@ -12,7 +12,7 @@ import tensorflow as tf
 import rlserve
 from rlserve.training.checkpoints.stored_run import run_checkpoint
 from rlserve_runtime.compatibility.rules import Rule
-from tests.support import models, training
+from tests.support import models, rover, training
 from tests.support.cli import ROOT
 from tests.support.editing import edited, nudge_largest_weight
 from tests.support.graphs import with_op
@@ -240,6 +240,13 @@ OTHER_CASES = {
     "METADATA_CHANGED": lambda _: pole({"metadata": {"robot": "B"}}),
     "NAME_NOT_RECORDED": lambda _: rlserve.check(FROZEN / "policy.onnx", {"actions": [{"source": "logits"}]}),
     "STATE_FITS": lambda _: rlserve.check(stored("retrained"), stored("recurrent")),
+    "SIGNAL_CHANGED": lambda folder: rlserve.check(
+        rover.adopted(folder), {"actions": [{"signal": "joint_torque"}, {}]}
+    ),
+    "ROBOT_FELL": lambda folder: rlserve.check(rover.adopted(folder, stiffness=0.1), robot=rover.MODEL),
+    "TRACKING_WORSE": lambda folder: rlserve.check(
+        rover.adopted(folder / "new", eagerness=0.5), rover.adopted(folder / "old"), robot=rover.MODEL
+    ),
     "RETURN_DROPPED": another_pole,
     "AGREEMENT_LOW": lambda folder: another_pole(folder, min_agreement=0.9),
     "KL_HIGH": lambda folder: another_pole(folder, max_kl=0.01),

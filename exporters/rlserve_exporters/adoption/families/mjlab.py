@@ -8,8 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlserve_exporters.adoption.analyse.probe import Probe
+from rlserve_exporters.adoption.configs.config import Config
+from rlserve_exporters.adoption.configs.terms import KINDS, Kind, Term, config_of, joint_action
 from rlserve_exporters.adoption.families.rsl_rl import actor_spec
 from rlserve_exporters.adoption.original import Family
+from rlserve_exporters.adoption.robot import Robot
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.processing import HistorySpec
 from rlserve_runtime.format.spec import ObservationSpec, Spec
@@ -20,6 +23,8 @@ _SCALE, _CLIP, _FLAT = (f"observation_terms_{key}" for key in ("scale", "clip", 
 _HISTORIES = ("observation_terms_history_length", "observation_history_lengths")  # The second is BeyondMimic's.
 # For each kind of processing, the keys with which a user's own spec entries can provide it.
 _KINDS = {"scale": ("scale", "stddev"), "clip": ("outside", "clip"), "history": ("history",)}
+_TERMS: dict[str, Kind] = KINDS | {"actions": "last_action"}
+_PERIOD = 0.02
 
 
 def recognise(probe: Probe) -> Family | None:
@@ -42,8 +47,7 @@ def recognise(probe: Probe) -> Family | None:
         # A motion-tracking policy looks up its reference motion by frame number.
         whole = dataclasses.replace(each, low=(0.0,)) if each.source == "time_step" else each
         observations += terms if terms and each.source == "obs" else [whole]
-    is_stacked = not any(flag for (flag, *_) in _by_term(texts, _FLAT, len(names), "1")) if terms else False
-    history = HistorySpec(layout="by_frame" if is_stacked else "by_entry", start="repeat")
+    history = HistorySpec(layout="by_frame" if terms and _is_stacked(texts, len(names)) else "by_entry", start="repeat")
     spec = dataclasses.replace(
         spec,
         observations=tuple(observations),
@@ -58,23 +62,69 @@ def recognise(probe: Probe) -> Family | None:
         spec=spec,
         source={"trainer": "mjlab"},
         typical={"time_step": (50, 30)},
+        as_config=functools.partial(_config, texts, facts, count),
         finish=functools.partial(_finish, terms, len(joints), count),
     )
 
 
-def _processed_terms(probe: Probe, texts: Mapping[str, str], facts: Mapping[str, Any]) -> list[ObservationSpec]:
-    """Returns one observation per term, if any is clipped, scaled or has a history (mjlab applies that order)."""
+def _stated_terms(
+    texts: Mapping[str, str], facts: Mapping[str, Any]
+) -> list[tuple[str, list[float], list[float], int]]:
+    """Returns each term's name, scale, clip and number of frames."""
     names = facts.get("observation_names", [])
     key = next((key for key in _HISTORIES if texts.get(key)), _HISTORIES[0])
     scales, clips, histories = (
         _by_term(texts, *each)
         for each in ((_SCALE, len(names), "1"), (_CLIP, len(names), "-inf;inf"), (key, len(names), "1"))
     )
+    return list(zip(names, scales, clips, (int(history) for history, *_ in histories), strict=True))
+
+
+def _config(texts: Mapping[str, str], facts: Mapping[str, Any], count: int, robot: Robot) -> Config:
+    """Reads the metadata as a config, in which the terms have the names that mjlab's own tasks give them."""
+    joints, pose = tuple(facts["joint_names"]), tuple(facts["default_joint_pos"])
+    driven = joints if len(joints) == count else tuple(joint for joint in joints if joint in robot.driven)
+    if len(driven) != count or len(pose) != len(joints) or "observation_names" not in facts:
+        raise InputError(
+            f"The file's metadata has {len(joints)} joints, {len(pose)} default positions and "
+            f"{len(facts.get('observation_names', ()))} terms, for {count} actions. "
+            "Pass a --config, or leave out --robot."
+        )
+    kinds: dict[str, Kind] = _TERMS | {"command": "command"} if facts.get("command_names") == ["twist"] else _TERMS
+    terms = [
+        Term(
+            name=name,
+            kind=kinds.get(name),
+            joints=joints if name in ("joint_pos", "joint_vel") else None,
+            offset=pose if name == "joint_pos" else None,
+            clip=[(clip[0], clip[-1])],
+            scale=tuple(scale),
+            history=history,
+        )
+        for name, scale, clip, history in _stated_terms(texts, facts)
+    ]
+    gains = [tuple(facts[key]) if key in facts else None for key in ("joint_stiffness", "joint_damping")]
+    rest = tuple(pose[joints.index(joint)] for joint in driven)
+    action = joint_action("JointPositionAction", driven, tuple(facts["action_scale"]), rest, gains)
+    notes = [
+        f"The file does not give its rate. It is taken to be mjlab's {_PERIOD} s. "
+        "For another, set control_period in a spec.",
+        "The file does not say whether actions were clipped. They are taken to be unclipped, around the default pose.",
+    ]
+    return config_of("mjlab", "mjlab", terms, [action], _PERIOD, notes, _is_stacked(texts, len(terms)))
+
+
+def _is_stacked(texts: Mapping[str, str], count: int) -> bool:
+    return not any(flag for (flag, *_) in _by_term(texts, _FLAT, count, "1"))
+
+
+def _processed_terms(probe: Probe, texts: Mapping[str, str], facts: Mapping[str, Any]) -> list[ObservationSpec]:
+    """Returns one observation per term, if any is clipped, scaled or has a history (mjlab applies that order)."""
     joints = len(facts.get("joint_names", ()))
     sizes = {"base_lin_vel": 3, "base_ang_vel": 3, "projected_gravity": 3, "joint_pos": joints, "joint_vel": joints}
     sizes["actions"] = probe.row_size("actions")
     terms = []
-    for name, scale, clip, (history, *_) in zip(names, scales, clips, histories, strict=True):
+    for name, scale, clip, history in _stated_terms(texts, facts):
         size, is_clipped = len(scale) if len(scale) > 1 else sizes.get(name), any(map(math.isfinite, clip))
         terms.append(
             ObservationSpec(
@@ -86,7 +136,7 @@ def _processed_terms(probe: Probe, texts: Mapping[str, str], facts: Mapping[str,
                 low=(clip[0],) if is_clipped else None,
                 high=(clip[-1],) if is_clipped else None,
                 scale=tuple(scale) if set(scale) != {1.0} else None,
-                history=int(history) if history > 1 else None,
+                history=history if history > 1 else None,
             )
         )
     if not any(each.outside or each.scale or each.history for each in terms):

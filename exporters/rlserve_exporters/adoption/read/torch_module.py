@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import io
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,18 @@ from rlserve_exporters.adoption.oracle import check_conversion
 from rlserve_exporters.adoption.original import Family, Original
 from rlserve_exporters.adoption.read.onnx_file import read_onnx
 from rlserve_exporters.description import io_map, io_ops
+from rlserve_exporters.description.ops import NUMPY
 from rlserve_exporters.onnx_graph.write import OPSET
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.manifest import OBSERVATION, STATE
+from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.format.spec import Spec
 from rlserve_runtime.support.arrays import Array
 
 Step = Callable[[dict[str, Any]], dict[str, Any]]
 """A function from a module's input tensors, by name, to its outputs."""
 
-_FAMILY = Family(title="PyTorch", spec=Spec(), source={"trainer": "pytorch"})
+_BUFFER, _NEXT = "buffer.", "next."
 
 
 def read_module(module: torch.nn.Module, spec: Spec) -> Original:
@@ -48,12 +51,25 @@ def read_module(module: torch.nn.Module, spec: Spec) -> Original:
     failures = []
     for step in steps:
         try:
-            _call(module, step, examples)
+            buffers = _changing_buffers(module, step, examples)
         except RunError as error:
             failures.append(error)
             continue
-        original = exported(module, step, examples, f"The {type(module).__name__}")
-        return dataclasses.replace(original, family=lambda probe: _FAMILY)
+        starts = {key: _buffer(module, key).detach().cpu().numpy()[None].copy() for key in buffers}
+        step = _with_buffers_as_state(module, step, buffers)
+        examples |= {_BUFFER + key: value for key, value in starts.items()}
+        original = exported(module, step, examples, f"The {type(module).__name__}", buffers)
+        state = tuple(
+            StateSpec(
+                name=key,
+                source=(_BUFFER + key,),
+                next=(_NEXT + key,),
+                initial=tuple(map(float, value.ravel())) if value.any() else None,
+            )
+            for key, value in starts.items()
+        )
+        family = Family(title="PyTorch", spec=Spec(state=state), source={"trainer": "pytorch"})
+        return dataclasses.replace(original, family=lambda probe, family=family: family)  # type: ignore[misc]
     given = ", ".join(f"{key}: {each.dtype} {list(each.shape)}" for key, each in examples.items())
     raise InvalidModelError(
         f"The module failed on the inputs that the spec describes ({given}): {failures[0]} "
@@ -61,8 +77,51 @@ def read_module(module: torch.nn.Module, spec: Spec) -> Original:
     ) from failures[0]
 
 
-def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array], name: str) -> Original:
-    outputs = list(_call(module, step, examples))
+def _changing_buffers(module: torch.nn.Module, step: Step, examples: Mapping[str, Array]) -> list[str]:
+    """Returns the buffers that a call writes to. Float inputs are not zeros, which might leave them as they are."""
+    before = {key: each.clone() for key, each in module.named_buffers()}
+    changed: list[str] = []
+
+    def watched(tensors: dict[str, Any]) -> dict[str, Any]:
+        results = step(tensors)
+        changed.extend(key for key, each in module.named_buffers() if not torch.equal(each, before[key]))
+        return results
+
+    _call(module, watched, {key: x + 0.5 if x.dtype.kind == "f" else x for key, x in examples.items()}, before)
+    return changed
+
+
+def _with_buffers_as_state(module: torch.nn.Module, step: Step, buffers: Collection[str]) -> Step:
+    """Returns a step that takes each buffer as an input with a batch axis, and gives its next value."""
+
+    def stepped(tensors: dict[str, Any]) -> dict[str, Any]:
+        for key in buffers:
+            owner, attribute = _owner(module, key)
+            if isinstance(owner, torch.jit.ScriptModule):  # A trace does not see an assignment to its attributes.
+                getattr(owner, attribute).copy_(tensors[_BUFFER + key][0])
+            else:
+                setattr(owner, attribute, tensors[_BUFFER + key][0].clone())
+        results = step({key: value for key, value in tensors.items() if not key.startswith(_BUFFER)})
+        results |= {_NEXT + key: _buffer(module, key)[None] for key in buffers}
+        return {key: value.clone() for key, value in results.items()}  # The buffers are about to be put back.
+
+    return stepped if buffers else step
+
+
+def _owner(module: torch.nn.Module, key: str) -> tuple[Any, str]:
+    *path, attribute = key.split(".")
+    return functools.reduce(getattr, path, module), attribute
+
+
+def _buffer(module: torch.nn.Module, key: str) -> Any:
+    return getattr(*_owner(module, key))
+
+
+def exported(
+    module: torch.nn.Module, step: Step, examples: Mapping[str, Array], name: str, state: Collection[str] = ()
+) -> Original:
+    """`state` names the buffers that the step may change."""
+    outputs = list(_call(module, step, examples, state))
     # ONNX has one namespace for inputs and outputs.
     names = [f"{key}_out" if key in examples else key for key in outputs]
 
@@ -78,7 +137,7 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
     file: Any = io.BytesIO()
     arguments = tuple(_tensors(module, examples).values())
     try:
-        with evaluating(module), warnings.catch_warnings():
+        with evaluating(module, state), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # PyTorch warns about what a trace may miss. Verification checks for that.
             # A trace must own the TorchScript that it calls, but cannot own a module that has backward hooks.
             owned = module if scripted else torch.nn.ParameterList(module.parameters())
@@ -101,8 +160,8 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
 
     def framework_run(feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Runs the module and compares it with its trace. The trace, unlike ONNX, draws the same random numbers."""
-        results = dict(zip(names, _call(module, step, {**examples, **feeds}).values(), strict=True))
-        for key, traced in _call(module, replay, {**examples, **feeds}).items():
+        results = dict(zip(names, _call(module, step, {**examples, **feeds}, state).values(), strict=True))
+        for key, traced in _call(module, replay, {**examples, **feeds}, state).items():
             check_conversion(name, key, traced, results[key])
         return results
 
@@ -112,10 +171,14 @@ def exported(module: torch.nn.Module, step: Step, examples: Mapping[str, Array],
 
 
 @contextlib.contextmanager
-def evaluating(module: torch.nn.Module) -> Iterator[None]:
-    """Puts the module in eval mode. Afterwards it restores its modes, its buffers and PyTorch's random state."""
+def evaluating(module: torch.nn.Module, state: Collection[str] = ()) -> Iterator[None]:
+    """Puts the module in eval mode. Afterwards it restores its modes, its buffers and PyTorch's random state.
+
+    Args:
+        state: The buffers that may change. A change in any other is an error.
+    """
     modes = {part: part.training for part in module.modules()}
-    buffers = [(part, key, each, each.clone()) for part in modes for key, each in part.named_buffers(recurse=False)]
+    buffers = [(key, each, each.clone()) for key, each in module.named_buffers()]
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             module.eval()
@@ -123,12 +186,12 @@ def evaluating(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for part, mode in modes.items():
             part.training = mode
-        changed = [key for part, key, _, before in buffers if not torch.equal(getattr(part, key), before)]
-        for part, key, buffer, before in buffers if changed else ():
-            setattr(part, key, buffer.copy_(before))
-    if changed:
+        changed = [key for key, _, before in buffers if not torch.equal(_buffer(module, key), before)]
+        for key, buffer, before in buffers if changed or state else ():
+            setattr(*_owner(module, key), buffer.copy_(before))
+    if changed := [key for key in changed if key not in state]:
         raise InvalidModelError(
-            f"The module changes its own buffers as it runs ({', '.join(changed)}), and an export would freeze them. "
+            f"The module changes its buffers {', '.join(changed)} in only some calls, so an export would freeze them. "
             "Pass that state in and out of forward, and list it under [[state]] in the spec."
         )
 
@@ -153,7 +216,10 @@ def _examples(spec: Spec) -> dict[str, Array]:
     plan = io_map.plan_inputs(spec, {})
     ours = {OBSERVATION + each.tensor: np.zeros((1, *each.shape), each.tensor_type.dtype) for each in plan.observations}
     ours |= {STATE + each.tensor: np.zeros((1, *each.shape), np.float32) for each in plan.state}
-    theirs, _ = io_ops.model_inputs(io_ops.NUMPY, plan, ours, {})
+    ours |= {
+        OBSERVATION + each.tensor: np.eye(1, 4, dtype="f") for each in plan.observations if each.signal == "base_quat"
+    }
+    theirs, _ = io_ops.model_inputs(NUMPY, plan, ours, {})
     theirs = {key: value.astype(np.int64) if value.dtype == np.int32 else value for key, value in theirs.items()}
     for mask in dict.fromkeys(each.mask for each in spec.actions if each.mask):
         count = sum(sum(each.sizes or ()) for each in spec.actions if each.mask == mask)
@@ -166,8 +232,10 @@ def _tensors(module: torch.nn.Module, arrays: Mapping[str, Array]) -> dict[str, 
     return {key: torch.tensor(value, device=device) for key, value in arrays.items()}
 
 
-def _call(module: torch.nn.Module, step: Step, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    with evaluating(module):
+def _call(
+    module: torch.nn.Module, step: Step, arrays: Mapping[str, Array], state: Collection[str] = ()
+) -> dict[str, Array]:
+    with evaluating(module, state):
         try:
             results = step(_tensors(module, arrays))
         except Exception as error:  # The user's code can raise anything.

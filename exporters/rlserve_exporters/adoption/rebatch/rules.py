@@ -208,6 +208,18 @@ def _gather_elements(rows: BatchedTensors, node: Node) -> None:
     rows.put(node.output[0], result, shape)
 
 
+def _scatter(rows: BatchedTensors, node: Node) -> None:
+    """Handles an assignment to a fixed slice, as a choice of each element from the old ones or the new ones."""
+    data, _, updates = node.input
+    if attribute(node, "reduction", b"none") != b"none":
+        raise NoRule
+    size, count = (math.prod(rows.shape(each)) for each in (data, updates))
+    origins = np.arange(size).reshape(rows.shape(data))
+    origins[tuple(np.moveaxis(rows.known(node, 1), -1, 0))] = size + np.arange(count).reshape(rows.shape(updates))
+    both = rows.graph.concat([rows.view(data, [size]), rows.view(updates, [count])])
+    rows.put(node.output[0], rows.graph.take(both, origins.ravel().tolist()), [size])
+
+
 def _one_hot(rows: BatchedTensors, node: Node) -> None:
     """Rewrites OneHot as a comparison, since WebGPU has no kernel for it."""
     graph, shape, (off, on) = rows.graph, rows.shape(node.output[0]), rows.known(node, 2).astype(np.float32)
@@ -252,6 +264,7 @@ RULES: dict[str, Callable[[BatchedTensors, Node], None]] = {
     "MatMul": _matmul,
     "OneHot": _one_hot,
     "Pad": _pad,
+    "ScatterND": _scatter,
     "Slice": _slice,
     "Split": _split,
     "Transpose": _transpose,

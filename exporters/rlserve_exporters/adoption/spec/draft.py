@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rlserve_exporters.adoption.analyse import input_roles
@@ -41,12 +41,14 @@ class SpecNeeded(InputError):
         super().__init__(f"{self.reason} Answer each TODO in this one, and pass it as spec:\n\n{draft}")
 
 
-def draft_spec(probe: Probe, family: Family) -> str:
+def draft_spec(probe: Probe, family: Family, notes: Sequence[str] = ()) -> str:
     lines = ["# A spec for `rlserve adopt --spec`. Answer each TODO by uncommenting or editing the lines under it."]
     if not family.needs_spec:
         lines = [f"# Recognised as {family.title}. This spec is optional: keep only what you change."]
-    lines += [*_hints(probe, family), "", "# control_period = 0.02   # Seconds between decisions."]
     spec = family.spec
+    lines += [*_hints(probe, family), *(f"# {_toml(note)[1:-1]}" for note in (*notes, *family.notes)), ""]
+    period = f"control_period = {spec.control_period}" if spec.control_period else "# control_period = 0.02"
+    lines.append(f"{period}   # Seconds between decisions.")
     lines += _keys({key: value for key in ("constants", "noise", "extras") if (value := getattr(spec, key))})
     actions = spec.actions or [ActionSpec(source=name) for name in _possible_actions(probe, spec)]
     several = len(actions) > 1 and not spec.actions
@@ -92,6 +94,8 @@ def _observation(probe: Probe, entry: ObservationSpec, family: Family) -> Iterat
     if entry.name and family.needs_spec:
         yield from _other_roles(probe, source, family.spec)
     yield from _table("observations", entry)
+    if entry.signal or entry.is_internal:
+        return
     if entry.shape is None and sum(each.source == source for each in family.spec.observations) > 1:
         yield "# TODO: give this term's shape, for one frame."
     elif entry.shape is None:

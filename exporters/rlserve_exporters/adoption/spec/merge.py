@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from rlserve_exporters.description.signals import named_by_signals
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.processing import HistorySpec
 from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
+from rlserve_runtime.support.messages import suggest
 
 E = TypeVar("E", bound=EntrySpec)
 T = TypeVar("T")
@@ -15,6 +17,7 @@ _SPLITTABLE = {"name", "source", "distribution"}
 
 
 def overlay(base: Spec, theirs: Spec) -> Spec:
+    theirs = named_by_signals(theirs)
     observations = [_placed(each, base.observations) for each in theirs.observations]
     claimed = {*theirs.constants, *theirs.noise, *(key for each in theirs.state for key in each.source)}
     claimed |= {each.mask for each in theirs.actions if each.mask}
@@ -39,6 +42,8 @@ def _given(value: Any, blank: Any) -> dict[str, Any]:
 
 
 def _over(under: Any, over: T, blank: T) -> T:
+    if getattr(over, "model_order", None):  # Its lists are in the caller's order, and so must the others be.
+        under = under.in_callers_order()
     result: T = dataclasses.replace(under, **_given(over, blank))
     return result
 
@@ -57,6 +62,10 @@ def _observations(base: list[ObservationSpec], theirs: list[ObservationSpec]) ->
         by_name = {each.name: each for each in own}
         if len(known) > 1 and by_name.keys() <= {each.name for each in known}:
             own = [_over(each, by_name.get(each.name, ObservationSpec()), ObservationSpec()) for each in known]
+        elif any(each.signal for each in known) and not any(each.signal or each.shape for each in own):
+            stray = next(each.name for each in own if each.name not in {each.name for each in known})
+            names = [each.name or "obs" for each in known]
+            raise InputError(f"The spec has the observation {stray!r}, which the config lacks. {suggest(stray, names)}")
         elif len(known) == len(own) == 1 and not own[0].history:
             own = [_over(known[0], own[0], ObservationSpec())]
         merged += own or known
@@ -66,6 +75,11 @@ def _observations(base: list[ObservationSpec], theirs: list[ObservationSpec]) ->
 def _actions(base: Sequence[ActionSpec], theirs: list[ActionSpec]) -> tuple[ActionSpec, ...]:
     if any(each.source not in {known.source for known in base} for each in theirs):
         return tuple(theirs)  # The user reads other outputs, so the known actions do not apply.
+    if len(base) > 1 and len({each.source for each in base}) == 1:  # A config's terms, which share one output.
+        by_name = {each.name: each for each in theirs}
+        if by_name.keys() <= {each.name for each in base}:
+            return tuple(_over(each, by_name.get(each.name, ActionSpec()), ActionSpec()) for each in base)
+        return tuple(theirs)
     merged = []
     for known in base:
         own = [each for each in theirs if each.source == known.source]

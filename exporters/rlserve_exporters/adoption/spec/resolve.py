@@ -14,6 +14,7 @@ from rlserve_exporters.adoption.heads.recovery import recover_actions
 from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.description import io_map, io_ops
 from rlserve_exporters.description.blueprint import Blueprint, Head
+from rlserve_exporters.description.ops import Ops
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.manifest import MASK, Observation
 from rlserve_runtime.format.processing import ActionProcessing
@@ -38,7 +39,7 @@ class ResolvedSpec:
     recovered: Mapping[int, Recovered]
     blueprint: Blueprint
 
-    def model_inputs(self, ops: io_ops.Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def model_inputs(self, ops: Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the original graph's inputs, and the part of the next state that the graph does not compute."""
         theirs, kept = io_ops.model_inputs(ops, self.inputs, ours, self.declared)
         for source, parts in _masks(self.outputs).items():
@@ -86,7 +87,7 @@ def resolve_spec(probe: Probe, spec: Spec, family: Family, name: str) -> Resolve
             "Name each as the source of an observation or state, or under constants."
         )
     inputs = io_map.plan_inputs(_with_kinds(probe, spec, declared), declared)
-    fed = [io_map.require_key("input", term.source, declared) for term in inputs.terms]
+    fed = [io_map.require_key("input", term.source, declared) for term in inputs.fed]
     for key in declared.keys() - state - set(fed):
         raise io_map.unfed(key)
     outputs = io_map.plan_outputs(inputs, {key: probe.row_shape(key) for key in tensors})
@@ -100,7 +101,7 @@ def resolve_spec(probe: Probe, spec: Spec, family: Family, name: str) -> Resolve
     blueprint = dataclasses.replace(
         blueprint,
         observations=tuple(_marked_if_learnt(entry, family) for entry in blueprint.observations),
-        heads=tuple(map(_as_stated, blueprint.heads, stated.actions)),
+        heads=tuple(map(_as_stated, blueprint.heads, stated.in_callers_order().actions)),
         typical={**blueprint.typical, **_typical(probe, inputs, family)},
         source=family.source,
         trainer_version=family.trainer_version,
@@ -152,7 +153,9 @@ def _with_sources(probe: Probe, spec: Spec) -> Spec:
     taken = set(_tensors_read(spec))
     free = [key for key in input_roles.working_outputs(probe) if key not in taken]
     actions = tuple(
-        dataclasses.replace(each, source=io_map.source_of(each, each.name or "action", free)) for each in spec.actions
+        # Tracing adds keys of its own, in the model's order.
+        dataclasses.replace(each.in_models_order(), source=io_map.source_of(each, each.name or "action", free))
+        for each in spec.actions
     )
     spec = dataclasses.replace(spec, actions=actions)
     for key in _tensors_read(spec):
@@ -172,7 +175,7 @@ def _with_kind(probe: Probe, term: io_map.InputTerm) -> ObservationSpec:
     own = term.spec
     if own.dtype is None and probe.values[term.source].dtype == np.uint8:
         return dataclasses.replace(own, dtype="uint8")
-    is_bare = not (own.dtype or own.sizes or own.low or own.high or own.feedback)
+    is_bare = not (own.dtype or own.sizes or own.low or own.high or own.is_internal)
     if is_bare and term.entry.size == probe.row_size(term.source):
         return dataclasses.replace(own, sizes=input_roles.table_sizes(probe, term.source))
     return own
@@ -182,7 +185,7 @@ def _typical(probe: Probe, inputs: io_map.Inputs, family: Family) -> dict[str, A
     """Returns the typical mean and stddev of observations that fill an input and that the spec does not scale."""
     found = {
         term.entry.name: family.typical.get(term.source) or input_roles.normaliser(probe, term.source)
-        for term in inputs.terms
+        for term in inputs.fed
         if term.entry.size == probe.row_size(term.source)
         and not (term.spec.mean or term.spec.stddev or term.spec.scale)
     }
