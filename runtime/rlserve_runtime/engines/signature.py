@@ -8,11 +8,14 @@ import numpy as np
 from rlserve_runtime.engines import inputs
 from rlserve_runtime.engines.inputs import Ids
 from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
-from rlserve_runtime.format.manifest import MASK, OBSERVATION, Manifest
+from rlserve_runtime.format.manifest import MASK, OBSERVATION, QUEUED, STATE, Manifest
 from rlserve_runtime.format.nesting import layout_of, unpack
 from rlserve_runtime.support.arrays import Array
 
 _PRUNABLE = frozenset({("temperature", 0.0), ("temperature", 1.0), ("epsilon", 0.0)})
+
+FROM_QUEUE: Specialization = ((STATE + QUEUED, 1.0),)
+"""The fixed inputs of a step in which every row has actions queued. Such a policy has no masks and does not sample."""
 
 
 class Signature:
@@ -20,6 +23,7 @@ class Signature:
 
     Attributes:
         observations, masks: The manifest's entries, by the name of their input.
+        queue: Which state entry says that a chunk has actions left, or None. With `FROM_QUEUE`, the network is skipped.
     """
 
     def __init__(self, manifest: Manifest) -> None:
@@ -28,6 +32,7 @@ class Signature:
         self.observations = {OBSERVATION + entry.tensor: entry for entry in manifest.observations}
         self.masks = {MASK + action.tensor: action for action in self._discrete}
         self._states = [entry.name for entry in manifest.state]
+        self.queue = next((i for i, entry in enumerate(manifest.state) if entry.tensor == QUEUED), None)
         self._names = list(self.observations)
         self._all_allowed = [(name, 1.0) for name in self.masks]
         self._needs_mask = any(action.masked for action in self._discrete)

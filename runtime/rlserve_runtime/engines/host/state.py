@@ -24,6 +24,10 @@ class HostState(Stepper, ABC):
     def state(self) -> list[Array]:
         """The state that the next step reads: one `[capacity, ...]` array for each manifest entry."""
 
+    def _all_queued(self, rows: Array | slice) -> bool:
+        queue = self._signature.queue
+        return queue is not None and bool(self.state[queue][rows].all())
+
     def read_state(self, rows: Array | slice) -> list[Array]:
         return [state[rows] for state in self.state]
 

@@ -13,6 +13,7 @@ from rlserve_runtime.engines.host.state import HostState
 from rlserve_runtime.engines.inputs import Ids
 from rlserve_runtime.engines.members import Members
 from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
+from rlserve_runtime.engines.signature import FROM_QUEUE
 from rlserve_runtime.errors import DeviceError
 from rlserve_runtime.format.manifest import ACTION, NEXT_STATE, OBSERVATION, STATE
 from rlserve_runtime.format.nesting import pack, unpack
@@ -62,6 +63,9 @@ class HostStepper(HostState):
         self._usual_sampling = options.sampling if all_fixed else None
         for each in self._signature.implied(options):  # Made now, so that no first decision stalls.
             programs.program(each, options.extras)
+        self._has_queue = self._signature.queue is not None
+        if self._has_queue:
+            programs.program(FROM_QUEUE, options.extras)
 
     @property
     def state(self) -> list[Array]:
@@ -102,6 +106,8 @@ class HostStepper(HostState):
         fixed = (
             self._usual if mask is None and sampling is self._usual_sampling else self._write_rule(mask, sampling, ids)
         )
+        if self._has_queue and self._all_queued(slice(self._rows)):
+            fixed = FROM_QUEUE
         if fixed is not self._fixed:
             self._select(fixed)
         block, index = noise
@@ -211,8 +217,9 @@ class HostStepper(HostState):
             if name not in self._noise_buffers:
                 self._noise_buffers[name] = row.repeat(self.capacity, axis=0)
         arrays = {name: array[:rows] for name, array in (self._buffers.arrays | self._noise_buffers).items()}
-        # An engine that cannot prune a fixed input still has to be fed it.
-        arrays |= {name: np.full_like(arrays[name], value) for name, value in fixed if name in program.inputs}
+        # An engine that cannot prune a fixed input still has to be fed it. A state already holds its value.
+        fed = (each for each in fixed if each[0] in program.inputs and not each[0].startswith(STATE))
+        arrays |= {name: np.full_like(arrays[name], value) for name, value in fed}
         if not self._manifest.state:
             return [program.bind(arrays)] * 2
         swapped = dict(arrays)

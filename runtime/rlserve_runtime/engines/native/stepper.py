@@ -14,6 +14,7 @@ from rlserve_runtime.engines.members import Members, keys_of
 from rlserve_runtime.engines.native._core import Act
 from rlserve_runtime.engines.native.program import NativeProgram
 from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
+from rlserve_runtime.engines.signature import FROM_QUEUE
 from rlserve_runtime.format.manifest import STATE
 from rlserve_runtime.format.nesting import unpack
 from rlserve_runtime.format.noise import AgentId
@@ -44,7 +45,8 @@ class NativeStepper(HostState):
         for each in signature.implied(options):  # Made now, so that no first decision stalls.
             self._program(each)
         all_fixed = len(fixed) == len(signature.masks) + len(options.sampling)
-        self._takes_obs_alone = signature.observation_layout == 0 and all_fixed
+        self._from_queue = None if signature.queue is None else self._act(FROM_QUEUE)
+        self._takes_obs_alone = signature.observation_layout == 0 and all_fixed and not self._from_queue
 
     @property
     def state(self) -> list[Array]:
@@ -55,6 +57,8 @@ class NativeStepper(HostState):
 
     def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         fixed, act, arguments = self._arguments(obs, mask, sampling)
+        if self._from_queue and self._all_queued(slice(1)):
+            fixed, act = FROM_QUEUE, self._from_queue
         if decision := act.one(seed, id, number, t, *arguments):
             return decision
         given = self._converted(obs, mask, (id,))
@@ -83,6 +87,9 @@ class NativeStepper(HostState):
             if decision is not None:
                 return decision
         fixed, act, arguments = self._arguments(obs, mask, sampling)
+        if self._from_queue and self._all_queued(slice(len(ids)) if rows is None else rows):
+            is_reset = reset is not None and inputs.checked_resets(reset, ids).size
+            fixed, act = (fixed, act) if is_reset else (FROM_QUEUE, self._from_queue)
         if decision := act.many(seeds, keys, t, ids, rows, reset, *arguments):
             return decision
         resets = np.zeros(len(ids), np.bool_)

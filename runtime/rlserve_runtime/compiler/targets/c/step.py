@@ -14,6 +14,7 @@ from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.c.interface import Interface
 from rlserve_runtime.compiler.targets.c.text import indented, numbers, wrapped
 from rlserve_runtime.compiler.targets.c_source import call, in_panels, index_of, literal, loop_body, sum_of
+from rlserve_runtime.format.manifest import QUEUED, STATE
 from rlserve_runtime.support.arrays import Array
 
 PANEL = 64
@@ -44,6 +45,9 @@ class Step:
         for name, fixed in _variants(interface).items() if self.nodes[0] <= _MOST_NODES_TO_REPEAT else ():
             functions.append(self._function(name, compiler.graph(fixed, outputs)))
             choices.append(f"if ({_condition(fixed, interface)}) return {name}(in, out);")
+        if (queued := interface.state_starts.get(STATE + QUEUED)) is not None:  # This one leaves the network out.
+            functions.append(self._function("step_from_queue", compiler.graph({STATE + QUEUED: 1.0}, outputs)))
+            choices.append(f"if (in->state[{queued}] == 1) return step_from_queue(in, out);")
         choices.append("return step_in_general(in, out);")
         self.code = "\n\n".join(
             [
