@@ -21,10 +21,11 @@ from rlserve.training.config import PPOConfig, build_config, config_class
 from tests.support.cli import ROOT
 from tests.support.editing import edited
 from tests.support.needs import need
+from tests.support.originals import shared
 from tests.support.server import served, until
 
 FROM_A_CLONE = [ROOT / "README.md", *sorted((ROOT / "docs/guides").glob("*.md"))]
-"""These take nothing as given."""
+"""These take nothing as given, except that the robot guide has a published policy."""
 PAGES = [*FROM_A_CLONE, *sorted((ROOT / "docs").glob("*.md"))]
 ADOPTION_PAGES = sorted((ROOT / "docs/adopt").glob("*.md"))
 
@@ -63,12 +64,18 @@ def run_line(line, cli, status):
     return "" if target else result.out
 
 
+def without_measurements(text):
+    return re.sub(r"\d\.\d\d (m|rad)", "N", " ".join(text.split()))
+
+
 def with_examples(pages):
-    """Those that train are slow."""
+    """Those that train or simulate are slow."""
     for page in pages:
         code = "".join(text for language, text in blocks(page) if language in ("sh", "python"))
         if code:
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * ("rlserve train" in code))
+            yield pytest.param(
+                page, id=page.name, marks=[pytest.mark.slow] * bool(re.search("rlserve train|--robot", code))
+            )
 
 
 @pytest.mark.parametrize("page", list(with_examples(PAGES)))
@@ -77,6 +84,8 @@ def test_examples_run(page, cli, tmp_path, monkeypatch, request):
         shutil.copytree(request.getfixturevalue("given_files"), tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
+    for name in ("unitree_rl_lab_g1", "models/g1_29dof.xml") if page.name == "robot.md" else ():
+        Path(Path(name).name).symlink_to(shared(f"../robots/{name}"))
     namespace, server, shown = {}, None, ""
     for (language, code), (_, following) in itertools.pairwise([*blocks(page), ("", "")]):
         if language == "console" and code.startswith("$ rlserve serve"):
@@ -85,6 +94,9 @@ def test_examples_run(page, cli, tmp_path, monkeypatch, request):
             server = stack.enter_context(
                 served(*(tmp_path / w if w.endswith((".onnx", ".jsonl")) else w for w in words))
             )
+        elif language == "console" and page.name == "robot.md":  # An excerpt, whose measurements vary by machine.
+            for line in code.splitlines():
+                assert without_measurements(line) in without_measurements(shown)
         elif language == "python":
             code = code.replace("http://127.0.0.1:8000", server.url) if server else code
             exec(compile(code, str(page), "exec"), namespace)

@@ -58,11 +58,9 @@ def walk(
         )
         return
     print(table([_HEADER, *map(_row, results)], "<<>>>><"))
-    print(
-        f"It fell in {falls} of {len(trials)} trials of {seconds:g} s."
-        if falls
-        else f"No falls in {len(trials)} trials of {seconds:g} s."
-    )
+    if simulation.locked:
+        print(f"The policy does not drive {len(simulation.locked)} of the robot's joints, which were locked.")
+    print(f"Falls: {falls} of {len(trials)}, in trials of {seconds:g} s.")
 
 
 def _command(text: str) -> tuple[float, ...]:

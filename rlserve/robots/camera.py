@@ -37,6 +37,8 @@ def filming(simulation: Simulation) -> Iterator[Callable[[], Array]]:
 
         def frame() -> Array:
             camera.lookat = [*simulation.position, 0.85 * simulation.standing_height]
+            mujoco.mj_comPos(model, data)  # Lights may follow the robot, and have no place before the first step.
+            mujoco.mj_camlight(model, data)
             mujoco.mjv_updateScene(model, data, options, None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene)
             mujoco.mjr_render(view, scene, context)
             pixels, depth = np.empty((_HEIGHT, _WIDTH, 3), np.uint8), np.empty((_HEIGHT, _WIDTH), np.float32)
@@ -48,13 +50,17 @@ def filming(simulation: Simulation) -> Iterator[Callable[[], Array]]:
 
 
 def _options(simulation: Simulation) -> Any:
-    """A model that leaves most links undrawn, as one without its meshes does, gets a stick figure."""
+    """If most links are not drawn, it shows the collision geoms too. If that is not enough, it adds a stick figure."""
     model, options = simulation.model, mujoco.MjvOption()
     links = np.flatnonzero(model.body_rootid == simulation.base)
-    drawn = model.geom_bodyid[options.geomgroup[model.geom_group.clip(0, 5)] > 0]
-    if np.isin(links, drawn).mean() < 0.5:
-        options.flags[mujoco.mjtVisFlag.mjVIS_AUTOCONNECT] = 1
+
+    def is_mostly_undrawn() -> bool:
+        return bool(np.isin(links, model.geom_bodyid[options.geomgroup[model.geom_group.clip(0, 5)] > 0]).mean() < 0.5)
+
+    if is_mostly_undrawn():
         options.geomgroup[:] = 1
+    if is_mostly_undrawn():
+        options.flags[mujoco.mjtVisFlag.mjVIS_AUTOCONNECT] = 1
         model.stat.meansize, model.vis.scale.connect = simulation.standing_height, 0.035
         model.vis.rgba.connect = [0.95, 0.55, 0.15, 1]
     options.sitegroup[:] = 0
@@ -69,6 +75,6 @@ def _gl_context() -> Any:
         context.make_current()
     except Exception as error:  # Each of OpenGL's loaders has its own errors.
         raise InputError(
-            f"--video needs OpenGL, which did not start ({error}). On Debian: apt-get install libegl1 libgl1-mesa-dri"
+            f"--video needs OpenGL, which did not start ({error}). On Debian: apt-get install libegl1 libgl1"
         ) from error
     return context

@@ -12,8 +12,7 @@ from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Entry
 from rlserve_runtime.support.arrays import Array
 
-HOLDING_GAINS = (100.0, 2.0)
-"""The stiffness and damping of a joint that the policy does not drive, unless its actuator has its own."""
+_LOCK_ARMATURE, _LOCK_STIFFNESS, _LOCK_DAMPING = 100.0, 1e5, 4e3  # Stable at time steps of up to 20 ms.
 
 _PLANE, _FREE = mujoco.mjtGeom.mjGEOM_PLANE, mujoco.mjtJoint.mjJNT_FREE
 
@@ -51,7 +50,7 @@ def actuators_by_joint(model: Any) -> dict[str, int]:
 
 
 def install_servos(model: Any, robot: Robot, actions: tuple[Action, ...]) -> list[Array]:
-    """Makes each joint's actuator take the policy's targets. Returns the actuators of each action."""
+    """Makes each joint's actuator take the policy's targets, and locks the rest. Returns each action's actuators."""
     free, taken = actuators_by_joint(model), []
     for action in actions:
         joints = joints_of(action, robot)
@@ -73,8 +72,7 @@ def install_servos(model: Any, robot: Robot, actions: tuple[Action, ...]) -> lis
             else:
                 _make_servo(model, actuator, damping, 0, damping)
     for actuator in free.values():
-        stiffness, damping = np.where(np.isnan(own := _own_gains(model, actuator)), HOLDING_GAINS, own)
-        _make_servo(model, actuator, stiffness, stiffness, damping)
+        _lock(model, actuator)
     return taken
 
 
@@ -108,6 +106,14 @@ def _make_servo(model: Any, actuator: int, gain: float, stiffness: float, dampin
     model.actuator_gaintype[actuator] = mujoco.mjtGain.mjGAIN_FIXED
     model.actuator_biastype[actuator] = mujoco.mjtBias.mjBIAS_AFFINE
     model.actuator_gainprm[actuator, 0], model.actuator_biasprm[actuator, :3] = gain, (0, -stiffness, -damping)
+
+
+def _lock(model: Any, actuator: int) -> None:
+    """Makes a joint nearly rigid, as it is in a model without it. A servo alone would let a torso sway."""
+    joint = model.actuator_trnid[actuator, 0]
+    _make_servo(model, actuator, _LOCK_STIFFNESS, _LOCK_STIFFNESS, _LOCK_DAMPING)
+    model.dof_armature[model.jnt_dofadr[joint]] = _LOCK_ARMATURE
+    model.actuator_forcelimited[actuator] = model.jnt_actfrclimited[joint] = False
 
 
 def _add_floor(spec: Any) -> None:

@@ -24,8 +24,8 @@ class Simulation:
 
     Attributes:
         command: The forward, leftward and turning speed that the policy is told to follow.
-        joints: The joints that the policy drives.
-        saturated: For each of those, the physics steps so far in which its torque was at a limit.
+        joints, locked: The joints that the policy drives, and the robot's others.
+        saturated: For each driven joint, the physics steps so far in which its torque was at a limit.
         any_saturated, steps: The physics steps so far in which any was, and all of them.
     """
 
@@ -44,6 +44,7 @@ class Simulation:
         self._actuators = scene.install_servos(model, self._robot, manifest.actions)
         driven = np.concatenate(self._actuators)
         self.joints = [model.joint(joint).name for joint in model.actuator_trnid[driven, 0]]
+        self.locked = [joint for joint in self._robot.driven if joint not in self.joints]
         self._dofs = model.jnt_dofadr[model.actuator_trnid[driven, 0]]
         self._limits = scene.torque_limits(model, driven) * (1 - 1e-6)
 

@@ -48,11 +48,16 @@ def test_it_walks_as_far_as_under_its_own_script(cli, name):
     assert found["distance"] == pytest.approx(robots.DISTANCES[name], rel=0.05)
 
 
+def test_a_policy_for_the_legs_alone_walks_on_the_whole_robot(cli):
+    flags = ("--robot", robots.model_of("lab"), "--command", "0.5,0,0", "--push", 0, "--json")
+    found = json.loads(cli("eval", robots.adopted("gym").path, *flags).out)
+    assert (found["fell_at"], found["tracking_error"] < 0.15) == (None, True)
+
+
 @pytest.mark.parametrize("name", robots.MODELS)
 def test_its_targets_are_those_of_a_plain_port(name):
     port, steps = robots.PORTS[name](), recorded_walk(name)
     gap = max(np.abs(port(readings) - targets).max() for readings, targets in steps)
-    print(f"The largest gap is {gap:.2g}.")
     assert gap < 1e-5
 
 
@@ -65,7 +70,6 @@ def test_limxs_two_files_act_as_one_policy():
         readings |= {name: rng.normal(0, 0.1, 6) for name in ("joint_pos", "joint_vel")}
         readings["base_quat"] = np.roll(Rotation.from_rotvec(rng.normal(0, 0.05, 3)).as_quat(), 1)
         gaps.append(np.abs(agent.act(readings).action - port(readings)).max())
-    print(f"The largest gap is {max(gaps):.2g}.")
     assert max(gaps) < 1e-5
 
 
@@ -80,7 +84,6 @@ def test_the_g1_with_history_walks_through_the_compiled_c(tmp_path):
         return [decision["joint_pos_target"][0]]
 
     trial = walk(simulation_of("lab"), act, FORWARD, 10)
-    print(f"It walked {trial.distance:.3f} m.")
     assert (compiled.self_test(), trial.fell_at) == (0, None)
     assert trial.distance == pytest.approx(robots.DISTANCES["lab"], rel=0.05)
 
@@ -128,9 +131,8 @@ def test_an_mjlab_file_is_its_own_config(tmp_path):
     assert "does not give its rate. It is taken to be mjlab's 0.02 s" in " ".join(adoption.changes)
 
     agent, run, last = rlserve.load(adoption).agent(), robots.plain_session(model), np.zeros(20)
-    for gyro, command, *by_joint in (
-        [*x[:6].reshape(2, 3), x[6:26], x[26:]] for x in np.random.default_rng(0).normal(0, 0.1, (5, 46))
-    ):
+    for values in np.random.default_rng(0).normal(0, 0.1, (5, 46)):
+        gyro, command, *by_joint = np.split(values, [3, 6, 26])
         obs = np.hstack([gyro, [0, 0, -1], by_joint[0], by_joint[1], last, command])
         last = run({"obs": obs[None].astype("f")})["actions"][0]
         readings = {"joint_pos": (pose + by_joint[0])[::-1], "joint_vel": by_joint[1][::-1], "base_quat": [1, 0, 0, 0]}
@@ -185,10 +187,8 @@ def test_a_mistake_is_caught_by_a_plain_check_and_a_fall_by_the_robot(tmp_path, 
     new = rlserve.adopt(tmp_path, tmp_path / "new.onnx", spec, robot=robot)
 
     assert rule in {each.rule for each in rlserve.check(new, old).failures}
-    report = rlserve.check(new, old, robot=robot)
-    found = {each.rule for each in report.failures} & {"ROBOT_FELL", "TRACKING_WORSE"}
-    print(mistake, found, report.drift)
-    assert ("ROBOT_FELL" in found) == (report.drift["new_falls"] > 0)
+    on_robot = "TRACKING_WORSE" if mistake == "rate" else "ROBOT_FELL"  # At half the rate, it stays up.
+    assert on_robot in {each.rule for each in rlserve.check(new, old, robot=robot).failures}
 
 
 def test_other_weights_with_the_same_config_pass(tmp_path):
@@ -205,5 +205,4 @@ def test_other_weights_with_the_same_config_pass(tmp_path):
 
     report = rlserve.check(new, robots.adopted("lab"), robot=robots.model_of("lab"), strict=True)
 
-    print(report.drift)
     assert [each.rule for each in report.findings] == ["STATE_FITS"]

@@ -1,13 +1,16 @@
 """The policies that every target of the compiler is held to: each one that the native engine runs."""
 
 from tests.exporters.adoption.test_real_files import CASES
+from tests.support import robot_keys
 from tests.support.originals import adopted
 from tests.support.policies import CONVOLUTIONAL, every_kind, stored
 
 EXPORTED = [name for name in every_kind() if name not in CONVOLUTIONAL]
 ADOPTED = [name for name in CASES if "visual" not in name and "v2_discrete" not in name]
-CORPUS = [*EXPORTED, "others/48-512-256-128-12", *ADOPTED]
+CORPUS = [*EXPORTED, "others/48-512-256-128-12", *ADOPTED, *robot_keys.ACTIONS]
 
 
 def path_of(name):
+    if name in robot_keys.ACTIONS:
+        return robot_keys.with_robot_keys(name)
     return adopted(name).path if name in ADOPTED else stored(name)

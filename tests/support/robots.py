@@ -38,7 +38,7 @@ def model_of(name):
 def adopted(name):
     out, robot = Path(_FOLDER.name, f"{name}.onnx"), model_of(name) if name in MODELS else None
     if name == "go1":
-        spec = tomllib.loads(blocks("robots.md", "toml")[0])
+        spec = tomllib.loads(blocks("adopt/robots.md", "toml")[0])
         return rlserve.adopt(shared("playground/go1_joystick.onnx"), out, spec, robot=robot)
     folder = {
         "lab": lambda: published("unitree_rl_lab_g1"),

@@ -49,7 +49,8 @@ class Oracle:
             network = io_ops.network_outputs(NUMPY, plan.inputs, plan.outputs, inputs, results)
             sampled = sample(plan.blueprint.heads, network, inputs)
             outputs = kept | network | after_sampling.finish(NUMPY, plan.blueprint, inputs, sampled)
-        return {name: outputs[name] for name in plan.blueprint.manifest().outputs | plan.blueprint.all_extras}
+        names = plan.blueprint.manifest().outputs | plan.blueprint.all_extras
+        return {name: np.ascontiguousarray(outputs[name]) for name in names}  # An engine binds the state as it is.
 
     def _run_rows(self, theirs: Mapping[str, Array]) -> dict[str, Array]:
         probe, count = self._probe, len(next(iter(theirs.values())))

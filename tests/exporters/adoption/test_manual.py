@@ -16,6 +16,9 @@ from tests.test_docs import ADOPTION_PAGES, blocks, text_of
 
 FILES = {
     "3DBall.onnx": "mlagents/v3_continuous_3dball.onnx",
+    "g1_29dof.xml": "../robots/models/g1_29dof.xml",
+    "go1.xml": "../robots/models/go1.xml",
+    "unitree_rl_lab_g1": "../robots/unitree_rl_lab_g1",
     "go1.onnx": "playground/go1_joystick.onnx",
     "lander.onnx": "godot/lander_multidiscrete.onnx",
     "legs.onnx": "isaaclab/aliengo_mlp.onnx",

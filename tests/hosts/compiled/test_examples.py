@@ -5,9 +5,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
+
 import rlserve
 from tests.hosts.build import blocks, run
 from tests.hosts.compiled import toolchains
+from tests.support import robots
 from tests.support.cli import ROOT
 from tests.support.needs import need_programs
 
@@ -37,18 +40,20 @@ def test_the_c_example_builds_with_cmake_and_follows_the_policy(tmp_path):
 
 
 def test_the_robot_guides_loop_and_its_controller(tmp_path):
-    (tmp_path / "arm.toml").write_text(blocks("guides/robot.md", "toml")[0])
-    run(sys.executable, ROOT / "examples/arm/write_actor.py", cwd=tmp_path)
-    rlserve.adopt(tmp_path / "actor.onnx", tmp_path / "arm.onnx", tmp_path / "arm.toml")
+    path, stand_ins = shutil.copy(robots.adopted("lab"), tmp_path / "walk.onnx"), Path(__file__).with_name("stand_ins")
     (tmp_path / "loop.c").write_text(blocks("guides/robot.md", "c")[0])
-    stand_in = Path(__file__).with_name("stand_ins") / "controller.cpp"
     (tmp_path / "update.inc").write_text(blocks("guides/robot.md", "cpp")[0])
-    shutil.copy(stand_in, tmp_path / "arm_controller.cpp")
-    head = "cmake_minimum_required(VERSION 3.20)\nproject(arm CXX)\nadd_executable(arm_controller arm_controller.cpp)\n"
+    shutil.copy(stand_ins / "controller.cpp", tmp_path)
+    head = "cmake_minimum_required(VERSION 3.20)\nproject(walk CXX)\nadd_executable(walk_controller controller.cpp)\n"
     build_with_cmake(tmp_path, head + blocks("guides/robot.md", "cmake")[0])
-    rlserve.compile(tmp_path / "arm.onnx", tmp_path)
-    run("gcc", "-Wall", "-Werror", "loop.c", "arm.c", cwd=tmp_path)
-    assert run(tmp_path / "a.out") == run(tmp_path / "build/arm_controller") == "1.00 2.40\n"
+    rlserve.compile(path, tmp_path)
+    run("gcc", "-Wall", "-Werror", "-I.", "loop.c", "walk.c", stand_ins / "robot.c", cwd=tmp_path)
+
+    readings = {"base_quat": [1, 0, 0, 0], "base_ang_vel": [0] * 3, "command": [0.5, 0, 0], "joint_vel": [0] * 29}
+    agent = rlserve.load(path).agent()
+    *_, expected = (agent.act(readings | {"joint_pos": 0.3 * np.eye(29)[3]}).action for _ in range(10))
+    for program in ("a.out", "build/walk_controller"):
+        np.testing.assert_allclose(np.array(run(tmp_path / program).split(), float), expected, atol=1e-5)
 
 
 def test_the_csharp_of_the_manual_and_the_game_guide(tmp_path):

@@ -1,10 +1,11 @@
-// Stands in for as much of ros2_control as the robot guide's `update` uses, and calls it at 500 Hz.
+// Stands in for as much of ros2_control as the robot guide's `update` uses, and calls it at 500 Hz for 0.2 s.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <optional>
+#include <vector>
 
-#include "arm.h"
+#include "walk.h"
 
 namespace rclcpp {
 struct Time {};
@@ -17,16 +18,16 @@ namespace controller_interface {
 enum class return_type { OK, ERROR };
 }
 
-struct Joint {
+struct Interface {
     double value;
     std::optional<double> get_optional() const { return value; }
     bool set_value(double target) { return value = target, true; }
 };
 
-struct ArmController {
-    Joint state_interfaces_[2] = {{0}, {0.9}}, command_interfaces_[2] = {};
-    arm_agent agent_;
-    float goal_[2] = {1, 3};
+struct WalkController {
+    std::vector<Interface> state_interfaces_{4 + 3 + 2 * 29}, command_interfaces_{29};
+    walk_agent agent_;
+    float command_[3] = {0.5, 0, 0};
     double wait_ = 0;
     controller_interface::return_type update(const rclcpp::Time &, const rclcpp::Duration &);
 };
@@ -34,13 +35,13 @@ struct ArmController {
 #include "update.inc"
 
 int main() {
-    ArmController controller;
-    arm_init(&controller.agent_, 0, 0);
-    Joint *const angles = controller.state_interfaces_;
-    for (int tick = 0; tick < 1000; tick++) {
+    WalkController controller;
+    walk_init(&controller.agent_, 0, 0);
+    controller.state_interfaces_[0].value = 1;
+    controller.state_interfaces_[4 + 3 + WALK_JOINT_POS_LEFT_KNEE_JOINT].value = 0.3;
+    for (int tick = 0; tick < 100; tick++) {
         if (controller.update({}, {}) != controller_interface::return_type::OK) return 1;
-        for (int i = 0; i < 2; i++) angles[i].value += 0.067 * (controller.command_interfaces_[i].value - angles[i].value);
     }
-    std::printf("%.2f %.2f\n", angles[0].value, angles[1].value);
-    return controller.agent_.t != 100;
+    for (const Interface &motor : controller.command_interfaces_) std::printf("%f\n", motor.value);
+    return controller.agent_.t != 10;
 }
