@@ -12,8 +12,10 @@ from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support import vectors as judge
 from tests.support.cli import ROOT
+from tests.support.corpus import path_of
 from tests.support.editing import edited, nudge_largest_weight
 from tests.support.policies import stored
+from tests.support.robot_keys import spec_of
 from tests.support.walkers import SPEC, depth_camera, walker
 
 both_hosts = pytest.mark.parametrize("host", ["node", "c++"], indirect=True)
@@ -179,7 +181,7 @@ def changed_contracts(contract):
                 yield contract | {role: [*entries[:index], changed, *entries[index + 1 :]]}
 
 
-@pytest.mark.parametrize("name", ["recurrent", "beta", "walker", "release 0.1"])
+@pytest.mark.parametrize("name", ["recurrent", "beta", "walker", "release 0.1", "robot/filtered"])
 def test_a_contract_breaks_the_same_rules_in_javascript(node, cli, tmp_path, name):
     def verdict(kind, message=""):
         return kind, sorted(set(re.findall(r"\b([A-Z_]{8,}) at ", message)))
@@ -193,9 +195,13 @@ def test_a_contract_breaks_the_same_rules_in_javascript(node, cli, tmp_path, nam
         return ("IncompatibleModelError" if failures else None), sorted({each.rule for each in failures})
 
     others = {"walker": walker(tmp_path / "p.onnx"), "release 0.1": ROOT / "tests/frozen/0.1.0/adopted/policy.onnx"}
-    path = others.get(name) or stored(name)
+    path = others.get(name) or path_of(name)
     manifest = read_policy_file(path).manifest
-    contracts = [SPEC, *changed_contracts(json.loads(cli("inspect", path, "--contract").out))]
+    contracts = [
+        SPEC,
+        spec_of("robot/filtered"),
+        *changed_contracts(json.loads(cli("inspect", path, "--contract").out)),
+    ]
     results = node(*({"policy": path, "vectors": {"contract": c, "ids": [], "steps": []}} for c in contracts))
     verdicts = [verdict(each.get("error"), each.get("message", "")) for each in results]
     assert [(c, ours) for c, ours in zip(contracts, verdicts, strict=True) if ours != in_python(c)] == []

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 import rlserve
+from tests.support import robot_keys
 from tests.support.originals import graph, weight
 
 MEAN = {"distribution": "deterministic"}
@@ -206,6 +207,11 @@ def test_a_spec_that_cannot_be_meant_is_refused(tmp_path, observations, action, 
     with pytest.raises(rlserve.InputError, match=message):
         adopted(tmp_path, 3, observations, action)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("name", robot_keys.ACTIONS)
+def test_a_spec_is_a_contract_that_its_policy_meets(name):
+    assert rlserve.check(robot_keys.with_robot_keys(name), robot_keys.spec_of(name), strict=True).findings == ()
 
 
 def test_a_contract_from_inspect_holds_every_key(cli, tmp_path):

@@ -26,10 +26,13 @@ ACTIONS = {
 }
 
 
+def spec_of(name):
+    action = {"signal": "joint_pos_target", **_JOINTS, **ACTIONS[name]}
+    return {"control_period": 0.02, "observations": _OBSERVATIONS, "actions": [action]}
+
+
 @functools.cache
 def with_robot_keys(name):
-    action = {"signal": "joint_pos_target", **_JOINTS, **ACTIONS[name]}
-    size = 2 * action.get("chunk", 1)
+    spec, size = spec_of(name), 2 * ACTIONS[name].get("chunk", 1)
     model = graph(f"g (float[N,18] x) => (float[N,{size}] y) {{ h = MatMul(x, w) y = Tanh(h) }}", w=(18, size))
-    spec = {"control_period": 0.02, "observations": _OBSERVATIONS, "actions": [action]}
     return rlserve.adopt(model.SerializeToString(), Path(_FOLDER.name, f"{Path(name).name}.onnx"), spec).path

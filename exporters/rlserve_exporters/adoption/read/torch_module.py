@@ -78,7 +78,7 @@ def read_module(module: torch.nn.Module, spec: Spec) -> Original:
 
 
 def _changing_buffers(module: torch.nn.Module, step: Step, examples: Mapping[str, Array]) -> list[str]:
-    """Returns the buffers that a call writes to. Float inputs are not zeros, which might leave them as they are."""
+    """Returns the buffers that a call writes to. Float inputs are random, since zeros may change nothing."""
     before = {key: each.clone() for key, each in module.named_buffers()}
     changed: list[str] = []
 
@@ -87,7 +87,9 @@ def _changing_buffers(module: torch.nn.Module, step: Step, examples: Mapping[str
         changed.extend(key for key, each in module.named_buffers() if not torch.equal(each, before[key]))
         return results
 
-    _call(module, watched, {key: x + 0.5 if x.dtype.kind == "f" else x for key, x in examples.items()}, before)
+    rng = np.random.default_rng(0)
+    drawn = {key: rng.uniform(0.1, 0.9, x.shape).astype(x.dtype) for key, x in examples.items() if x.dtype.kind == "f"}
+    _call(module, watched, {**examples, **drawn}, before)
     return changed
 
 
