@@ -171,11 +171,13 @@ def changed_contracts(contract):
         "scale": [1, 0.25, [0.05, 0.05], 9], "offset": [0, [0.3, -0.6]], "clip": [5, 100], "mean": [0, 1],
         "stddev": [1, [0.3, 0.6]], "history": [1, 2], "outside": ["clip"], "source": ["x", "y"], "feedback": ["joints"],
         "stiffness": [[40, 90], 1], "damping": [[1, 1]], "greedy": [False, True],
-        "signal": ["joint_pos"], "from": ["position"], "delay": [0, 1], "smoothing": [0.5], "order": [["a", "b"]],
+        "delay": [0, 1], "smoothing": [0.5], "order": [["a", "b"]],
     }  # fmt: skip
     for role in ("observations", "actions"):
         entries = contract[role]
         yield from (contract | {role: each} for each in (entries[::-1], entries[1:], [*entries, {"name": "more"}]))
+        own = {"signal": "joint_pos" if role == "observations" else "joint_torque"}
+        yield from (contract | {role: [entries[0] | each, *entries[1:]]} for each in (own, {"from": "position"}))
         for index, entry in enumerate(entries[:3]):
             for changed in (entry | {key: value} for key, values in keys.items() for value in values):
                 yield contract | {role: [*entries[:index], changed, *entries[index + 1 :]]}

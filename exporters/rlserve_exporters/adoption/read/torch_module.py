@@ -88,7 +88,7 @@ def _changing_buffers(module: torch.nn.Module, step: Step, examples: Mapping[str
         return results
 
     rng = np.random.default_rng(0)
-    drawn = {key: rng.uniform(0.1, 0.9, x.shape).astype(x.dtype) for key, x in examples.items() if x.dtype.kind == "f"}
+    drawn = {key: np.array(rng.random(x.shape), x.dtype) for key, x in examples.items() if x.dtype.kind == "f"}
     _call(module, watched, {**examples, **drawn}, before)
     return changed
 
