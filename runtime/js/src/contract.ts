@@ -102,6 +102,10 @@ function withMjlabFacts(manifest: Manifest): Manifest {
 function statedEntries(role: "observations" | "actions", contract: Contract): Stated[] {
   return (listOf(contract[role]) ?? []).map((entry, index) => {
     checkKinds(`The contract's ${role}[${index}]`, entry, KINDS[role]);
+    const { feedback, from, value } = entry as Stated;
+    if ([feedback, from, listOf(value)?.length].filter(Boolean).length > 1) {
+      throw new InputError(`The contract's ${role}[${index}] may have only one of feedback, from and value.`);
+    }
     const lists = Object.fromEntries(LISTS.map((key) => [key, listOf((entry as Stated)[key])]));
     return inCallersOrder({ ...entry, ...lists }, `The contract's ${role}[${index}]`);
   });

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 
-import numpy as np
 import onnx
 import onnx.compose
 import onnx.version_converter
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from rlserve_exporters.adoption.original import Original
 from rlserve_exporters.description import io_map
+from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_runtime.errors import InputError, InvalidModelError
 from rlserve_runtime.format.columns import columns_of
 from rlserve_runtime.format.onnx_proto import readers
@@ -29,41 +29,18 @@ def with_encoder(network: Original, encoder: Original, spec: Spec) -> Original:
     graph, (given,), (latent,) = model.graph, first.graph.input, first.graph.output
     target, start, size = _place(spec, [*graph.input], given, latent, encoder.name)
 
-    rank = len(target.type.tensor_type.shape.dim)
-    numbers = {
-        "shape": [-1, size][-rank:],
-        "0": [0],
-        "start": [start],
-        "end": [start + size],
-        "all": [2**31],
-        "axis": [-1],
-    }
-    graph.initializer.extend(
-        numpy_helper.from_array(np.array(x, np.int64), f"join/{key}") for key, x in numbers.items()
+    join, width = GraphBuilder(), _width(target)
+    before, after = (
+        [join("Slice", target.name, [a], [b], [-1])] * (a < b) for a, b in ((0, start), (start + size, width))
     )
-    graph.initializer.extend(first.graph.initializer)
-    parts = {"join/before": ("0", "start"), "join/after": ("end", "all")}
-    is_kept = start > 0, True, start + size < _width(target)
+    middle = join("Reshape", latent.name, [-1, size] if len(target.type.tensor_type.shape.dim) > 1 else [size])
+    joined = join.concat([*before, middle, *after], axis=-1)
     for reader in (reader for node in graph.node for reader in readers(node)):
-        reader.input[:] = ["join/input" if name == target.name else name for name in reader.input]
-    nodes = [
-        helper.make_node("Identity", [ENCODER], [given.name]),
-        *first.graph.node,
-        helper.make_node("Reshape", [latent.name, "join/shape"], ["join/latent"]),
-        *(
-            helper.make_node("Slice", [target.name, f"join/{a}", f"join/{b}", "join/axis"], [x])
-            for x, (a, b) in parts.items()
-        ),
-        helper.make_node(
-            "Concat",
-            np.compress(is_kept, ["join/before", "join/latent", "join/after"]).tolist(),
-            ["join/input"],
-            axis=-1,
-        ),
-        *onnx.GraphProto(node=graph.node).node,
-    ]
+        reader.input[:] = [joined if name == target.name else name for name in reader.input]
+    rest = onnx.GraphProto(node=graph.node).node
     del graph.node[:]
-    graph.node.extend(nodes)
+    graph.node.extend([helper.make_node("Identity", [ENCODER], [given.name]), *first.graph.node, *join.nodes, *rest])
+    graph.initializer.extend([*first.graph.initializer, *join.initializers])
     graph.input.add(name=ENCODER, type=given.type)
     changes = (*network.changes, *encoder.changes, f"Joined {encoder.name} to the network.")
     return dataclasses.replace(network, model=model, files=network.files + encoder.files, changes=changes)
