@@ -24,7 +24,7 @@ class OnOpenVino(ByHand):
 
         core = openvino.Core()
         model = core.read_model(path)
-        model.reshape({each.any_name: [rows, each.partial_shape[1].get_length()] for each in model.inputs})
+        model.reshape({each.any_name: [rows, *each.partial_shape.get_min_shape()[1:]] for each in model.inputs})
         settings = {"INFERENCE_NUM_THREADS": 1, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
         return _Request(core.compile_model(model, "CPU", settings | {"ENABLE_CPU_PINNING": False}))
 
@@ -89,7 +89,7 @@ def dense_layers_alone(path, rows):
     source = plan._run(as_tensor(np.ones(room, np.float32)))
     for layer in layers:  # Each reads the one before, and as far beyond it as it must.
         (n, width), weights = layer.data.shape, plan._constant(_panels(layer.data, layer.bias))
-        plan.steps.append(Step("dense", width, out := plan._block(room), (source,), n, weights))
+        plan.steps.append(Step("dense", width, out := plan._block(room), (source,), n, weights, c=4))
         source = out
     plan.steps[1:] *= repeats
     runner = NativeEngine(compiler).program(plan).runner

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from rlserve.checking.recordings import typical_observations
 from rlserve_exporters import atomic
 from rlserve_exporters.destination import require_marked
 from rlserve_exporters.verification.trajectory import SourcePolicy, draw_inputs, near_ties
 from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.engines.verified import VerifiedPolicy, run_once
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.format import noise, reference
+from rlserve_runtime.format import noise
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Action
 from rlserve_runtime.format.policy_file import read_policy_file
 from rlserve_runtime.support.arrays import Array, all_finite
@@ -62,7 +63,7 @@ def write_vectors(path: Path, folder: Path, *, steps: int, seed: int) -> list[Pa
 
 def _steps(verified: VerifiedPolicy, sampling: Mapping[str, float], count: int, seed: int) -> Iterator[dict[str, Any]]:
     manifest, rng, rows = verified.manifest, np.random.default_rng(seed), len(IDS)
-    policy, keys, typical = _whole_graph(verified), noise.agent_keys(seed, IDS), _typical(verified)
+    policy, keys, typical = _whole_graph(verified), noise.agent_keys(seed, IDS), typical_observations(verified)
     state = {STATE + entry.tensor: np.zeros((rows, *entry.shape), np.float32) for entry in manifest.state}
     for number in range(count):
         reset = rng.random(rows) < _RESET_CHANCE
@@ -109,14 +110,6 @@ def _whole_graph(verified: VerifiedPolicy) -> SourcePolicy:
         return outputs
 
     return run
-
-
-def _typical(verified: VerifiedPolicy) -> dict[str, tuple[Array, Array]]:
-    """Returns the mean and stddev of the reference trajectory's observations, which suit the policy's normaliser."""
-    manifest = verified.manifest
-    steps = reference.decode(manifest.reference, verified.types)
-    seen = {e.name: np.concatenate([s.inputs[OBSERVATION + e.tensor] for s in steps]) for e in manifest.observations}
-    return {name: (values.mean(axis=0), values.std(axis=0)) for name, values in seen.items()}
 
 
 def _tolerance(action: Action) -> float:

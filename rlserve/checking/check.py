@@ -95,6 +95,8 @@ def check(
 def _policy_file(source: Source | Policy) -> PolicyFile:
     if not isinstance(source, Policy):
         return read_policy_file(source)
+    if (weights := verified_of(source).weights) != "float32":
+        raise InputError(f"`check` is for a file, and would not see these {weights} weights. `compile` measures them.")
     loaded = file_of(source)  # It may have been loaded without its checksum.
     return dataclasses.replace(read_policy_file(loaded.content), name=loaded.name)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rlserve_runtime.acting.policy import Policy, file_of
+from rlserve_runtime.acting.policy import Policy, file_of, verified_of
 from rlserve_runtime.compatibility.report import Finding, found
 from rlserve_runtime.compatibility.rules import Rule
 from rlserve_runtime.errors import IncompatibleModelError, InputError
@@ -59,13 +59,18 @@ def drift_settings(drift: bool | Mapping[str, Any]) -> DriftSettings | None:
 
 
 def measure(old: Policy, new: Policy, env: Any, settings: DriftSettings) -> tuple[dict[str, float], list[Finding]]:
-    """Returns the measurements, and a finding for each exceeded limit. `env` may be None if there is a recording."""
-    from rlserve.checking.recordings import read_recording
+    """Returns the measurements, and a finding for each exceeded limit.
+
+    With neither `env` nor a recording, the observations are made up.
+    """
+    from rlserve.checking.recordings import made_up, read_recording
 
     moments, expected = [], None
     if settings.observations:  # If the older policy cannot run on the recording, that is an error and not a finding.
         moments = read_recording(settings.observations, file_of(old).manifest)
         expected = _responses(old, moments, settings.observations)
+    elif env is None:
+        expected = _responses(old, moments := made_up(verified_of(old), settings.seed), "made-up observations")
     playing = old
     try:
         old_episodes = _episodes(old, env, settings, None if moments else moments)

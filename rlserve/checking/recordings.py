@@ -1,4 +1,4 @@
-"""Observations on which two policies are compared: recorded from an environment, or read from an .npz file."""
+"""Observations on which two policies are compared: recorded from an environment, read from an .npz file, or made up."""
 
 import os
 import zipfile
@@ -9,12 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import MASK, OBSERVATION, Manifest
 from rlserve_runtime.format.nesting import layout_of, pack
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.messages import suggest
+
+_MADE_UP_STEPS, _MADE_UP_EPISODE = 500, 20
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,30 @@ class Moment:
     obs: Any
     mask: dict[str, Array] | None
     starts_episode: bool
+
+
+def typical_observations(verified: VerifiedPolicy) -> dict[str, tuple[Array, Array]]:
+    """Returns the mean and stddev of the reference trajectory's observations, which suit the policy's normaliser."""
+    manifest = verified.manifest
+    steps = reference.decode(manifest.reference, verified.types)
+    seen = {e.name: np.concatenate([s.inputs[OBSERVATION + e.tensor] for s in steps]) for e in manifest.observations}
+    return {name: (values.mean(axis=0), values.std(axis=0)) for name, values in seen.items()}
+
+
+def made_up(verified: VerifiedPolicy, seed: int) -> list[Moment]:
+    """Returns random observations of the typical size, in short episodes."""
+    from rlserve_exporters.verification.trajectory import draw_inputs
+
+    manifest, layout = verified.manifest, layout_of(verified.manifest.observations)
+    drawn = draw_inputs(np.random.default_rng(seed), manifest, typical_observations(verified), {}, _MADE_UP_STEPS)
+    return [
+        Moment(
+            pack(layout, [drawn[OBSERVATION + entry.tensor][step] for entry in manifest.observations]),
+            {a.name: drawn[MASK + a.tensor][step] for a in manifest.discrete_actions if a.masked} or None,
+            starts_episode=step % _MADE_UP_EPISODE == 0,
+        )
+        for step in range(_MADE_UP_STEPS)
+    ]
 
 
 def read_recording(path: str | os.PathLike[str], manifest: Manifest) -> list[Moment]:

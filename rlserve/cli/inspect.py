@@ -82,7 +82,7 @@ def _engine(file: PolicyFile) -> str:
     if not isinstance(file.content, bytes):
         return "tensorflow, because it is a SavedModel"
     try:
-        open_native(file, 1, verify=True, only_if_faster=True)
+        open_native(file, 1, verify=True, has_fallback=True)
     except UnsupportedError as reason:
         return f"onnxruntime, not native, because {reason}"
     from rlserve_runtime.engines.native._core import instruction_sets

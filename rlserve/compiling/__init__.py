@@ -1,12 +1,14 @@
 """`rlserve.compile`: compiles a policy to C, WebAssembly, a shared library or a CUDA kernel."""
 
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from rlserve.compiling import zig
+from rlserve.compiling.names import checked_name
+from rlserve.compiling.weights import measured, with_own_results
 from rlserve_exporters import atomic
 from rlserve_exporters.destination import require_marked
 from rlserve_runtime.compiler import UnsupportedError
@@ -20,6 +22,7 @@ from rlserve_runtime.engines.options import ResolvedOptions, requested_options, 
 from rlserve_runtime.engines.select import open_verified
 from rlserve_runtime.engines.signature import Signature
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.format.noise import checked_counter
 from rlserve_runtime.format.policy_file import MANIFEST_KEY, Source, read_policy_file
@@ -27,16 +30,26 @@ from rlserve_runtime.support.messages import brief
 
 TARGETS = ("c", "wasm", "library", "cuda")
 
-_TARGETS_OF = {"platforms": ("library",), "fma": ("c", "library"), "arch": ("cuda",), "batch": ("cuda",)}
-_LONGEST_NAME = 100
+_TARGETS_OF = {
+    "weights": TARGETS[:3],
+    "platform": ("library",),
+    "fma": ("c", "library"),
+    "arch": ("cuda",),
+    "batch": ("cuda",),
+}
 
 
 @dataclass(frozen=True)
 class Compiled:
-    """The files that `compile` wrote, and the memory that they need. A CUDA kernel has no footprint."""
+    """The files that `compile` wrote, and the memory that they need. A CUDA kernel has no footprint.
+
+    Attributes:
+        drift: How far smaller weights moved the actions, as in the report of `check`.
+    """
 
     files: list[Path]
     footprint: Footprint | None
+    drift: dict[str, float]
 
 
 def compile(
@@ -48,6 +61,9 @@ def compile(
     extras: Iterable[str] = (),
     fma: bool = False,
     platforms: Iterable[str] = (),
+    weights: str = "float32",
+    env: Any = None,
+    drift: Mapping[str, Any] | None = None,
     arch: str | None = None,
     batch: int | None = None,
 ) -> Compiled:
@@ -61,31 +77,54 @@ def compile(
         extras: Names from the manifest's `extras` that each decision also has.
         fma: Use fused multiply-adds. That is faster, but the last bits then differ between processors.
         platforms: The libraries to build, such as "windows-x86_64". The default is this machine's.
+            Those that `out` already has are built again too.
+        weights: "float16" or "int8" stores them smaller. The actions are then compared with the file's own.
+        env, drift: The environment for that comparison, and its settings, as for `check`.
         arch, batch: For "cuda": the GPU's architecture ("sm_90"), and the size of the group (4096).
 
     Raises:
-        InputError: An argument is wrong, or the compiler cannot take the policy. Nothing is written.
+        InputError: An argument is wrong, or the compiler cannot take the policy, or smaller weights change its
+            actions too much. Nothing is written.
         Error: The target's extra is missing.
     """
     platforms = [platforms] if isinstance(platforms, str) else list(dict.fromkeys(platforms))
     _require_among("target", [target], TARGETS)
-    for option, value in (("platforms", platforms), ("fma", fma), ("arch", arch), ("batch", batch)):
+    is_rounded = weights != "float32"
+    for option, value in {
+        "weights": is_rounded,
+        "platform": platforms,
+        "fma": fma,
+        "arch": arch,
+        "batch": batch,
+    }.items():
         if value and target not in _TARGETS_OF[option]:
-            raise InputError(f"{option} is only for the target {' or '.join(_TARGETS_OF[option])}. Leave it out.")
-    platforms = platforms or [zig.this_platform()] * (target == "library")
+            choices = " or ".join(_TARGETS_OF[option])
+            raise InputError(f"--{option} is only for the target {choices}. Change --target, or leave it out.")
+    if (env is not None or drift) and not is_rounded:
+        raise InputError("An environment, a recording or a bound is only for smaller weights. Add --weights.")
+    if Path(out).is_file() or (Path(out).suffix in (".c", ".h", ".wasm") and not Path(out).is_dir()):
+        raise InputError(f"{out} names a file, but the output is a folder. Name the files with --name.")
     _require_among("platform", platforms, zig.PLATFORMS)
     _require_among("arch", [arch := arch or "sm_90"], list(CARDS))
-    policy, stem = read_policy_file(file), _checked_name(name, file)
+    policy, stem = read_policy_file(file), checked_name(name, file)
+    if target == "library":  # An old library beside a new one would give players different policies.
+        earlier = [each for each in zig.PLATFORMS if Path(out, each, zig.library_file(stem, each)).exists()]
+        platforms = list(dict.fromkeys([*(platforms or [zig.this_platform()]), *earlier]))
+        _require_among("platform", platforms, zig.PLATFORMS)
     if not isinstance(policy.content, bytes):
         raise InputError(f"{policy.name} is a SavedModel, and only ONNX can be compiled. Export it as ONNX.")
     options, footprint = resolve(policy.manifest, requested_options(False, None, None, extras)), None
-    open_verified(policy)
+    exact, moved = open_verified(policy), {}
+    steps = reference.decode(policy.manifest.reference, exact.types)
+    if is_rounded:
+        rounded = open_verified(policy, weights=weights)
+        moved, steps = measured(exact, rounded, env, drift or {}), with_own_results(rounded, steps)
     try:
         if target == "cuda":
             rows = wanted_rows(CARDS[arch], checked_counter("batch", 4096 if batch is None else batch))
             contents = _for_cuda(policy.content, policy.manifest, options, stem, CARDS[arch], rows)
         else:
-            files = render(policy.content, policy.manifest, stem, options.extras, bool(fma))
+            files = render(policy.content, policy.manifest, steps, stem, options.extras, bool(fma), weights)
             contents, footprint = _from_c(files, target, platforms, bool(fma)), files.footprint
     except UnsupportedError as reason:
         raise InputError(f"{policy.name} cannot be compiled: {reason}. onnxruntime can still run it.") from None
@@ -98,7 +137,7 @@ def compile(
         require_marked(path, marks.get(path.suffix, f"{stem}_self_test").encode())
     for path, data in written.items():
         atomic.write_bytes(path, data)
-    return Compiled(list(written), footprint)
+    return Compiled(list(written), footprint, moved)
 
 
 def _from_c(files: CFiles, target: str, platforms: Sequence[str], fma: bool) -> dict[str, bytes]:
@@ -131,16 +170,3 @@ def _require_among(what: str, values: Iterable[str], choices: Sequence[str]) -> 
     for value in values:
         if value not in choices:
             raise InputError(f"{what} cannot be {brief(value)}. Choose from: {', '.join(choices)}.")
-
-
-def _checked_name(name: object, file: Source) -> str:
-    if name is None:
-        return _identifier(Path(file).stem) if isinstance(file, str | os.PathLike) else "policy"
-    if not isinstance(name, str) or name != _identifier(name):
-        raise InputError(f"name is {brief(name)}, but must be an identifier, such as {_identifier(str(name))!r}.")
-    return name
-
-
-def _identifier(text: str) -> str:
-    name = "_".join(re.findall("[A-Za-z0-9]+", text))[:_LONGEST_NAME].rstrip("_")
-    return name if name[:1].isalpha() else f"policy_{name}".rstrip("_")

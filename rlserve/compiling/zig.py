@@ -26,8 +26,11 @@ int DllMainCRTStartup(void *module, unsigned reason, void *reserved) { return 1;
 
 
 def this_platform() -> str:
-    system = {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform)
-    return f"{system}-{ ({'amd64': 'x86_64', 'aarch64': 'arm64'}.get(machine := platform.machine().lower(), machine)) }"
+    system, machine = (
+        {"win32": "windows", "darwin": "macos"}.get(sys.platform, sys.platform),
+        platform.machine().lower(),
+    )
+    return f"{system}-" + {"amd64": "x86_64", "aarch64": "arm64"}.get(machine, machine)
 
 
 def build_wasm(files: CFiles) -> bytes:
@@ -37,33 +40,28 @@ def build_wasm(files: CFiles) -> bytes:
     return with_manifest(module, files)
 
 
+def library_file(name: str, platform: str) -> str:
+    return {"linux": f"lib{name}.so", "windows": f"{name}.dll", "macos": f"lib{name}.dylib"}[platform.split("-")[0]]
+
+
 def build_library(files: CFiles, platform: str, fma: bool) -> dict[str, bytes]:
     """Returns the library's files by name. With `fma`, x86-64 needs AVX2, and otherwise any processor will do."""
     name, (system, processor) = files.interface.name, platform.split("-")
     cpu = "x86_64_v3" if fma and processor == "x86_64" else "baseline"
     flags = ["-target", f"{_PROCESSORS[processor]}-{_SYSTEMS[system]}", f"-mcpu={cpu}", "-shared", "-fPIC"]
+    file = library_file(name, platform)
     if system == "windows":
         flags += [f"-D{name.upper()}_API=__declspec(dllexport)", f"-Wl,--out-implib,{name}.lib"]
         flags.append("-rtlib=compiler-rt")  # It has the stack probe that Windows requires of a large frame.
-        return _built(files, files.source + _WINDOWS_START, flags, [f"{name}.dll", f"{name}.lib"])
-    if system == "macos":
-        return _built(files, files.source, [*flags, f"-Wl,-install_name,@rpath/lib{name}.dylib"], [f"lib{name}.dylib"])
-    return _built(files, files.source, [*flags, f"-Wl,-soname,lib{name}.so"], [f"lib{name}.so"])
+        return _built(files, files.source + _WINDOWS_START, flags, [file, f"{name}.lib"])
+    flags.append(f"-Wl,-install_name,@rpath/{file}" if system == "macos" else f"-Wl,-soname,{file}")
+    return _built(files, files.source, flags, [file])
 
 
 def _built(files: CFiles, source: str, flags: Sequence[str], outputs: Sequence[str]) -> dict[str, bytes]:
     require_extra("compile", "Building a binary", "ziglang")
-    command = [
-        sys.executable,
-        "-m",
-        "ziglang",
-        "cc",
-        "-O2",
-        "-s",
-        "-ffreestanding",
-        "-nostdlib",
-        "-fno-stack-protector",
-    ]
+    command = [sys.executable, "-m", "ziglang", "cc", "-O2", "-s", "-ffreestanding", "-nostdlib"]
+    command.append("-fno-stack-protector")
     with tempfile.TemporaryDirectory() as folder:
         for suffix, text in (("h", files.header), ("c", source)):
             Path(folder, f"{files.interface.name}.{suffix}").write_text(text, encoding="ascii")

@@ -1,5 +1,7 @@
 """The CUDA target on bare graphs: every op, against onnxruntime and numpy."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -8,9 +10,10 @@ from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.ops import OPS
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.engines.gpu.discovery import open_cuda
+from tests.cuda.tiles import split_into_launches
 from tests.runtime.native.test_graphs import graph_of
 from tests.support.native import assert_agree, on_onnxruntime
-from tests.support.random_graphs import random_graph
+from tests.support.random_graphs import random_graph, random_image_graph
 
 SEEDS = range(60)
 
@@ -30,8 +33,16 @@ def test_random_graphs_agree_with_onnxruntime(seed):
     assert_agree(on_cuda(model, feed, 4 << seed % 6), on_onnxruntime(model, feed))
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_random_networks_over_images_agree_with_onnxruntime(seed):
+    model, feed = random_image_graph(seed)
+    with split_into_launches() if seed % 3 == 0 else contextlib.nullcontext():
+        assert_agree(on_cuda(model, feed, 4 << seed % 4), on_onnxruntime(model, feed))
+
+
 def test_those_graphs_use_nearly_every_op():
-    compilers = [Compiler(random_graph(seed)[0]) for seed in SEEDS]
+    compilers = [Compiler(draw(seed)[0]) for seed in range(30) for draw in (random_graph, random_image_graph)]
+    compilers += [Compiler(random_graph(seed)[0]) for seed in SEEDS[30:]]
     used = {node.op for each in compilers for node in each.graph({}, list(each.outputs)).nodes}
     assert OPS.keys() - used == {"check_finite", "check_true", "pow"}  # Which other tests have.
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.cuda import shim
 from tests.support.cli import ROOT
-from tests.support.graphs import with_op
+from tests.support.graphs import uncompilable
 from tests.support.needs import need
 from tests.support.policies import every_kind, stored
 
@@ -63,18 +63,17 @@ def test_tf32_is_off_unless_asked_for_and_the_device_is_the_one_named(run):
     assert [(each["use_tf32"], each["device_id"]) for each in run("settings")] == [("0", "0"), ("1", "1")]
 
 
-def test_it_takes_only_what_the_compiler_lacks_and_is_strict(run, tmp_path):
-    convolution, hardmax = stored("c51"), with_op("Hardmax", tmp_path / "hardmax.onnx")
-    assert [run("outcome", each) for each in (stored("gaussian"), convolution)] == [
+def test_it_takes_only_what_the_compiler_lacks_and_is_strict(run):
+    uncompiled, hardmax = uncompilable("ThresholdedRelu"), uncompilable("Hardmax")
+    assert [run("outcome", each) for each in (stored("c51"), uncompiled)] == [
         "fused on cuda:0",
         "onnxruntime on cuda:0",
     ]
     assert "would leave Hardmax on the CPU" in run("outcome", hardmax)
     # The stand-ins compute nothing, and the replay notices.
-    uncompiled = with_op("ThresholdedRelu", tmp_path / "other.onnx")
     assert "does not act as its source did" in run("outcome", uncompiled, "cuda", "verify")
     assert run("outcome", uncompiled, "auto", "verify") == "onnxruntime on cpu"
 
 
 def test_a_missing_library_is_named_and_nothing_runs_on_the_cpu(run, tmp_path):
-    assert "pip install 'onnxruntime-gpu[cuda,cudnn]'" in run("outcome", stored("c51"), libraries=tmp_path)
+    assert "pip install 'onnxruntime-gpu[cuda,cudnn]'" in run("outcome", uncompilable(), libraries=tmp_path)

@@ -16,6 +16,7 @@ TILES = [
     ("48-256-LSTM128-12", "cuda:1", 35, False),
     ("sequences", "cuda:2", 35, False),
     ("recurrent", "cuda:1", 35, True),
+    ("stacked_frames", "cuda:1", 9, True),
     ("48-256-LSTM128-12", "cuda:2", 19, True),
 ]
 
@@ -50,13 +51,16 @@ def test_every_policy_is_clean_with_blocks_in_both_orders(sanitizer, part):
     assert (result.returncode, len(result.stdout.splitlines())) == (0, len(cases)), result.stdout + result.stderr
 
 
-LAYER_BARRIER, STORE = "            __syncthreads();\n", "((float *)port.data)[(tile.first_row + r) * SIZE + i]"
+LAYER_BARRIER, STORE = (
+    "    finish_copies();\n    __syncthreads();\n",
+    "((float *)port.data)[(tile.first_row + r) * SIZE + i]",
+)
 # The sanitizer, the text to replace, its replacement, and what must then be reported.
 FAULTS = {
     "no barrier in a layer": ("thread", LAYER_BARRIER, "", "data race"),
     "no barrier between loops": ("thread", "\n\n    __syncthreads();\n    #pragma", "\n#pragma", "data race"),
-    "one slab for two": ("thread", "(tile.side ^= 1) * SLAB", "0", "data race"),
-    "a divergent barrier": ("", LAYER_BARRIER, "if (thread) __syncthreads();", "divergent"),
+    "one slab for two": ("thread", "(tile.side ^ 1) * SLAB", "tile.side * SLAB", "data race"),
+    "a divergent barrier": ("", LAYER_BARRIER, "if (threadIdx.x) __syncthreads();", "divergent"),
     "past shared memory": ("address", "tile.slabs + 2 * SLAB;", "tile.slabs + 2 * SLAB + 4;", "heap-buffer-overflow"),
     "past the last row": ("address", "(r < live ? r : live - 1)", "r", "heap-buffer-overflow"),
     "misaligned": ("address", "(float *)(tile.rows + ROWS);", "(float *)(tile.rows + ROWS) - 1;", "misaligned"),

@@ -17,6 +17,7 @@ from tests.cuda.arrays import OnDevice, WithExchange, on_host
 from tests.gpu.parity import mapped
 from tests.support.cli import ROOT, python
 from tests.support.diverging import assert_the_state_is_blamed, diverging
+from tests.support.graphs import uncompilable
 from tests.support.originals import adopted
 from tests.support.policies import stored
 
@@ -152,7 +153,7 @@ def test_it_is_taken_where_it_can_be_and_says_so(cli):
     policy = rlserve.load(stored("gaussian"), device="auto")
     assert (policy.engine, policy.device) == ("fused", "cuda:0")
     assert "fused, in one launch a step" in cli("inspect", stored("gaussian")).out
-    assert "onnxruntime, not fused, because it uses Conv" in cli("inspect", stored("c51")).out
+    assert "onnxruntime, not fused, because it uses Atan" in cli("inspect", uncompilable()).out
     assert "on cuda:0" in cli("check", stored("gaussian"), "--device=cuda").out
     shown = json.loads(cli("devices", "--json").out)["devices"]
     assert [(each["device"], each["usable"]) for each in shown[1:4]] == [(f"cuda:{index}", True) for index in range(3)]
@@ -162,15 +163,15 @@ def test_it_is_taken_where_it_can_be_and_says_so(cli):
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("c51", {"device": "cuda"}, r"needs onnxruntime's CUDA provider, because it uses Conv\. .* built without CUDA"),
-        ("c51", {"device": "cuda", "engine": "fused"}, "'fused' cannot run .*: it uses Conv"),
+        (None, {"device": "cuda"}, r"needs onnxruntime's CUDA provider, because it uses Atan\. .* built without CUDA"),
+        (None, {"device": "cuda", "engine": "fused"}, "'fused' cannot run .*: it uses Atan"),
         ("gaussian", {"engine": "fused"}, "'fused' runs on 'cuda' only, not on 'cpu'"),
         ("gaussian", {"device": "cuda:3"}, "The driver sees 3 GPUs"),
     ],
 )
 def test_nothing_falls_back_silently(name, options, message):
     with pytest.raises(rlserve.DeviceError, match=message):
-        rlserve.load(stored(name), **options)
+        rlserve.load(stored(name) if name else uncompilable(), **options)
 
 
 def test_a_kernel_that_fails_its_replay_is_refused(monkeypatch):

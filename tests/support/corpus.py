@@ -1,11 +1,10 @@
-"""The policies that every target of the compiler is held to: each one that the native engine runs."""
+"""The policies that every target of the compiler is held to: each kind that is exported, and each published one."""
 
 from tests.exporters.adoption.test_real_files import CASES
 from tests.support.originals import adopted
-from tests.support.policies import CONVOLUTIONAL, every_kind, stored
+from tests.support.policies import every_kind, stored
 
-EXPORTED = [name for name in every_kind() if name not in CONVOLUTIONAL]
-ADOPTED = [name for name in CASES if "visual" not in name and "v2_discrete" not in name]
+EXPORTED, ADOPTED = every_kind(), list(CASES)
 CORPUS = [*EXPORTED, "others/48-512-256-128-12", *ADOPTED]
 
 

@@ -1,3 +1,7 @@
+import functools
+import tempfile
+from pathlib import Path
+
 import onnx
 
 from rlserve_exporters.adoption.gpu_ops import ops_off_device
@@ -5,6 +9,8 @@ from tests.support.editing import edited
 from tests.support.policies import stored
 
 VIEW_OPS = {"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"}
+
+_FOLDER = tempfile.TemporaryDirectory()
 
 
 def assert_fit_for_a_gpu(path):
@@ -35,3 +41,9 @@ def with_op(op, out):
             graph.node.insert(0, node)
 
     return edited(stored("gaussian"), out, graph=insert)
+
+
+@functools.cache
+def uncompilable(op="Atan"):
+    """The path of a policy with an op that the compiler lacks."""
+    return with_op(op, Path(_FOLDER.name, f"{op}.onnx"))

@@ -9,8 +9,6 @@ from rlserve_runtime.format.nesting import layout_of, pack
 POLICIES = Path(__file__).parents[1] / "policies"
 MODELS = ("branches", "gaussian", "tanh_gaussian", "beta", "deterministic", "recurrent", "retrained")
 """Those that come from `tests.support.models`."""
-CONVOLUTIONAL = {"boltzmann", "c51", "nested", "stacked_frames"}
-"""Those that the compiler cannot take."""
 
 
 def stored(name):

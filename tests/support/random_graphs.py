@@ -256,6 +256,100 @@ def _control(m, x):
     return Tensor(g("Sub", last, g("ReduceSum", every, [0], keepdims=0)), x.shape)
 
 
+def random_image_graph(seed, rows=7):
+    """Like `random_graph`, for a network over an image, a sequence or a set."""
+    m = _Maker(seed)
+    shape = (m.between(1, 6), *(m.between(5, 14) for _ in range(m.choose([1, 2, 2]))))
+    is_channels_last = m.flip()
+    x = given = Tensor("x", (*shape[1:], shape[0]) if is_channels_last else shape)
+    if is_channels_last:
+        x = Tensor(m.g("Transpose", x.name, perm=[0, len(shape), *range(1, len(shape))]), shape)
+    x = _convolution(m, Tensor(m.g(m.choose("Mul Div"), x.name, 1.5), shape) if m.flip() else x)
+    for _ in range(3):
+        step = m.choose([_convolution, _residual, _pooling, _attention, _smooth, _normalised, _layout, _arithmetic])
+        x = y if len((y := step(m, x)).shape) > 1 and math.prod(y.shape) < 6000 else x
+    flat, n = m.flat(x)
+    pooled = Tensor(m.g(m.choose("GlobalAveragePool GlobalMaxPool"), x.name), (x.shape[0], *[1] * len(x.shape[1:])))
+    head = Tensor(m.g("MatMul", flat, m.weights(n, 5, inputs=n)), (5,))
+    return model_of(m.g, [given], [head, pooled, *[x] * m.flip()]), {"x": m.normal(rows, *given.shape)}
+
+
+def _window(m, x, can_dilate=True):
+    """A window's attributes, and the lengths that it leaves."""
+    lengths = np.array(x.shape[1:])
+    kernel, strides = np.minimum(m.rng.integers(1, 4, len(lengths)), lengths), m.rng.integers(1, 3, len(lengths))
+    attributes = {"kernel_shape": kernel.tolist(), "strides": strides.tolist()}
+    if m.between(0, 3) == 0 and (kernel >= strides).all():
+        return attributes | {"auto_pad": m.choose("SAME_UPPER SAME_LOWER")}, (-(-lengths // strides)).tolist()
+    dilations = 1 + (m.flip() * can_dilate) * (2 * kernel <= lengths)
+    pads = m.rng.integers(kernel, size=(2, len(lengths))) * m.flip()
+    attributes |= {"dilations": dilations.tolist(), "pads": pads.ravel().tolist()}
+    return attributes, ((lengths + pads.sum(0) - (kernel - 1) * dilations - 1) // strides + 1).tolist()
+
+
+def _convolution(m, x):
+    (attributes, lengths), channels = _window(m, x), x.shape[0]
+    groups = m.choose([1, 1, channels, math.gcd(channels, 6)])
+    outputs = groups * (m.between(1, 70) if groups == 1 else m.choose([1, 1, 3]))
+    shape = (outputs, channels // groups, *attributes["kernel_shape"])
+    operands = [m.weights(*shape, inputs=math.prod(shape[1:])), *[m.normal(outputs)] * m.flip()]
+    return Tensor(m.g("Conv", x.name, *operands, group=groups, **attributes), (outputs, *lengths))
+
+
+def _normalised(m, x):
+    x = _convolution(m, x)
+    y = m.g("BatchNormalization", x.name, *m.normal(3, x.shape[0]), np.exp(m.normal(x.shape[0])))
+    return Tensor(m.g("Relu", y), x.shape)
+
+
+def _residual(m, x):
+    channels, rank = x.shape[0], len(x.shape) - 1
+    weights = m.weights(channels, channels, *[3] * rank, inputs=channels * 3**rank)
+    y = m.g("Add", m.g("Conv", x.name, weights, m.normal(channels), pads=[1] * 2 * rank), x.name)
+    return Tensor(m.g("Relu", y) if m.flip() else y, x.shape)
+
+
+def _pooling(m, x):
+    op, (attributes, lengths) = m.choose("MaxPool AveragePool"), _window(m, x, can_dilate=False)
+    attributes |= {"count_include_pad": m.flip()} if op == "AveragePool" else {}
+    return Tensor(m.g(op, x.name, **attributes), (x.shape[0], *lengths))
+
+
+def _attention(m, x):
+    """Each pixel attends to the others."""
+    g, channels, heads, size = m.g, x.shape[0], m.between(1, 3), m.between(3, 20)
+    tokens = g("Transpose", g("Reshape", x.name, [0, channels, -1]), perm=[0, 2, 1])
+    q, k, v = (
+        g("Reshape", g("MatMul", tokens, m.weights(channels, heads * size, inputs=4 * channels)), [0, 0, heads, size])
+        for _ in range(3)
+    )
+    if m.flip():
+        y = g(
+            "Einsum", g("Softmax", g("Einsum", q, k, equation="bqhd,bkhd->bhqk")), v, equation="...hqk,...khd->...hdq"
+        )
+    else:
+        scores = g("MatMul", g("Transpose", q, perm=[0, 2, 1, 3]), g("Transpose", k, perm=[0, 2, 3, 1]))
+        y = g("MatMul", g("Softmax", scores), g("Transpose", v, perm=[0, 2, 1, 3]))
+        y = g("Transpose", y, perm=[0, 1, 3, 2])
+    return Tensor(g("Reshape", y, [0, heads * size, *x.shape[1:]]), (heads * size, *x.shape[1:]))
+
+
+def _ranked(m, x):
+    axis, place = m.axis(x)
+    k = m.between(1, min(4, x.shape[place]))
+    values, indices = m.several("TopK", 2, x.name, [k], axis=axis, largest=m.flip())
+    return Tensor(m.g("Add", values, m.g.to_float(indices)), _with(x.shape, place, k), True)
+
+
+def _quantised(m, x):
+    axis, place = m.axis(x)
+    shape = m.choose([(), (x.shape[place],)])
+    scale, zero = np.full(shape, 2.0 ** -m.between(1, 7), np.float32), m.rng.integers(9, size=shape)
+    operands = scale, np.asarray(zero, m.choose("int8 uint8"))
+    y = m.g("DequantizeLinear", m.g("QuantizeLinear", x.name, *operands, axis=axis), *operands, axis=axis)
+    return Tensor(y, x.shape, True)
+
+
 def _logic(m, x):
     g = m.g
     a, b = (g(m.choose("Less Greater LessOrEqual GreaterOrEqual Equal"), x.name, m.other(x)) for _ in range(2))
@@ -292,7 +386,7 @@ def _indexing(m, x):
     return Tensor(g("Transpose", found, perm=[*range(1, len(narrow) + 2), 0]), (*narrow, 2), True)
 
 
-_JUMPS = [_logic, _whole_numbers, _indexing]
+_JUMPS = [_logic, _whole_numbers, _indexing, _ranked, _quantised]
 _STEPS = [
     *(_smooth, _arithmetic, _dense, _layout) * 2,
     *(_positive, _products, _reduction, _along_an_axis, _shape_arithmetic, _recurrent, _control),

@@ -5,7 +5,7 @@ import { bytesToHex } from "@noble/hashes/utils.js";
 import { brief, checkKeys, IncompatibleModelError, InputError, InvalidModelError, isRecord } from "./errors.js";
 import { type Entry, type Manifest, sizeOf } from "./manifest.js";
 
-export type Source = string | URL | Uint8Array | ArrayBuffer | Blob;
+export type Source = string | URL | Uint8Array | ArrayBuffer | Blob | Response;
 
 const FORMAT = 1;
 const MANIFEST_KEY = "rlserve.manifest";
@@ -17,7 +17,7 @@ export async function readBytes(source: Source): Promise<Uint8Array<ArrayBuffer>
   if (source instanceof Uint8Array) return new Uint8Array(source); // A copy, as the caller may reuse it at once.
   if (source instanceof ArrayBuffer) return new Uint8Array(source.slice());
   if (source instanceof Blob) return new Uint8Array(await source.arrayBuffer());
-  if (typeof source !== "string" && !(source instanceof URL)) {
+  if (typeof source !== "string" && !(source instanceof URL || source instanceof Response)) {
     throw new InputError(`A policy is loaded from a path, a URL or bytes, not from ${brief(source)}.`);
   }
   type Node = {
@@ -25,12 +25,12 @@ export async function readBytes(source: Source): Promise<Uint8Array<ArrayBuffer>
   };
   const files = (globalThis as Node).process?.getBuiltinModule?.("node:fs/promises");
   try {
-    if (files && !/^https?:/.test(String(source))) return await files.readFile(source);
-    const response = await fetch(source);
+    if (files && !(source instanceof Response) && !/^https?:/.test(String(source))) return await files.readFile(source);
+    const response = source instanceof Response ? source : await fetch(source);
     if (!response.ok) throw new Error(`HTTP ${response.status}`);
     return new Uint8Array(await response.arrayBuffer());
   } catch (error) {
-    throw new InputError(`Cannot read ${source}: ${(error as Error).message}. Check the path.`);
+    throw new InputError(`Cannot read ${(source as Response).url ?? source}: ${(error as Error).message}. Check the path.`);
   }
 }
 

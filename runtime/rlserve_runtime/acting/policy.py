@@ -97,7 +97,7 @@ class Policy:
         options = resolve(self._verified.manifest, requested_options(deterministic, temperature, epsilon, extras))
         if isinstance(ids, int | np.integer):
             ids = range(checked_counter("The number of agents", ids))
-        group = Group(self._verified, options, checked_seed(seed), _opened(log))
+        group = Group(self._verified, options, checked_seed(seed), self._opened(log))
         group.add(ids, t=t)
         return unseeded.track(group) if seed is None else group
 
@@ -114,7 +114,7 @@ class Policy:
         """
         saved = decode(snapshot)
         return (restore_agent if saved.header.kind == "agent" else restore_group)(
-            self._verified, saved, state, _opened(log)
+            self._verified, saved, state, self._opened(log)
         )
 
     def decide(
@@ -159,12 +159,19 @@ class Policy:
         self, options: ResolvedOptions, stepper: Stepper, seed: int | None, id: AgentId, t: int, log: LogPath | None
     ) -> Agent:
         return Agent(
-            self._verified, options, stepper, checked_seed(seed), checked_id(id), checked_counter("t", t), _opened(log)
+            self._verified,
+            options,
+            stepper,
+            checked_seed(seed),
+            checked_id(id),
+            checked_counter("t", t),
+            self._opened(log),
         )
 
-
-def _opened(log: LogPath | None) -> DecisionLog | None:
-    return None if log is None else open_log(log)
+    def _opened(self, log: LogPath | None) -> DecisionLog | None:
+        if log is not None and (weights := self._verified.weights) != "float32":
+            raise InputError(f"The file could not replay a log of {weights} weights. Leave out one or the other.")
+        return None if log is None else open_log(log)
 
 
 def file_of(policy: Policy) -> PolicyFile:
@@ -185,6 +192,7 @@ def load(
     expect: "SpecSource | None" = None,
     verify: bool = True,
     tf32: bool = False,
+    weights: str = "float32",
 ) -> Policy:
     """Opens a policy: an ONNX file or its bytes, or a SavedModel folder.
 
@@ -196,6 +204,7 @@ def load(
         expect: A contract, as a path or a dict. A policy that breaks it is refused.
         verify: Check the checksum, and replay the file's reference trajectory here.
         tf32: Let onnxruntime or TensorFlow round the inputs of matrix products to 10 bits on CUDA, for speed.
+        weights: "float16" or "int8" rounds them on the native engine. That is faster, and moves the actions a little.
 
     Raises:
         InvalidModelError: The file is damaged, or is not a policy.
@@ -205,7 +214,10 @@ def load(
     file = read_policy_file(source, verify=verify)
     if expect is not None:
         _require_contract(file, expect)
-    return Policy(open_verified(file, device=device, engine=engine, threads=threads, verify=verify, tf32=tf32))
+    verified = open_verified(
+        file, device=device, engine=engine, threads=threads, verify=verify, tf32=tf32, weights=weights
+    )
+    return Policy(verified)
 
 
 def _require_contract(file: PolicyFile, expect: "SpecSource") -> None:

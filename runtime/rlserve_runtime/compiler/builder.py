@@ -15,6 +15,7 @@ from rlserve_runtime.support.arrays import Array
 
 EXACT = 2**24  # float32 holds every integer up to this exactly.
 _MOST_ELEMENTS = 2**25
+_CHAINS = 8
 
 Value: TypeAlias = Array | Tensor
 Operand: TypeAlias = Value | float
@@ -70,6 +71,38 @@ def reshape(x: Value, shape: Sequence[int]) -> Value:
     return rearrange(lambda array: array.reshape(shape), x)
 
 
+def transpose(x: Value, order: Sequence[int]) -> Value:
+    if not isinstance(x, Tensor):
+        return x.transpose(order)
+    return dataclasses.replace(x, shape=tuple(x.shape[a] for a in order), strides=tuple(x.strides[a] for a in order))
+
+
+def storage_order(*values: Value) -> list[int]:
+    """Returns the axes from outermost to innermost in memory, for the first value that is not constant or broadcast.
+
+    Ops store their results in this order. So images stay channels-last between convolutions, with no copies.
+    """
+    order = list(range(values[0].ndim))
+    for x in values:
+        long = [axis for axis, length in enumerate(x.shape) if length > 1]
+        if isinstance(x, Tensor) and x.node.op != "constant" and all(x.strides[axis] > 0 for axis in long):
+            for place, axis in zip(long, sorted(long, key=x.strides.__getitem__, reverse=True), strict=True):
+                order[place] = axis
+            break
+    return order
+
+
+def restored(x: Value, order: Sequence[int]) -> Value:
+    """Undoes `transpose(x, order)`."""
+    return transpose(x, sorted(range(len(order)), key=order.__getitem__))
+
+
+def copy(x: Value) -> Tensor:
+    """Returns the value, stored in C order."""
+    x = as_tensor(x)
+    return x if x.is_contiguous else Node("concat", (x,), x.shape).result(x.dtype, x.bounds)
+
+
 def expand(x: Value, shape: Sequence[int]) -> Value:
     shape = checked_shape(shape)
     return (
@@ -92,8 +125,8 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     parts = tuple(as_tensor(value) for value in values if value.size)
     if len(parts) == 1:
         return parts[0]
-    shape = (*before, sum(each.shape[axis] for each in parts), *after)
-    return Node("concat", parts, shape, axis=axis).result(parts[0].dtype, _hull(parts))
+    shape, order = (*before, sum(each.shape[axis] for each in parts), *after), storage_order(*parts)
+    return _stored("concat", parts, shape, order, parts[0].dtype, _hull(parts), order.index(axis))
 
 
 def stack(values: Sequence[Value], axis: int) -> Value:
@@ -105,7 +138,7 @@ def unary(op: str, x: Value) -> Value:
         return np.asarray(_fold(op, x), x.dtype)
     if x.dtype != FLOAT and op not in ("abs", "relu"):
         raise UnsupportedError(f"it takes the {op} of an integer")
-    return _node(op, x.shape, x).result(x.dtype, UNBOUNDED if x.dtype == FLOAT else (0, max(map(abs, x.bounds))))
+    return _elementwise(op, x.shape, [x], x.dtype, UNBOUNDED if x.dtype == FLOAT else (0, max(map(abs, x.bounds))))
 
 
 def binary(op: str, left: Operand, right: Operand) -> Value:
@@ -117,7 +150,7 @@ def binary(op: str, left: Operand, right: Operand) -> Value:
     if (a is b and op in ("min", "max")) or (not isinstance(b, Tensor) and _all(b, OPS[op].neutral)):
         return expand(a, shape)
     bounds = UNBOUNDED if dtype.kind in "fb" else _integer_bounds(op, dtype, bounds_of(a), bounds_of(b))
-    return _node(op, shape, a, b).result(dtype, bounds)
+    return _elementwise(op, shape, [a, b], dtype, bounds)
 
 
 def add(a: Operand, b: Operand) -> Value:
@@ -152,7 +185,7 @@ def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
     yes, no = _typed(if_true, if_false)
     shape = checked_shape(np.broadcast_shapes(condition.shape, yes.shape, no.shape))
     if isinstance(condition, Tensor):
-        return _node("where", shape, condition, yes, no).result(yes.dtype, _hull((yes, no)))
+        return _elementwise("where", shape, [condition, yes, no], yes.dtype, _hull((yes, no)))
     if condition.all() or not condition.any():
         return expand(yes if condition.all() else no, shape)
     return rearrange(lambda *arrays: np.where(condition, *arrays), yes, no)
@@ -174,8 +207,12 @@ def reduce(op: str, x: Value, axes: Sequence[int]) -> Value:
     n = math.prod(x.shape[axis] for axis in axes)
     if n == 1:
         return np.zeros(x.shape, INT64) if op == "argmax" else x
+    if (order := storage_order(x)) != sorted(order):
+        return restored(reduce(op, transpose(x, order), [order.index(axis) for axis in axes]), order)
     kept = [axis for axis in range(x.ndim) if axis not in axes]
     runs = rearrange(lambda array: array.transpose(*axes, *kept).reshape(n, *[x.shape[axis] for axis in kept]), x)
+    if op in ("reduce_sum", "reduce_max") and x.dtype == FLOAT and n >= 4 * _CHAINS and runs.strides[0] == 1:
+        runs = _in_chains(op, runs)
     node = Node(op, (as_tensor(runs),), tuple(1 if axis in axes else length for axis, length in enumerate(x.shape)))
     if op == "argmax":
         return node.result(INT64, (0, n - 1))
@@ -195,7 +232,7 @@ def cumsum(x: Value, axis: int) -> Value:
     if not isinstance(x, Tensor):
         return np.cumsum(x, axis, x.dtype)
     runs = rearrange(lambda array: array.swapaxes(0, axis), x)
-    sums = _node("cumsum", runs.shape, runs).result(x.dtype, _total_bounds("reduce_sum", x, runs.shape[0]))
+    sums = Node("cumsum", (as_tensor(runs),), runs.shape).result(x.dtype, _total_bounds("reduce_sum", x, runs.shape[0]))
     return rearrange(lambda array: array.swapaxes(0, axis), sums)
 
 
@@ -214,21 +251,35 @@ def lookup(table: Array, index: Tensor) -> Tensor:
     return node.result(table.dtype, bounds_of(table))
 
 
-def dense(x: Value, weights: Array) -> Value:
-    """`x @ weights`, for a matrix of weights."""
-    n, width = weights.shape
-    shape = checked_shape((*x.shape[:-1], width))
-    if not isinstance(x, Tensor):
-        if x.size * width > _MOST_ELEMENTS:
-            raise UnsupportedError("it multiplies large constants")
-        return np.asarray(x @ weights)
-    if not x.dtype == weights.dtype == FLOAT or x.shape[-1] != n or not width:
-        raise UnsupportedError(f"it multiplies {x.dtype} {list(x.shape)} by {weights.dtype} {list(weights.shape)}")
-    return Node("dense", (x,), shape, weights, np.zeros(width, FLOAT)).result()
+def _in_chains(op: str, runs: Value) -> Value:
+    """Shortens long runs by reducing every eighth element together. That fills vectors, and a sum rounds less."""
+    rest, whole = runs.shape[1:], runs.shape[0] // _CHAINS * _CHAINS
+    chains = rearrange(lambda array: np.moveaxis(array[:whole].reshape(-1, _CHAINS, *rest), 1, -1), runs)
+    totals = Node(op, (as_tensor(chains),), (*rest, _CHAINS)).result()
+    return concat([transpose(totals, [len(rest), *range(len(rest))]), part(runs, slice(whole, None))], 0)
 
 
-def _node(op: str, shape: tuple[int, ...], *inputs: Value) -> Node:
-    return Node(op, tuple([as_tensor(each, shape) for each in inputs]), shape)
+def _elementwise(
+    op: str, shape: tuple[int, ...], inputs: Sequence[Value], dtype: np.dtype[Any], bounds: tuple[float, float]
+) -> Value:
+    tensors = [as_tensor(each, shape) for each in inputs]
+    return _stored(op, tensors, shape, storage_order(*tensors), dtype, bounds)
+
+
+def _stored(
+    op: str,
+    inputs: Sequence[Tensor],
+    shape: tuple[int, ...],
+    order: list[int],
+    dtype: np.dtype[Any],
+    bounds: tuple[float, float],
+    axis: int = 0,
+) -> Value:
+    """Adds a node whose result is stored with its axes in `order`."""
+    if order == sorted(order):
+        return Node(op, tuple(inputs), shape, axis=axis).result(dtype, bounds)
+    moved = tuple(as_tensor(transpose(each, order)) for each in inputs)
+    return restored(Node(op, moved, tuple(shape[each] for each in order), axis=axis).result(dtype, bounds), order)
 
 
 def _select(source: Tensor, indices: Array) -> Value:

@@ -47,6 +47,10 @@ class Node:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def is_layer(self) -> bool:
+        return self.op in ("dense", "conv", "depthwise")
+
     def result(self, dtype: np.dtype[Any] = FLOAT, bounds: tuple[float, float] = UNBOUNDED) -> "Tensor":
         return Tensor(self, self.shape, dense_strides(self.shape), 0, dtype, bounds)
 
@@ -96,10 +100,18 @@ class Tensor:
 
     def indices(self) -> Array:
         """Returns each element's index in the node's result, as an array of the tensor's shape."""
-        places = np.array(self.offset, np.int64)
-        for length, stride in self.axes():
-            places = places[..., None] + np.arange(length) * stride
-        return places.reshape(self.shape)
+        return (self.offset + self.offsets()).reshape(self.shape)
+
+    def values(self) -> Array:
+        """Returns the elements of a view of a constant."""
+        return np.asarray(self.node.data.ravel()[self.indices()])
+
+    def offsets(self, start: int = 0, stop: int | None = None) -> Array:
+        """Returns how far each element of these axes is from the first, as a flat array."""
+        places = np.zeros(1, np.int64)
+        for length, stride in self.axes(start, stop):
+            places = (places[:, None] + np.arange(length) * stride).ravel()
+        return places
 
 
 @dataclass(frozen=True)
@@ -131,11 +143,12 @@ class Graph:
 
     @property
     def layers(self) -> list[Node]:
-        return [node for node in self.nodes if node.op == "dense"]
+        return [node for node in self.nodes if node.is_layer]
 
     @property
     def multiply_adds(self) -> int:
-        return sum(layer.size * len(layer.data) for layer in self.layers)
+        products = sum(node.inputs[0].size for node in self.nodes if node.op == "matmul")
+        return products + sum(layer.size * len(layer.data) for layer in self.layers)
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

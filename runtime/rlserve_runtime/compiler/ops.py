@@ -16,7 +16,7 @@ class Kind(enum.Enum):
     """How an op's result depends on its inputs."""
 
     SOURCE = "It has no inputs."
-    UNARY = "A function of one element. kernels/maths.h has it as `v_NAME`. A dense layer can take it as activation."
+    UNARY = "A function of one element. kernels/maths.h has it as `v_NAME`. A layer can take it as activation."
     BINARY = "The same for two elements. Both inputs have the result's shape."
     REDUCTION = "It runs along its inputs' first axis, in order. Their other axes have the result's size."
     OTHER = "See the op's comment in OPS."
@@ -69,13 +69,17 @@ OPS = {
     "reduce_max": Op(Kind.REDUCTION, np.max, combine="max"),
     "argmax": Op(Kind.REDUCTION, np.argmax),  # A tie gives the first index.
     "dot": Op(Kind.REDUCTION, combine="add"),  # The sum of two inputs' products.
+    "matmul": Op(Kind.REDUCTION, combine="add"),  # A large dot of [k, ..., m, n]. One input is contiguous along n.
     "cumsum": Op(Kind.OTHER),  # Along the first axis.
     "where": Op(Kind.OTHER),  # The second input where the first is not 0, and else the third.
     "concat": Op(Kind.OTHER),  # Along `axis`.
     "gather_static": Op(Kind.OTHER),  # The elements of its input that `data` lists, where strides cannot select them.
     "gather": Op(Kind.OTHER),  # choices[index[i], i] for each place i. An index out of range is treated as 0.
     "lookup": Op(Kind.OTHER),  # data[index]. An index out of range is treated as index 0.
-    "dense": Op(Kind.OTHER),  # activation(x @ data + bias). Each sum starts at its bias, and adds in order.
+    "dense": Op(Kind.OTHER),  # activation(x @ data + bias). `data` may be float16 or int8.
+    # The same for each window of its input: the axes from `axis` on. A second input is added before the activation.
+    "conv": Op(Kind.OTHER),
+    "depthwise": Op(Kind.OTHER),  # A conv whose window has a last, contiguous axis, with an element for each output.
     "output": Op(Kind.EFFECT),  # Writes the row of `port`.
     "check_finite": Op(Kind.EFFECT),  # Raises `flag` unless every element is finite.
     "check_true": Op(Kind.EFFECT),  # Raises `flag` if any element is 0.

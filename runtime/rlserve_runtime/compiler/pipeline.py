@@ -11,6 +11,7 @@ from rlserve_runtime.compiler.from_onnx.walk import evaluate
 from rlserve_runtime.compiler.graph import UNBOUNDED, Graph, Node, Port, Role
 from rlserve_runtime.compiler.ops import OPS, Kind
 from rlserve_runtime.compiler.passes.checks import add_checks
+from rlserve_runtime.compiler.passes.quantise import quantise
 from rlserve_runtime.compiler.passes.simplify import simplify
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Manifest, TensorType
@@ -38,8 +39,8 @@ class Compiler:
         inputs, outputs: The model's batched tensors, as it declares them.
     """
 
-    def __init__(self, data: bytes, manifest: Manifest | None = None) -> None:
-        self._data, self._manifest = data, manifest
+    def __init__(self, data: bytes, manifest: Manifest | None = None, weights: str = "float32") -> None:
+        self._data, self._manifest, self._weights = data, manifest, weights
         declared = onnx_proto.Model.FromString(data).graph
         self.inputs: Mapping[str, TensorType] = onnx_proto.batched_types(declared.input)
         self.outputs: Mapping[str, TensorType] = onnx_proto.batched_types(declared.output)
@@ -54,6 +55,7 @@ class Compiler:
             unread = [v.as_tensor(value).node for name, value in inputs.items() if name not in fixed]
             graph = Graph.reaching([*(self._output(name, results[name]) for name in ordered), *unread])
             graph = simplify(add_checks(graph, self._manifest if "log_prob" in outputs else None))
+        graph = quantise(graph, self._weights)
         computed = [node for node in graph.nodes if node.op != "constant" and OPS[node.op].kind is not Kind.EFFECT]
         if sum(node.size for node in computed) > MOST_VALUES:
             raise UnsupportedError("it computes too many values for each row")

@@ -18,12 +18,7 @@ from rlserve_runtime.support.extras import prepare_tensorflow
 from rlserve_runtime.support.messages import brief, suggest
 
 if TYPE_CHECKING:  # The compiler is imported only by a process that uses it.
-    from rlserve_runtime.compiler.graph import Graph
     from rlserve_runtime.compiler.pipeline import Compiler
-
-# Beyond these, onnxruntime was measured to be as fast as the native engine, or faster: see `benchmarks.engines`.
-_MOST_WEIGHTS, _MOST_VARYING_PRODUCTS = 2**21, 256
-_MOST_PARTS, _MOST_PRODUCTS_OF_PARTS = 16, 2**18
 
 
 def open_verified(
@@ -34,7 +29,11 @@ def open_verified(
     threads: int = 1,
     verify: bool = True,
     tf32: bool = False,
+    weights: str = "float32",
 ) -> VerifiedPolicy:
+    if weights != "float32":
+        _check_settings(threads, tf32)
+        return _with_smaller_weights(file, device, engine, int(threads), verify, weights)
     if device == "auto":
         from rlserve_runtime.engines.gpu.discovery import worth_trying
 
@@ -48,7 +47,7 @@ def open_verified(
     if compiled and engine in ("auto", compiled) and isinstance(file.content, bytes):
         try:
             if device == "cpu":
-                return open_native(file, int(threads), verify, only_if_faster=engine == "auto")
+                return open_native(file, int(threads), verify, has_fallback=engine == "auto")
             return _open_fused(file, device, verify)
         except UnsupportedError as error:
             if engine == compiled:
@@ -68,19 +67,38 @@ def open_verified(
     return verified
 
 
-def open_native(file: PolicyFile, threads: int, verify: bool, *, only_if_faster: bool) -> VerifiedPolicy:
+def open_native(file: PolicyFile, threads: int, verify: bool, *, has_fallback: bool) -> VerifiedPolicy:
     """Opens the file on the native engine. Raises UnsupportedError if onnxruntime should run it or report its error."""
     try:
         from rlserve_runtime.engines.native.engine import NativeEngine
     except ImportError as error:
         raise UnsupportedError("rlserve was installed without its C extension, which needs gcc or clang") from error
     try:
-        screen = _refuse_if_onnxruntime_is_faster if only_if_faster else None
-        return _compiled(file, lambda compiler: NativeEngine(compiler, threads, screen=screen), verify)
+        return _compiled(file, lambda compiler: NativeEngine(compiler, threads), verify)
     except InvalidModelError as error:
-        if only_if_faster:
+        if has_fallback:
             raise UnsupportedError("it fails its checks on the native engine") from error
         raise
+
+
+def _with_smaller_weights(
+    file: PolicyFile, device: str, engine: str, threads: int, verify: bool, weights: str
+) -> VerifiedPolicy:
+    """The reference trajectory is for the file's own weights, so those are verified first."""
+    from rlserve_runtime.compiler.passes.quantise import WEIGHT_TYPES
+    from rlserve_runtime.compiler.pipeline import Compiler
+
+    if weights not in WEIGHT_TYPES:
+        raise InputError(f"weights cannot be {brief(weights)}. {suggest(weights, WEIGHT_TYPES)}")
+    if device not in ("cpu", "auto") or engine not in ("native", "auto") or not isinstance(file.content, bytes):
+        raise DeviceError(f"{weights} weights are only for an ONNX policy on the native engine. Leave `weights` out.")
+    try:
+        open_native(file, threads, verify, has_fallback=False)
+    except UnsupportedError as error:
+        raise DeviceError(f"{weights} weights need the native engine, which cannot run {file.name}: {error}.") from None
+    from rlserve_runtime.engines.native.engine import NativeEngine
+
+    return VerifiedPolicy(file, NativeEngine(Compiler(file.content, file.manifest, weights), threads), False, weights)
 
 
 def _open_fused(file: PolicyFile, device: str, verify: bool) -> VerifiedPolicy:
@@ -135,17 +153,6 @@ def open_engine(
         from rlserve_runtime.engines.onnxruntime.engine import OnnxRuntimeEngine
 
         return OnnxRuntimeEngine(file.content, int(threads))
-
-
-def _refuse_if_onnxruntime_is_faster(graph: "Graph") -> None:
-    if any(node.op == "dot" and node.inputs[0].size > _MOST_VARYING_PRODUCTS for node in graph.nodes):
-        raise UnsupportedError("it multiplies large matrices that both vary, as attention does")
-    for layer in graph.layers:
-        parts = layer.size // len(layer.bias)
-        if parts > _MOST_PARTS and parts * layer.data.size > _MOST_PRODUCTS_OF_PARTS:
-            raise UnsupportedError("it applies a large layer to many parts of one observation")
-    if sum({id(layer.data): layer.data.size for layer in graph.layers}.values()) > _MOST_WEIGHTS:
-        raise UnsupportedError("its weights are too many for a processor's cache")
 
 
 def checked_device(device: object) -> str:

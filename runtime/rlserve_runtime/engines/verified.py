@@ -24,11 +24,12 @@ class VerifiedPolicy:
 
     Attributes:
         types: Every batched input and output that the manifest describes, extras included.
+        weights: How the engine stores the weights. Any but float32 change the results.
     """
 
-    def __init__(self, file: PolicyFile, engine: Engine, verify: bool) -> None:
+    def __init__(self, file: PolicyFile, engine: Engine, verify: bool, weights: str = "float32") -> None:
         """With `verify`, every program replays the reference trajectory before it is handed out."""
-        self.file, self.manifest, self.engine = file, file.manifest, engine
+        self.file, self.manifest, self.engine, self.weights = file, file.manifest, engine, weights
         self.signature = Signature(self.manifest)
         self.types = _agreed_types(file, engine)
         self._steps = _reference_steps(file, self.types) if verify else []

@@ -129,6 +129,8 @@ def _refuse_lfs_pointer(data: bytes, name: str) -> None:
 
 
 def _why_unreadable(data: bytes) -> str:
+    if data.startswith(b"\0asm"):
+        return "is WebAssembly, which only the npm package loads. Pass the ONNX file that it was compiled from."
     # A policy begins with the tag of ONNX's ir_version field, and ends with its manifest's closing brace.
     _, found, manifest = data.rpartition(MANIFEST_KEY.encode())
     # Weight data can also end in a brace, and the manifest's key may be the damaged part.

@@ -10,7 +10,7 @@ import rlserve
 from rlserve_runtime.engines.native import _core
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support.inputs import first_row
-from tests.support.policies import CONVOLUTIONAL, every_kind, random_inputs, stored
+from tests.support.policies import every_kind, random_inputs, stored
 
 ROWS = (1, 5, 61, 4099)  # The last is enough for the larger policies to start a thread.
 
@@ -38,5 +38,5 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(newline="\n")
     for instruction_set in _core.instruction_sets():
         with mock.patch.object(_core, "instruction_sets", return_value=[instruction_set]):
-            for name in sorted(set(every_kind()) - CONVOLUTIONAL):
+            for name in every_kind():
                 print(instruction_set, name, *(digest(stored(name), threads) for threads in (1, 2)))

@@ -11,14 +11,14 @@ from rlserve_exporters.onnx_graph.builder import GraphBuilder
 from rlserve_runtime.compiler import UnsupportedError
 from tests.support.cli import ROOT
 from tests.support.native import BUILDS, HERE, assert_agree, need_extension, on_native, on_onnxruntime
-from tests.support.random_graphs import Tensor, model_of, ops_in, random_graph
+from tests.support.random_graphs import Tensor, model_of, ops_in, random_graph, random_image_graph
 
-SEEDS = range(200)
+SEEDS = range(300)
 
 
 @functools.cache
 def case(seed):
-    model, feed = random_graph(seed)
+    model, feed = random_graph(seed) if seed % 3 else random_image_graph(seed, rows=61)
     return model, feed, on_onnxruntime(model, feed)
 
 

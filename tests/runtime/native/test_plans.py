@@ -26,11 +26,11 @@ def _extension():
     need_extension()
 
 
-def encoded(op, *, width=4, out=0, a=0, b=0, c=0, n=0, activation="none", gathered=(0, 1, 2, 3), slots=SLOTS):
-    """A plan of one step, with one input and one output of width 4, and one constant."""
+def encoded(op, *, width=4, out=0, a=0, b=0, c=4, n=0, activation="none", count=1, table=0, entry=0, slots=SLOTS):
+    """A plan of one step, with one input and one output of width 4, one constant, and a table of four equal entries."""
     codes = [*_core.OPS.split(), "unknown"]
-    step = [codes.index(op), width, out, a, b, c, n, codes.index(activation)]
-    return np.array([slots, 1, 1, 1, 1, len(gathered), 4, 4, len(CONSTANT), *step, *gathered], np.uint32).tobytes()
+    step = [codes.index(op), width, out, a, b, c, n, codes.index(activation), count, table]
+    return np.array([slots, 0, 1, 1, 1, 1, 4, 4, 4, len(CONSTANT), *step, *[entry] * 4], np.uint32).tobytes()
 
 
 def runner_of(plan, instruction_set=HERE[0], constants=(CONSTANT,)):
@@ -63,7 +63,19 @@ def test_an_extension_that_numbers_the_steps_differently_is_refused(monkeypatch)
         ("constant", {"b": 0}, "b"),
         ("lookup", {"n": 1, "b": 0}, "b"),
         ("dense", {"n": 1, "b": 0}, "b"),
-        ("gather_static", {"b": 0}, "b"),
+        ("gather_static", {"table": 3}, "table"),
+        ("gather_static", {"entry": 39}, "entry"),
+        ("gather_static", {"n": 13}, "n"),
+        ("gather_static", {"count": 4, "out": 24}, "out"),
+        ("conv", {"n": 3}, "n"),
+        ("conv", {"n": 2, "count": 2}, "count"),
+        ("conv", {"n": 1, "a": 1, "entry": 19}, "a"),
+        ("conv", {"n": 1, "count": 3, "out": 28}, "out"),
+        ("conv", {"n": 1, "width": 32, "c": 2**32 - 1}, "width"),
+        ("depthwise", {"n": 1, "a": 36}, "a"),
+        ("matmul", {"n": 3, "c": 18}, "c"),
+        ("matmul", {"n": 2, "b": 32}, "b"),
+        ("dense", {"n": 12, "c": 1}, "n"),
         ("lookup", {"n": 16}, "n"),
         ("lookup", {"n": 1, "a": 39}, "a"),
         ("dense", {"n": 3}, "n"),
@@ -91,7 +103,7 @@ def test_other_faults_are_named():
             encoded("reduce_sum"),
             encoded("add", width=0),
         ],
-        "gathers a slot": [encoded("gather_static", gathered=(0, 1, 2, SLOTS))],
+        "out of bounds": [encoded("conv", n=1, c=37), encoded("dense", n=1, c=3)],
         "too many slots": [encoded("add", slots=2**31)],
         "length": [b"", encoded("add")[:-1], encoded("add") + bytes(4)],
     }

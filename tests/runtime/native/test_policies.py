@@ -16,11 +16,12 @@ import pytest
 import rlserve
 from rlserve_runtime.format.policy_file import read_policy_file
 from tests.support import editing
+from tests.support.graphs import uncompilable
 from tests.support.inputs import first_row
 from tests.support.native import BUILDS, assert_agree, need_extension, on_both
-from tests.support.policies import CONVOLUTIONAL, every_kind, random_inputs, stored
+from tests.support.policies import every_kind, random_inputs, stored
 
-KINDS = [name for name in every_kind() if name not in CONVOLUTIONAL]
+KINDS = every_kind()
 LSTM, SMALL = stored("48-256-LSTM128-12"), stored("8-64-64-4")
 
 
@@ -220,21 +221,15 @@ def test_calls_leak_nothing_whether_they_succeed_or_fail():
     assert references_after == references
 
 
-def test_auto_leaves_a_convolution_to_onnxruntime_and_native_refuses_it(cli):
-    assert rlserve.load(stored("nested")).engine == "onnxruntime"
-    assert "onnxruntime, not native, because it uses Conv" in cli("inspect", stored("nested")).out
+def test_auto_leaves_an_unknown_op_to_onnxruntime_and_native_refuses_it(cli):
+    assert rlserve.load(uncompilable()).engine == "onnxruntime"
+    assert "onnxruntime, not native, because it uses Atan" in cli("inspect", uncompilable()).out
     assert "native (" in cli("inspect", SMALL).out
-    with pytest.raises(rlserve.DeviceError, match=r"'native' cannot run .*: it uses Conv\. Use engine 'onnxruntime'"):
-        rlserve.load(stored("nested"), engine="native")
+    with pytest.raises(rlserve.DeviceError, match=r"'native' cannot run .*: it uses Atan\. Use engine 'onnxruntime'"):
+        rlserve.load(uncompilable(), engine="native")
     with pytest.raises(rlserve.DeviceError, match="runs on 'cpu' only"):
         rlserve.load(SMALL, engine="native", device="webgpu")
     assert rlserve.load(SMALL, engine="native", device="auto").device == "cpu"
-
-
-def test_auto_leaves_to_onnxruntime_what_it_does_faster(cli, monkeypatch):
-    monkeypatch.setattr("rlserve_runtime.engines.select._MOST_WEIGHTS", 1000)
-    assert [rlserve.load(SMALL, engine=engine).engine for engine in ("auto", "native")] == ["onnxruntime", "native"]
-    assert "because its weights are too many" in cli("inspect", SMALL).out
 
 
 def test_a_native_engine_that_fails_the_replay_is_not_used(monkeypatch):

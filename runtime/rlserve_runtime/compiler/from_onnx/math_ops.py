@@ -1,8 +1,9 @@
 """The ONNX ops that do arithmetic, each written with the few ops of the tensor graph."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,9 @@ def _cast(x: Value, dtype: np.dtype[Any]) -> Value:
         return v.reinterpret(x, dtype)
     if dtype == BOOL:
         return _not(_not(x))
+    low, high = v.bounds_of(x)
+    if dtype.itemsize == 1 and np.iinfo(dtype).min <= low <= high <= np.iinfo(dtype).max:
+        return v.reinterpret(x, dtype)
     if dtype.name not in ("float32", "int32", "int64"):
         raise UnsupportedError(f"it computes in {dtype}")
     return v.reinterpret(v.where(less(x, 0), _ceil(x), _floor(x)) if x.dtype == FLOAT else x, dtype)
@@ -211,28 +215,51 @@ def _batch_normalization(node: OnnxNode) -> Value:
     return add(mul(sub(x, mean), _standardised(scale, variance, node)), bias)
 
 
-def _transposed(x: Value) -> Value:
-    return v.rearrange(lambda array: array.swapaxes(-1, -2), x)
+def _top_k(node: OnnxNode) -> list[Value]:
+    x, axis, (k,) = node.inputs[0], node.get("axis", -1), node.integers("k", 1) or [node.get("k")]
+    x = v.reinterpret(x, FLOAT) if node.get("largest", 1) else mul(v.reinterpret(x, FLOAT), -1)
+    places = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - range(x.ndim)[axis]))
+    taken: Value = np.zeros((), BOOL)
+    values, indices = [], []
+    for _ in range(k):  # An element may itself be -inf, so that value alone cannot mark one as taken.
+        values.append(v.reduce("reduce_max", v.where(taken, -math.inf, x), [axis]))
+        indices.append(v.reduce("argmax", v.where(taken, -1, v.reinterpret(equal(x, values[-1]), FLOAT)), [axis]))
+        taken = v.binary("max", taken, equal(indices[-1], places))
+    found = mul(v.concat(values, axis), 1 if node.get("largest", 1) else -1)
+    return [_as_kind_of(node.inputs[0], found), v.concat(indices, axis)]
 
 
-def _matmul(a: Value, b: Value) -> Value:
-    if b.ndim == 1:
-        return v.part(_matmul(a, v.part(b, (..., None))), (..., 0))
-    if a.ndim == 1:
-        return v.part(_matmul(v.part(a, None), b), (..., 0, slice(None)))
-    if not isinstance(b, Tensor) and b.ndim == 2:
-        return v.dense(a, b)
-    if not isinstance(a, Tensor) and a.ndim == 2:
-        return _transposed(v.dense(_transposed(b), a.T))
-    if a.shape[-1] != b.shape[-2]:
-        raise UnsupportedError(f"it multiplies shape {list(a.shape)} by {list(b.shape)}")
-    return v.dot(v.part(a, (..., None)), v.part(b, (..., None, slice(None), slice(None))), -2)
+def _as_kind_of(model: Value, x: Value) -> Value:
+    """For float values that are known to be among those of `model`."""
+    x = v.reinterpret(x, model.dtype)
+    return dataclasses.replace(x, bounds=v.bounds_of(model)) if isinstance(x, Tensor) else x
 
 
-def _gemm(node: OnnxNode) -> Value:
-    a, b = (_transposed(x) if node.get(flag) else x for x, flag in zip(node.inputs, ("transA", "transB"), strict=False))
-    product, beta = mul(_matmul(a, b), node.get("alpha", 1.0)), node.get("beta", 1.0)
-    return product if node.optional(2) is None or not beta else add(product, mul(node.inputs[2], beta))
+def _scale_and_zero(node: OnnxNode) -> Iterator[Value]:
+    """Yields them as floats that broadcast against the input."""
+    x, axis, block = node.inputs[0], node.get("axis", 1), node.get("block_size")
+    for given in (node.inputs[1], np.zeros((), FLOAT) if node.optional(2) is None else node.inputs[2]):
+        each = v.reinterpret(given, FLOAT)
+        if each.size == 1:
+            yield v.reshape(each, ())
+        elif block:
+            yield v.rearrange(lambda array: array.take(np.arange(x.shape[axis]) // block, axis), each)
+        else:
+            yield v.reshape(each, (-1, *[1] * (x.ndim - 1 - range(x.ndim)[axis])))
+
+
+def _quantize(node: OnnxNode) -> Value:
+    dtype = dtype_of(node.get("output_dtype") or 2) if node.optional(2) is None else node.inputs[2].dtype
+    (scale, zero), ends = _scale_and_zero(node), np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    steps = add(unary("round", div(v.reinterpret(node.inputs[0], FLOAT), scale)), zero)
+    return _as_kind_of(ends, v.clip(steps, *ends.tolist()))
+
+
+def _dequantize(node: OnnxNode) -> Value:
+    scale, zero = _scale_and_zero(node)
+    if node.get("output_dtype", 0) > 1:
+        raise UnsupportedError("it dequantises to another type than float32")
+    return mul(sub(v.reinterpret(node.inputs[0], FLOAT), zero), scale)
 
 
 def _plain(function: Callable[..., Value]) -> Op:
@@ -258,11 +285,11 @@ OPS: dict[str, Op] = {
     "Celu": _celu,
     "Clip": _clip,
     "CumSum": _cumulative_sum,
+    "DequantizeLinear": _dequantize,
     "Div": _plain(_divide),
     "Elu": lambda node: _elu(node.inputs[0], node.get("alpha", 1.0)),
     "Floor": _plain(_floor),
     "Gelu": _gelu,
-    "Gemm": _gemm,
     "Greater": _plain(lambda a, b: less(b, a)),
     "GreaterOrEqual": _plain(lambda a, b: _at_most(b, a)),
     "HardSigmoid": lambda node: _hard_sigmoid(node.inputs[0], node.get("alpha", 0.2), node.get("beta", 0.5)),
@@ -273,7 +300,6 @@ OPS: dict[str, Op] = {
     "LeakyRelu": lambda node: _leaky(node.inputs[0], node.get("alpha", 0.01)),
     "LessOrEqual": _plain(_at_most),
     "LogSoftmax": _softmax,
-    "MatMul": _plain(_matmul),
     "Mean": _plain(lambda *xs: div(functools.reduce(add, xs), len(xs))),
     "Mish": _plain(lambda x: mul(x, unary("tanh", unary("softplus", x)))),
     "Mod": _modulo,
@@ -282,6 +308,7 @@ OPS: dict[str, Op] = {
     "Or": _chain("max"),
     "PRelu": _plain(_leaky),
     "Pow": _plain(_power),
+    "QuantizeLinear": _quantize,
     "RMSNormalization": _layer_normalization,
     "Reciprocal": _plain(lambda x: div(1, x)),
     "ReduceL1": _reduction(lambda x, axes: _sum(unary("abs", x), axes)),
@@ -298,6 +325,7 @@ OPS: dict[str, Op] = {
     "Softmax": _softmax,
     "Softsign": _plain(lambda x: div(x, add(unary("abs", x), 1))),
     "Sum": _chain("add"),
+    "TopK": _top_k,
     "Where": _plain(v.where),
     "Xor": _plain(lambda a, b: _not(equal(a, b))),
 }

@@ -39,6 +39,8 @@ Op: TypeAlias = Callable[[OnnxNode], Value | list[Value]]
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
+    if code == onnx_proto.CODES["int8"]:
+        return np.dtype(np.int8)
     if code not in onnx_proto.DTYPES or onnx_proto.DTYPES[code] == "float16":
         raise UnsupportedError(f"it has a tensor of type {onnx_proto.DTYPES.get(code, f'number {code}')}")
     return np.dtype(onnx_proto.DTYPES[code])

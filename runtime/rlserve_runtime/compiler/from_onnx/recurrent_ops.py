@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlserve_runtime.compiler import UnsupportedError
+from rlserve_runtime.compiler import UnsupportedError, layers
 from rlserve_runtime.compiler import builder as v
-from rlserve_runtime.compiler.builder import Value, add, as_constant, dense, mul, sub, unary
+from rlserve_runtime.compiler.builder import Value, add, as_constant, mul, sub, unary
 from rlserve_runtime.compiler.from_onnx.node import OnnxNode, Op
 from rlserve_runtime.compiler.graph import FLOAT
 from rlserve_runtime.support.arrays import Array
@@ -31,7 +31,7 @@ class _Direction:
         """Returns one dense layer that computes these gates from the input and the state together."""
         columns = slice(first * self.size, (first + count) * self.size)
         weights, bias = np.concatenate([self.w[:, columns], self.r[:, columns]]), (self.w_bias + self.r_bias)[columns]
-        return lambda x, h: add(dense(v.concat([x, h], 1), weights), bias)
+        return lambda x, h: add(layers.dense(v.concat([x, h], 1), weights), bias)
 
     def each_gate(self, gates: Value) -> list[Value]:
         return [v.part(gates, np.s_[:, start : start + self.size]) for start in range(0, gates.shape[1], self.size)]
@@ -57,7 +57,7 @@ def _gru(d: _Direction, node: OnnxNode) -> _Cell:
         (h,) = state
         keep, reset = d.each_gate(unary(f, switches(x, h)))
         if node.get("linear_before_reset"):
-            new = unary(g, add(add(dense(x, w), w_bias), mul(reset, add(dense(h, r), r_bias))))
+            new = unary(g, add(add(layers.dense(x, w), w_bias), mul(reset, add(layers.dense(h, r), r_bias))))
         else:
             new = unary(g, candidate(x, mul(reset, h)))
         return [add(new, mul(keep, sub(h, new)))]

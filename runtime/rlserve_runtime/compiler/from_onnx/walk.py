@@ -10,13 +10,13 @@ import numpy as np
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler import builder as v
 from rlserve_runtime.compiler.builder import Value, as_constant
-from rlserve_runtime.compiler.from_onnx import layout_ops, math_ops, recurrent_ops
+from rlserve_runtime.compiler.from_onnx import image_ops, layout_ops, math_ops, matrix_ops, recurrent_ops
 from rlserve_runtime.compiler.from_onnx.node import OnnxNode, array_of
 from rlserve_runtime.compiler.graph import INT64
 from rlserve_runtime.format import onnx_proto
 from rlserve_runtime.support import limits
 
-OPS = layout_ops.OPS | math_ops.OPS | recurrent_ops.OPS
+OPS = image_ops.OPS | layout_ops.OPS | math_ops.OPS | matrix_ops.OPS | recurrent_ops.OPS
 CONTROL_OPS = frozenset({"If", "Loop", "Scan"})
 
 _STANDARD = ("", "ai.onnx")

@@ -50,12 +50,10 @@
 #define LANES 1
 #endif
 
-#if defined(__GNUC__) || defined(__clang__)
-#define RARE static __attribute__((noinline, unused))
-#define ALIGNED __attribute__((aligned(32)))
+#if defined(__arm__) || defined(__aarch64__) || defined(__riscv)
+#define REGISTERS 32
 #else
-#define RARE static
-#define ALIGNED
+#define REGISTERS 16
 #endif
 
 #if LANES > 1 && !defined(USE_WASM)
@@ -64,14 +62,27 @@
 #define PREFETCH(address) (void)(address)
 #endif
 
+#if defined(__GNUC__) || defined(__clang__)
+#define ALIGNED __attribute__((aligned(32)))
+#else
+#define ALIGNED
+#endif
+
 #if defined(__OPTIMIZE__)
+#define RARE static __attribute__((noinline, unused))
 #define INLINE static inline __attribute__((always_inline, unused))
 #define UNROLLED _Pragma("GCC unroll 16")
-#elif defined(_MSC_VER) && !defined(__clang__)
-#define INLINE static __forceinline
+#elif defined(__GNUC__) || defined(__clang__) /* Only an inline function is then left out if it is not used. */
+#define RARE static inline __attribute__((unused))
+#define INLINE RARE
 #define UNROLLED
 #else
-#define INLINE RARE
+#define RARE static
+#ifdef _MSC_VER
+#define INLINE static __forceinline
+#else
+#define INLINE static inline
+#endif
 #define UNROLLED
 #endif
 

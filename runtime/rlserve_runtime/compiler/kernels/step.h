@@ -37,52 +37,55 @@ INLINE void clear_slots(float *slots, int count) {
     if (LANES > 1) FOR_VECTORS(count) store(slots + i, all(0));
 }
 
-#if defined(__arm__) || defined(__aarch64__) || defined(__riscv)
-enum { SUMS = 16 }; /* As many as fit in registers. */
-#else
-enum { SUMS = 8 };
-#endif
+/* The weights have each panel of PANEL outputs in turn, with a row for each of the n inputs. Each has `size` bytes. */
+typedef struct {
+    const float *bias;
+    const void *weights;
+    int n, width, size;
+} Dense;
 
-/* A layer with more than CACHED weights asks for each cache line of them, of LINE floats, AHEAD bytes early. */
-enum { CACHED = 8192, LINE = 16, AHEAD = 1024 };
+enum { SUMS = REGISTERS / 2 };
 
-/* Computes `vectors` vectors of outputs. Input k is added to chain k % `chains`, and the chains are summed in pairs. */
-INLINE void dense_block(float *out, const float *x, const float *weights, int n, int pitch, int vectors, int chains,
-    int is_large) {
+/* A layer with more than CACHED bytes asks for each of their cache lines AHEAD bytes early. */
+enum { CACHED = 32768, LINE = 64, AHEAD = 1024 };
+
+/* Computes `vectors` vectors of outputs, from a `column` of the panel of `pitch` outputs that starts at `left`.
+ * Input k is added to chain k % `chains`, and the chains are summed in pairs. */
+INLINE void dense_block(const Dense *d, float *out, const float *x, int left, int pitch, int column, int vectors,
+    int chains) {
+    const int first = left + column;
     Floats sums[SUMS];
-    UNROLLED for (int s = 0; s < SUMS; s++) sums[s] = s < vectors ? load(weights + s * LANES) : all(0);
-    const float *const whole = x + (n - n % chains);
-    for (weights += pitch; x != whole; x += chains, weights += chains * pitch) {
+    const char *row = (const char *)d->weights + (left * d->n + column) * d->size;
+#define WEIGHT(s) (size_t)((s) / vectors * pitch + (s) % vectors * LANES)
+#define ADD(s) sums[s] = mad(all(x[(s) / vectors]), load_weights(row, WEIGHT(s), d->size), sums[s])
+    UNROLLED for (int s = 0; s < SUMS; s++) sums[s] = s < vectors ? load(d->bias + first + s * LANES) : all(0);
+    for (const float *const whole = x + (d->n - d->n % chains); x != whole; x += chains, row += chains * pitch * d->size) {
         UNROLLED for (int s = 0; s < SUMS; s++) {
-            const float *const from = weights + (s < vectors * chains ? s / vectors * pitch + s % vectors * LANES : 0);
-            if (is_large && s * LANES % LINE == 0) PREFETCH((const void *)((uintptr_t)from + AHEAD));
-            if (s < vectors * chains) sums[s] = mad(all(x[s / vectors]), load(from), sums[s]);
+            if (d->n * d->width * d->size > CACHED && s < vectors * chains && s * LANES * d->size % LINE == 0)
+                PREFETCH((const void *)((uintptr_t)row + WEIGHT(s) * (size_t)d->size + AHEAD));
+            if (s < vectors * chains) ADD(s);
         }
     }
-    UNROLLED for (int s = 0; s < SUMS; s++)
-        if (s < vectors * (n % chains))
-            sums[s] = mad(all(x[s / vectors]), load(weights + s / vectors * pitch + s % vectors * LANES), sums[s]);
+    UNROLLED for (int s = 0; s < SUMS; s++) if (s < vectors * (d->n % chains)) ADD(s);
+#undef ADD
+#undef WEIGHT
     UNROLLED for (int s = 0; s < SUMS / 2; s++)
         if (chains == 4 && s < 2 * vectors) sums[s] += sums[s + 2 * vectors];
     UNROLLED for (int s = 0; s < SUMS; s++)
-        if (s < vectors) store(out + s * LANES, chains > 1 ? sums[s] + sums[(s + vectors) % SUMS] : sums[s]);
+        if (s < vectors) store(out + first + s * LANES, chains > 1 ? sums[s] + sums[(s + vectors) % SUMS] : sums[s]);
 }
 
 /* A narrow panel has too few sums to hide the latency of an addition, so it has several chains for each.
  * Their number depends only on the width, so every processor adds in the same order. */
-INLINE void dense_panel(float *out, const float *x, const float *weights, int n, int width, int is_large) {
+INLINE void dense_panel(const Dense *d, float *out, const float *x, int left, int width) {
     const int chains = width <= 16 ? 4 : width <= 32 ? 2 : 1;
     const int vectors = (width + LANES - 1) / LANES, together = SUMS / chains, whole = vectors - vectors % together;
-    for (int v = 0; v < whole; v += together)
-        dense_block(out + v * LANES, x, weights + v * LANES, n, width, together, chains, is_large);
-    if (whole < vectors)
-        dense_block(out + whole * LANES, x, weights + whole * LANES, n, width, vectors - whole, chains, is_large);
+    for (int v = 0; v < whole; v += together) dense_block(d, out, x, left, width, v * LANES, together, chains);
+    if (whole < vectors) dense_block(d, out, x, left, width, whole * LANES, vectors - whole, chains);
 }
 
-/* `weights` has each panel of PANEL outputs in turn: a row of biases, and then a row for each of the n inputs. */
-INLINE void dense(float *out, const float *x, const float *weights, int n, int width) {
-    const int whole = width - width % PANEL, is_large = n * width > CACHED;
-    for (int left = 0; left < whole; left += PANEL)
-        dense_panel(out + left, x, weights + left * (1 + n), n, PANEL, is_large);
-    if (whole < width) dense_panel(out + whole, x, weights + whole * (1 + n), n, width - whole, is_large);
+INLINE void dense(const Dense *d, float *out, const float *x) {
+    const int whole = d->width - d->width % PANEL;
+    for (int left = 0; left < whole; left += PANEL) dense_panel(d, out, x, left, PANEL);
+    if (whole < d->width) dense_panel(d, out, x, whole, d->width - whole);
 }

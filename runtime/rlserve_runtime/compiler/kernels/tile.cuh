@@ -104,6 +104,9 @@ template <int SIZE, int TOGETHER> INLINE void load_input(const Tile &tile, int s
     if (port.kind == FLOAT32) {
 #pragma unroll 8
         FOR_EACH(SIZE, TOGETHER) tile.at(slot + i, r) = __ldg((const float *)port.data + tile.row(r) * SIZE + i);
+    } else if (SIZE >= 256 && port.kind == UINT8) {
+#pragma unroll 8
+        FOR_EACH(SIZE, TOGETHER) tile.at(slot + i, r) = ((const uint8_t *)port.data)[tile.row(r) * SIZE + i];
     } else {
 #pragma unroll 1
         FOR_EACH(SIZE, TOGETHER) tile.at(slot + i, r) = read_as_float(port, tile.row(r) * SIZE + i);

@@ -18,7 +18,7 @@ _SMALL_INPUT = 64  # Up to this size, inputs are loaded together. A larger one i
 
 @dataclass
 class Phase:
-    """One dense layer, or else the inputs to load and the loops to run, keyed by loop length."""
+    """One layer, or else the inputs to load and the loops to run, keyed by loop length."""
 
     layer: Node | None = None
     inputs: list[Node] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Schedule:
         for node, time in times.items():
             if node.op == "input":
                 self.phases[time].inputs.append(node)
-            elif node.op != "dense":
+            elif not node.is_layer:
                 length = node.size // node.shape[0] if node.op == "cumsum" else node.size
                 self.phases[time].loops.setdefault(length, []).append(node)
             if (last := max((times[reader] for reader, _ in readers[node]), default=time)) > time:
@@ -65,7 +65,7 @@ class Schedule:
         self.phases[1:] = [phase for phase in self.phases[1:] if phase != Phase()]
 
     def _earliest(self, node: Node, times: Mapping[Node, int]) -> int:
-        if node.op == "dense":
+        if node.is_layer:
             # The empty phase is for checks and stores, which can free slots before the layer.
             self.phases += [Phase(), Phase(layer=node)]
             return len(self.phases) - 1
@@ -99,7 +99,7 @@ class Schedule:
                 fuses = is_elementwise(node) and is_elementwise(each.node)
             else:
                 reads_own_element = is_elementwise(node) or (node.op == "gather" and position == 1)
-                fuses = reads_own_element and each.node.op not in ("input", "dense", "cumsum")
+                fuses = reads_own_element and not each.node.is_layer and each.node.op not in ("input", "cumsum")
             if each.node.op != "constant":
                 yield each.node, fuses and each.is_whole
 

@@ -1,4 +1,4 @@
-"""Removes dead code and common subexpressions, and fuses biases and activations into their layers."""
+"""Removes dead code and common subexpressions, and fuses what it can into the layers."""
 
 import dataclasses
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from rlserve_runtime.compiler.builder import as_tensor, concat
-from rlserve_runtime.compiler.graph import Graph, Node
+from rlserve_runtime.compiler.graph import Graph, Node, Tensor
 from rlserve_runtime.compiler.ops import OPS, Kind
 from rlserve_runtime.support.arrays import Array
 
@@ -18,9 +18,7 @@ def simplify(graph: Graph) -> Graph:
     """Returns the simplified graph. It edits the nodes in place, so do not use `graph` afterwards."""
     known: dict[Hashable, Node] = {}
     graph = _replaced(graph, lambda node: known.setdefault(_identity(node), node))
-    readers = Counter(each.node for node in graph.nodes for each in node.inputs)
-    joined: dict[tuple[int, ...], Array] = {}
-    return _replaced(graph, lambda node: _fused(node, readers, joined))
+    return _replaced(graph, _Fusion(graph).fused)
 
 
 def _replaced(graph: Graph, replace: Callable[[Node], Node]) -> Graph:
@@ -44,27 +42,80 @@ def _identity(node: Node) -> Hashable:
     return node.op, inputs, data, node.axis, node.port, node.flag
 
 
-def _fused(node: Node, readers: Counter[Node], joined: dict[tuple[int, ...], Array]) -> Node:
-    """Fuses a bias, an activation or a sum of two layers into a layer, if this node is the layer's only reader."""
-    if node.op != "add" and OPS[node.op].kind is not Kind.UNARY:
-        return node
-    layers = [x.node for x in node.inputs if x.node.op == "dense" and not x.node.activation and x.is_whole]
-    if not layers or any(readers[layer] != 1 for layer in layers):
-        return node
-    layer, constants = layers[0], [x for x in node.inputs if x.node.op == "constant"]
-    if node.op != "add":
-        layer.activation = node.op
-    elif len(layers) == 2 and layer.shape == layers[1].shape:  # PyTorch exports a recurrent cell this way.
-        inputs = as_tensor(concat([each.inputs[0] for each in layers], -1))
-        key = tuple(id(each.data) for each in layers)  # The steps of a sequence still share their weights.
-        weights = joined.setdefault(key, np.vstack([each.data for each in layers]))
-        layer = Node("dense", (inputs,), layer.shape, weights, layer.bias + layers[1].bias)
-    elif constants:
-        biases = constants[0].node.data.ravel()[constants[0].indices()].reshape(-1, len(layer.bias))
-        if (biases != biases[0]).any():
-            return node
-        layer.bias = layer.bias + biases[0]
-    else:
-        return node
-    readers[layer] = readers[node]
-    return layer
+class _Fusion:
+    def __init__(self, graph: Graph) -> None:
+        self._readers = Counter(each.node for node in graph.nodes for each in node.inputs)
+        self._derived: dict[Hashable, tuple[Array, object]] = {}  # So the steps of a sequence still share weights.
+        self._hidden: set[Node] = set()  # The nodes that lead to a layer.
+        for node in reversed(graph.nodes):
+            if node.is_layer or node in self._hidden:
+                self._hidden.update(each.node for each in node.inputs)
+
+    def fused(self, node: Node) -> Node:
+        """Returns the layer that `node` reads, with `node` fused into it, if that is the layer's only reader."""
+        if node.op == "conv":
+            self._take_input_scale(node)
+        layers = [x.node for x in node.inputs if x.node.is_layer and not x.node.activation and x.is_whole]
+        layers = [layer for layer in layers if self._readers[layer] == 1]
+        result = self._into(layers, node) if layers else None
+        if result:
+            self._readers[result] = self._readers[node]
+        return result or node
+
+    def _into(self, layers: list[Node], node: Node) -> Node | None:
+        layer = layers[0]
+        if OPS[node.op].kind is Kind.UNARY:
+            layer.activation = node.op
+            return layer
+        if node.op not in ("add", "sub", "mul", "div"):
+            return None
+        is_first = node.inputs[0].node is layer
+        other = node.inputs[is_first]
+        if other.node.op == "constant":
+            # An output layer keeps its own weights, so that every kind of call can share them.
+            is_normalisation = node in self._hidden and len(layer.inputs) == 1 and (is_first or node.op == "mul")
+            return self._with_constant(layer, node.op, other) if node.op == "add" or is_normalisation else None
+        if node.op == "add" and [each.op for each in layers] == ["dense"] * 2 and layer.shape == layers[1].shape:
+            inputs = as_tensor(concat([each.inputs[0] for each in layers], -1))  # As PyTorch exports a recurrent cell.
+            weights = self._shared(layer.data, id(layers[1].data), lambda: np.vstack([each.data for each in layers]))
+            return Node("dense", (inputs,), layer.shape, weights, layer.bias + layers[1].bias, axis=layer.axis)
+        if node.op == "add" and layer.op != "dense" and len(layer.inputs) == 1 and other.is_contiguous:  # A residual.
+            layer.inputs += (other,)
+            return layer
+        return None
+
+    def _with_constant(self, layer: Node, op: str, constant: Tensor) -> Node | None:
+        rows, function = constant.values().reshape(-1, len(layer.bias)), OPS[op].on_constants
+        assert function
+        if (rows != rows[0]).any():
+            return None
+        if op in ("mul", "div"):
+            if not _is_ordinary(rows[0]):
+                return None
+            layer.data = self._shared(layer.data, (op, rows[0].tobytes()), lambda: function(layer.data, rows[0]))
+        layer.bias = function(layer.bias, rows[0])
+        return layer
+
+    def _take_input_scale(self, layer: Node) -> None:
+        """Moves a scale, such as an image's 1 / 255, into the weights."""
+        x = layer.inputs[0]
+        if x.node.op not in ("mul", "div") or x.node.inputs[1].node.op != "constant":
+            return
+        (source, constant), function = x.node.inputs, OPS[x.node.op].on_constants
+        assert function
+        scale = constant.values().ravel()
+        if source.is_contiguous and (scale == scale[0]).all() and _is_ordinary(scale[:1]):
+            layer.data = self._shared(layer.data, (x.node.op, float(scale[0])), lambda: function(layer.data, scale[0]))
+            unscaled = dataclasses.replace(x, node=source.node, offset=x.offset + source.offset)
+            layer.inputs = (unscaled, *layer.inputs[1:])
+            self._readers[source.node] += 1
+
+    def _shared(self, weights: Array, change: Hashable, make: Callable[[], Array]) -> Array:
+        if (key := (id(weights), change)) not in self._derived:
+            self._derived[key] = make(), weights  # While `weights` lives, no other array has its id.
+        return self._derived[key][0]
+
+
+def _is_ordinary(scale: Array) -> bool:
+    """Whether weights can take this scale with no risk of leaving float32's range."""
+    return bool(((abs(scale) > 1e-12) & (abs(scale) < 1e12)).all())

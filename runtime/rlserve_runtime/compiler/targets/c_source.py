@@ -73,11 +73,6 @@ def call(op: str, *arguments: str) -> str:
     return f" {_OPERATORS[op]} ".join(arguments) if op in _OPERATORS else f"v_{op}({', '.join(arguments)})"
 
 
-def in_panels(rows: Array, panel: int) -> Array:
-    """Returns a matrix as a flat array: all rows of its first `panel` columns, then of the next, and so on."""
-    return np.concatenate([rows[:, left : left + panel].ravel() for left in range(0, rows.shape[1], panel)])
-
-
 class _Body:
     def __init__(self, schedule: Schedule, dialect: Dialect) -> None:
         self._schedule, self._dialect = schedule, dialect

@@ -1,5 +1,6 @@
 """The CUDA target: one kernel that runs a complete step for a tile of rows. Start with kernels/tile.cuh."""
 
+import dataclasses
 import itertools
 import math
 import re
@@ -11,10 +12,11 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.graph import Graph, Node, Port
+from rlserve_runtime.compiler.layers import padded_panels
 from rlserve_runtime.compiler.ops import Flag
 from rlserve_runtime.compiler.passes.schedule import Phase, Schedule
 from rlserve_runtime.compiler.pipeline import Compiler
-from rlserve_runtime.compiler.targets.c_source import FLAGS, in_panels, index_of, kernel_text, loop_body, sum_of
+from rlserve_runtime.compiler.targets.c_source import FLAGS, index_of, kernel_text, loop_body, sum_of
 from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, Card, Tile, choose_cut, choose_tile, wanted_rows
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.arrays import Array
@@ -27,6 +29,7 @@ PARAMETER_BYTES = 4096
 
 _HEADERS = ("platform.cuh", "elements.h", "scalar.h", "noise.h", "maths.h", "tile.cuh", "dense.cuh")
 _MOST_NODES, _MOST_LAYERS = 2000, 128  # With more, NVRTC would take minutes.
+_MOST_BLOCKS = 65_535
 _SMALL_CONSTANT = 1024
 _LIGHT_SUMS = 32
 _SHORT_LOOP = 20  # In nodes.
@@ -61,7 +64,7 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
     names = [f"step_{number}" for number in range(len(parts))] if tile.is_split else ["step"]
     # Without launch bounds, the assembler may spill registers to fit more blocks. With two blocks, a thread has 128
     # registers.
-    cuts = [choose_cut(tile, *layer.data.shape) for layer in graph.layers]
+    cuts = [choose_cut(tile, layer) for layer in graph.layers]
     is_light = (
         tile.threads <= 256 and tile.fits_twice(card) and all(cut.rows * cut.columns <= _LIGHT_SUMS for cut in cuts)
     )
@@ -84,7 +87,12 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
         *kernels,
         "}\n",
     ]
-    blocks = [renderer.panels(phases[0].layer) if tile.is_split and phases[0].layer else 1 for phases in parts]
+    blocks = [
+        choose_cut(tile, phases[0].layer).pieces(phases[0].layer) if tile.is_split and phases[0].layer else 1
+        for phases in parts
+    ]
+    if max(blocks) > _MOST_BLOCKS:
+        raise UnsupportedError("one of its layers is too large for a launch")
     return CudaSource(
         "\n".join(text), tile, list(zip(names, blocks, strict=True)), graph.inputs, graph.outputs, weights
     )
@@ -133,9 +141,6 @@ class _Renderer:
                 yield "}"
         yield "finish(tile, call);"
 
-    def panels(self, layer: Node) -> int:
-        return math.ceil(len(layer.bias) / choose_cut(self._tile, *layer.data.shape).panel)
-
     def slot(self, index: str) -> str:
         return f"tile.at({index}, r)"
 
@@ -169,29 +174,25 @@ class _Renderer:
         return f"{function}(tile, {self._schedule.slots[node]}, {self._port(node.port)});"
 
     def _layer(self, node: Node, following: Node | None) -> Iterator[str]:
-        (n, width), x, slots = node.data.shape, node.inputs[0], self._schedule.slots
-        cut, parts = choose_cut(self._tile, n, width), node.size // width
-        out = sum_of(slots[node], [f"part * {width}"] * (parts > 1))
-        source = sum_of(slots[x.node] + x.offset, index_of(x.axes(0, x.ndim - 1), "part"))
-        function = (
-            f"dense<{n}, {width}, {cut.rows}, {cut.columns}, {cut.panel}, {cut.depth}, v_{node.activation or 'none'}>"
-        )
-        slab = self._first_slab(following) if following else "Slab{}"
-        if parts > 1:
-            slab = f"part < {parts - 1} ? {self._first_slab(node)} : {slab}"
-        call = f"{function}(tile, {out}, {source}, {self._panels_of(node)}, {slab});"
-        yield from [call] if parts == 1 else ["#pragma unroll 1", f"for (int part = 0; part < {parts}; part++) {call}"]
+        (x, *residual), slots = node.inputs, self._schedule.slots
+        taps = x.axes(node.axis, x.ndim - (node.op == "depthwise"))
+        source = sum_of(slots[x.node] + x.offset, [*index_of(x.axes(0, node.axis), "part"), *index_of(taps, "k")])
+        options = [f"v_{node.activation or 'none'}", *(str(slots[each.node] + each.offset) for each in residual)]
+        yield f"{self._type_of(node)}::run<{', '.join(options)}>(tile, {slots[node]}, {self._panels_of(node)},"
+        yield f"    {self._first_slab(following) if following else 'Slab{}'},"
+        yield f"    [](uint32_t part, uint32_t k) -> int {{ return {source}; }});"
+
+    def _type_of(self, layer: Node) -> str:
+        sizes = (*layer.data.shape, layer.size // len(layer.bias), int(layer.op == "depthwise"))
+        return f"Layer<{', '.join(map(str, sizes + dataclasses.astuple(choose_cut(self._tile, layer))))}>"
 
     def _first_slab(self, layer: Node) -> str:
-        cut = choose_cut(self._tile, *layer.data.shape)
-        panel = f" + blockIdx.y * {(1 + len(layer.data)) * cut.panel}" * self._tile.is_split
-        return f"Slab{{{self._panels_of(layer)}{panel}, {(1 + cut.depth) * cut.panel}}}"
+        return f"{self._type_of(layer)}::first_slab({self._panels_of(layer)})"
 
     def _panels_of(self, layer: Node) -> str:
-        if (key := (id(layer.data), layer.bias.tobytes())) not in self._names:
-            panel = choose_cut(self._tile, *layer.data.shape).panel
-            rows = np.pad(np.vstack([layer.bias, layer.data]), [(0, 0), (0, -len(layer.bias) % panel)])
-            self._names[key] = self._own_array(in_panels(rows, panel))
+        panel = choose_cut(self._tile, layer).panel
+        if (key := (id(layer.data), layer.bias.tobytes(), panel)) not in self._names:
+            self._names[key] = self._own_array(padded_panels(np.vstack([layer.bias, layer.data]), panel).ravel())
         return self._names[key]
 
     def _own_array(self, flat: Array) -> str:

@@ -1,21 +1,18 @@
 """Sizes the work of a CUDA block from the card's limits: how many rows it takes, and how it splits each layer."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rlserve_runtime.compiler.graph import Node
 from rlserve_runtime.compiler.passes.schedule import Schedule
 
 THREADS = 256
 
 _ROWS = (128, 64, 32, 16, 8, 4)
 _MOST_SPLIT_ROWS = 32
-_SLABS = (
-    8192 + 512,
-    4096 + 512,
-    2048 + 256,
-    1024 + 128,
-)  # In floats, with room for biases. A larger one needs fewer barriers.
+_SLABS = (8704, 4608, 2304, 1152)  # In floats, with room for biases. A larger one needs fewer barriers.
 _ALONE = 1.5  # The slowdown of a warp that has no other warp to hide the latency of its reads.
 _ROW_BYTES = 16  # The size of a Row in kernels/tile.cuh.
 _RESERVED_BYTES = 1024  # The shared memory that the driver reserves for each block.
@@ -87,12 +84,17 @@ class Tile:
 
 @dataclass(frozen=True)
 class Cut:
-    """How a block computes a layer: the TM, TN, PANEL and DEPTH of kernels/dense.cuh."""
+    """How a block computes a layer: the TM, TN, TOGETHER, PANEL and DEPTH of kernels/dense.cuh."""
 
     rows: int
     columns: int
+    parts: int
     panel: int
     depth: int
+
+    def pieces(self, layer: Node) -> int:
+        """Returns the number of turns in which one block would compute the layer."""
+        return math.ceil(layer.size / len(layer.bias) / self.parts) * math.ceil(len(layer.bias) / self.panel)
 
 
 def wanted_rows(card: Card, batch: int) -> int:
@@ -112,35 +114,37 @@ def choose_tile(schedule: Schedule, card: Card, most_rows: int) -> Tile:
     return Tile(min(most_rows, _MOST_SPLIT_ROWS), schedule.size, min(_SLABS[0], largest), is_split=True)
 
 
-def choose_cut(tile: Tile, n: int, width: int) -> Cut:
-    return min(_cuts(tile, n, width), key=lambda cut: _cycles(tile, cut, n, width))
+def choose_cut(tile: Tile, layer: Node) -> Cut:
+    return min(_cuts(tile, layer), key=lambda cut: cut.pieces(layer) * _cycles(tile, cut, len(layer.data)))
 
 
-def _cuts(tile: Tile, n: int, width: int) -> Iterator[Cut]:
-    for rows, columns in [(8, 8), (8, 4), (4, 4), (4, 1), (1, 4), (1, 1)]:
-        widest = min(tile.threads * rows // tile.rows * columns, tile.slab // 2)
-        if rows > tile.rows or widest < 4:
+def _cuts(tile: Tile, layer: Node) -> Iterator[Cut]:
+    n, width = layer.data.shape
+    counts = [2**power for power in range((layer.size // width - 1).bit_length() + 1)]
+    for (rows, columns), parts in itertools.product([(8, 8), (8, 4), (4, 4), (4, 1), (1, 4), (1, 1)], counts):
+        widest = min(tile.threads * rows // (tile.rows * parts) * columns, tile.slab // 2)
+        if rows > tile.rows or widest < 4 or (layer.op == "depthwise" and columns > 1):
             continue
         even = math.ceil(width / math.ceil(width / widest))
         for panel in sorted({_rounded(even, max(4, columns)), _rounded(even, 8 * columns)}):
             if panel <= widest:
                 most = min(n, tile.slab // panel - 1)
                 depth = next((each for each in range(most, most // 2, -1) if n % each == 0), most)
-                yield Cut(rows, columns, panel, depth)
+                yield Cut(rows, columns, parts, panel, depth)
 
 
-def _cycles(tile: Tile, cut: Cut, n: int, width: int) -> float:
-    """Estimates a layer's cycles.
+def _cycles(tile: Tile, cut: Cut, n: int) -> float:
+    """Estimates the cycles of one piece of a layer.
 
     A processor issues one instruction per cycle for each of four warps, and they all use one shared memory.
     """
-    row_groups, column_groups = tile.rows // cut.rows, cut.panel // cut.columns
+    row_groups, column_groups = tile.rows // cut.rows * cut.parts, cut.panel // cut.columns
     warps = math.ceil(row_groups * column_groups / 32)
     turns, products = math.ceil(warps / 4), cut.rows * cut.columns
     wide_read = 2 if row_groups % 4 == 0 and column_groups % 8 == 0 else 3
     reads = [cost for count in (cut.rows, cut.columns) for cost in ([1] if count == 1 else [wide_read] * (count // 4))]
     each_input = max(max(turns, _ALONE) * (products + len(reads)), warps * sum(reads), 6) + 60 / cut.depth
-    return math.ceil(width / cut.panel) * (400 + n * each_input + 12 * turns * products)
+    return 400 + n * each_input + 12 * turns * products
 
 
 def _rounded(size: int, unit: int) -> int:

@@ -1,11 +1,10 @@
 """Runs an ONNX policy as bytecode in the C extension."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
-from rlserve_runtime.compiler.graph import Graph
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.bytecode import OPCODES, Plan
 from rlserve_runtime.engines import Programs, Stepper
@@ -23,27 +22,18 @@ if _core.OPS.split() != list(OPCODES):  # One op would then be computed as anoth
 
 
 class NativeEngine:
-    """`prepare` raises UnsupportedError for a graph that the compiler does not support, or that `screen` rejects."""
+    """`prepare` raises UnsupportedError for a graph that the compiler does not support."""
 
     name = "native"
     device = "cpu"
 
-    def __init__(
-        self,
-        compiler: Compiler,
-        threads: int = 1,
-        instruction_set: str = "",
-        screen: Callable[[Graph], None] | None = None,
-    ) -> None:
+    def __init__(self, compiler: Compiler, threads: int = 1, instruction_set: str = "") -> None:
         self._compiler, self._threads, self._weights = compiler, threads, SharedWeights(_aligned)
-        self.inputs, self.outputs, self._screen = compiler.inputs, compiler.outputs, screen
+        self.inputs, self.outputs = compiler.inputs, compiler.outputs
         self.instruction_set = instruction_set or _core.instruction_sets()[0]
 
     def prepare(self, fixed: Mapping[str, float], outputs: Sequence[str]) -> NativeProgram:
-        graph = self._compiler.graph(fixed, outputs)
-        if self._screen:
-            self._screen(graph)
-        return self.program(Plan(graph))
+        return self.program(Plan(self._compiler.graph(fixed, outputs)))
 
     def program(self, plan: Plan) -> NativeProgram:
         constants = tuple(map(self._weights.get, plan.constants))

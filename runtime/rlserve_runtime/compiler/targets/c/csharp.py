@@ -6,7 +6,7 @@ import numpy as np
 
 from rlserve_runtime.compiler.targets.c.header import described
 from rlserve_runtime.compiler.targets.c.interface import STATUSES, Field, Interface, labels_choices
-from rlserve_runtime.compiler.targets.c.text import distinct, identifier, indented, quoted, template
+from rlserve_runtime.compiler.targets.c.text import distinct, identifier, indented, label_name, quoted, template
 from rlserve_runtime.format.manifest import MASK
 
 _TYPES = {"float32": "float", "int32": "int", "uint8": "byte"}
@@ -89,7 +89,8 @@ def _array(name: str, field: Field) -> str:
 def _labels(field: Field, taken: set[str]) -> Iterator[tuple[int, str, str]]:
     """Yields each label's index, its name in C#, and a comment if that name has lost some of it."""
     for index, label in enumerate(field.entry.labels or () if field.entry else ()):
-        yield index, distinct(_pascal(label), taken), f" // {quoted(label)}" * (label != identifier(label))
+        name = distinct(_pascal(label_name(label)), taken)
+        yield index, name, f" // {quoted(label)}" * (name.lower() != label.replace("_", "").lower())
 
 
 def _pascal(text: str) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,13 +11,17 @@ import numpy as np
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.c.header import render_header
 from rlserve_runtime.compiler.targets.c.interface import NAME_BYTES, STATUSES, Interface
-from rlserve_runtime.compiler.targets.c.step import PANEL, Step
+from rlserve_runtime.compiler.targets.c.layers import PANEL
+from rlserve_runtime.compiler.targets.c.step import Step
 from rlserve_runtime.compiler.targets.c.text import indented, numbers, string_literal, template, wrapped
 from rlserve_runtime.compiler.targets.c_source import FLAGS, literal
-from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import NEXT_STATE, STATE, Manifest
+from rlserve_runtime.format.reference import ReferenceStep
 from rlserve_runtime.format.snapshot import SAMPLING_LIMITS
+from rlserve_runtime.format.versions import RELEASE
 from rlserve_runtime.support.arrays import Array
+
+_REFERENCE_NUMBERS = 4096
 
 # Measured on a Cortex-M4F with gcc -O2, and on x86-64 for the stack. Tests hold the results to be upper bounds.
 _FIXED_CODE_BYTES, _LAYER_CODE_BYTES, _NODE_CODE_BYTES = 7000, 1000, 50
@@ -50,30 +55,29 @@ class CFiles:
     footprint: Footprint
 
 
-def render(data: bytes, manifest: Manifest, name: str, extras: Sequence[str], fma: bool) -> CFiles:
-    """Raises UnsupportedError for a graph that the compiler does not support."""
-    compiler = Compiler(data, manifest)
+def render(
+    data: bytes,
+    manifest: Manifest,
+    steps: Sequence[ReferenceStep],
+    name: str,
+    extras: Sequence[str],
+    fma: bool,
+    weights: str,
+) -> CFiles:
+    """`steps` are for the self-test. Raises UnsupportedError for a graph that the compiler does not support."""
+    compiler = Compiler(data, manifest, weights)
     interface = Interface(name, manifest, {each: compiler.outputs[each] for each in extras})
-    step, types = (
-        Step(compiler, interface),
-        manifest.inputs | manifest.outputs | {x: compiler.outputs[x] for x in extras},
-    )
-    rows = [
-        _reference_row(interface, each, row)
-        for each in reference.decode(manifest.reference, types)
-        for row in _rows(each)
-    ]
+    step, rows = Step(compiler, interface), _reference_rows(interface, steps)
+    build = f"{zlib.crc32(ascii((manifest.sha256, extras, fma, weights, RELEASE)).encode()):#x}"
     carried = dataclasses.replace(manifest, extras=tuple(extras), reference={})
     manifest_bytes = [*carried.to_json().encode(), 0]
     source = template("policy.c").substitute(
         name=name,
         NAME=name.upper(),
         fma=int(fma),
+        build=build,
         constants="\n".join(_constants(interface)),
-        layer_declarations="".join(
-            f"\nstatic void layer_{n}(float *out, const float *x);" for n in range(len(step.layers))
-        )
-        + "\n",
+        layer_declarations="".join(f"\nstatic void {key}({each.parameters});" for key, each in step.layers.items()),
         step=step.code,
         state_of="(agent)->state" if interface.state_size else "(&(agent)->temperature) /* There is none. */",
         copy_decision=indented(_copies(interface)),
@@ -86,14 +90,14 @@ def render(data: bytes, manifest: Manifest, name: str, extras: Sequence[str], fm
         ),
         manifest=wrapped(map(str, manifest_bytes), 8),
         gains="".join(_gains(interface)),
-        weights="\n\n".join(step.layers),
+        weights="\n\n".join(each.definition(key) for key, each in step.layers.items()),
     )
     floats = step.slots + interface.state_size + sum(field.size for field in interface.results)
     stack = 4 * floats + _FRAME_BYTES + _NODE_FRAME_BYTES * max(step.nodes)
     unoptimised = 4 * floats + _UNOPTIMISED_FRAME_BYTES + _UNOPTIMISED_NODE_FRAME_BYTES * max(step.nodes)
     code = _FIXED_CODE_BYTES + _LAYER_CODE_BYTES * len(step.layers) + _NODE_CODE_BYTES * sum(step.nodes)
     flash = code + step.constant_bytes + len(manifest_bytes) + 4 * sum(map(len, rows))
-    header = render_header(interface, fma, stack, unoptimised)
+    header = render_header(interface, build, fma, stack, unoptimised)
     return CFiles(header, source, interface, carried, Footprint(flash, stack, interface.agent_bytes))
 
 
@@ -138,11 +142,15 @@ def _expectations(interface: Interface) -> Iterator[str]:
     return (f"EXPECT({number}, {size}, {element});" for number, (_, size, element) in enumerate(_results(interface)))
 
 
-def _rows(step: reference.ReferenceStep) -> range:
-    return range(len(step.outputs["log_prob"].value))
+def _reference_rows(interface: Interface, steps: Sequence[ReferenceStep]) -> list[list[str]]:
+    """Returns rows from all over the trajectory. A row with an image is large, so then there are only two."""
+    places = [(step, row) for step in steps for row in range(len(step.outputs["log_prob"].value))]
+    size = len(_reference_row(interface, *places[0]))
+    count = min(len(places), max(2, _REFERENCE_NUMBERS // size))
+    return [_reference_row(interface, *places[i]) for i in np.linspace(0, len(places) - 1, count).round().astype(int)]
 
 
-def _reference_row(interface: Interface, step: reference.ReferenceStep, row: int) -> list[str]:
+def _reference_row(interface: Interface, step: ReferenceStep, row: int) -> list[str]:
     """Returns the initialiser of one `Reference`, with an item for each number."""
     values = {name: x[row] for name, x in (step.inputs | {k: each.value for k, each in step.outputs.items()}).items()}
     state = [entry.tensor for entry in interface.manifest.state]

@@ -1,25 +1,23 @@
 """Renders NAME.h."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rlserve_runtime.compiler.targets.c.interface import NAME_BYTES, STATUSES, Field, Interface, labels_choices
-from rlserve_runtime.compiler.targets.c.text import distinct, identifier, indented, quoted, string_literal, template
-from rlserve_runtime.format.manifest import MASK, Action
-
-_FIXED = (
-    "POLICY_H",
-    "API",
-    "POLICY_ID",
-    "FINGERPRINT",
-    "CONTROL_PERIOD",
-    "CHOICES",
-    "SNAPSHOT_BYTES",
-    "STACK_BYTES",
-    *STATUSES,
+from rlserve_runtime.compiler.targets.c.text import (
+    distinct,
+    identifier,
+    indented,
+    label_name,
+    quoted,
+    string_literal,
+    template,
 )
+from rlserve_runtime.format.manifest import MASK, Action, Entry
+
+_MACROS = "POLICY_H API POLICY_ID BUILD FINGERPRINT CONTROL_PERIOD CHOICES SNAPSHOT_BYTES STACK_BYTES"
 
 
-def render_header(interface: Interface, fma: bool, stack: int, unoptimised_stack: int) -> str:
+def render_header(interface: Interface, build: str, fma: bool, stack: int, unoptimised_stack: int) -> str:
     name, manifest = interface.name, interface.manifest
     state = f"    float state[{interface.state_size}]; /* Zeros at the start of an episode. */\n"
     notes = {
@@ -30,6 +28,7 @@ def render_header(interface: Interface, fma: bool, stack: int, unoptimised_stack
     return template("policy.h").substitute(
         notes,
         name=name,
+        build=build,
         NAME=name.upper(),
         promise="It uses fused multiply-adds, so its last bits differ between processors."
         if fma
@@ -75,24 +74,39 @@ def _macros(interface: Interface) -> Iterator[str]:
 
 
 def _constants(interface: Interface) -> Iterator[str]:
-    """Yields the declarations of the labels' indices, the masks' offsets and the gains."""
-    prefix, taken = interface.name.upper(), set(_FIXED)
+    """Yields the declarations of the labels' constants, the masks' offsets and the gains."""
+    prefix, taken = interface.name.upper(), {*_MACROS.split(), *STATUSES}
     for field in (*interface.observations, *interface.actions):
-        entry = field.entry
+        entry, stem, start = field.entry, identifier(field.name).upper(), None
         assert entry
-        stem, lines = identifier(field.name).upper(), []
-        if isinstance(entry, Action) and entry.sizes and len(interface.mask_starts) > 1:
-            constant, start = distinct(f"{stem}_MASK", taken), interface.mask_starts[MASK + entry.tensor]
-            yield f"enum {{ {prefix}_{constant} = {start} }}; /* Where the choices of {field.name} begin in a mask. */"
-        has_units = entry.units and len(set(entry.units)) > 1 and not labels_choices(entry)
-        for index, label in enumerate(entry.labels or ()):
-            constant = distinct(f"{stem}_{identifier(label).upper() or index}", taken)
-            notes = [quoted(label)] * (label != identifier(label))
-            notes += [f"in {quoted(entry.units[index])}"] if entry.units and has_units else []
-            lines.append(f"{prefix}_{constant} = {index}," + f" /* {' '.join(notes)} */" * bool(notes))
-        if lines:
-            kind = "choices of {}, counted from 0 as in its mask" if labels_choices(entry) else "elements of {}"
-            yield f"/* The {kind.format(field.name)}. */\nenum {{\n{indented(lines)}\n}};"
+        if isinstance(entry, Action) and entry.sizes:
+            start = interface.mask_starts[MASK + entry.tensor]
+            if len(interface.mask_starts) > 1:
+                constant = f"{prefix}_{distinct(f'{stem}_MASK', taken)}"
+                yield f"enum {{ {constant} = {start} }}; /* Where the choices of {field.name} begin in a mask. */"
+        names = [label_name(label).upper() or str(index) for index, label in enumerate(entry.labels or ())]
+        if not names:
+            continue
+        if not labels_choices(entry):
+            yield _enum(f"The indices of {field.name}", prefix, stem, names, range(len(names)), entry, taken)
+            continue
+        pairs = zip(entry.start or (), entry.sizes or (), strict=True)
+        values = [first + index for first, size in pairs for index in range(size)]
+        yield _enum(f"The values of {field.name}", prefix, stem, names, values, entry, taken)
+        if start is not None and (places := list(range(start, start + len(values)))) != values:
+            yield _enum("Their places in a mask", prefix, f"{stem}_MASK", names, places, entry, taken)
     for field, key, values in interface.gains:
         declaration = f"{prefix}_API extern const float {interface.name}_{field.name}_{key}[{len(values)}];"
         yield f"/* The PD {key} that the application must use. */\n{declaration}"
+
+
+def _enum(
+    title: str, prefix: str, stem: str, names: Sequence[str], values: Sequence[int], entry: Entry, taken: set[str]
+) -> str:
+    lines, has_units = [], entry.units and len(set(entry.units)) > 1 and not labels_choices(entry)
+    for index, (name, label, value) in enumerate(zip(names, entry.labels or (), values, strict=True)):
+        constant = distinct(f"{stem}_{name}", taken)
+        notes = [quoted(label)] * (constant != f"{stem}_{label.upper()}")
+        notes += [f"in {quoted(entry.units[index])}"] if entry.units and has_units else []
+        lines.append(f"{prefix}_{constant} = {value}," + f" /* {' '.join(notes)} */" * bool(notes))
+    return f"/* {title}. */\nenum {{\n{indented(lines)}\n}};"

@@ -27,7 +27,7 @@ STATUSES = {
     ),
     "BAD_SNAPSHOT": "The snapshot is damaged, or is not one. Restore an earlier one, or start a new agent.",
     "SNAPSHOT_VERSION": "The snapshot's version is too new for this code. Compile the policy with a newer rlserve.",
-    "SEVERAL_AGENTS": "The snapshot holds several agents. Save each by itself, with group.snapshot([id]).",
+    "SEVERAL_AGENTS": "The snapshot holds several agents, or none. Save each by itself, with group.snapshot([id]).",
     "OTHER_POLICY": "The agent is in mid-episode under another policy. Reset it first, or start a new one.",
     "SELF_TEST_FAILED": "This build does not act as the policy's source did. Check the floating-point flags.",
 }

@@ -1,23 +1,22 @@
 """Renders one agent's step as C functions. Elementwise loops use vectors, and the other ops take a float at a time."""
 
-import hashlib
+import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
-from rlserve_runtime.compiler.graph import Graph, Node, Tensor
+from rlserve_runtime.compiler.graph import Graph, Node, Tensor, dense_strides
 from rlserve_runtime.compiler.ops import OPS, Flag, Kind
 from rlserve_runtime.compiler.passes.schedule import Schedule, is_elementwise
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.c.interface import Interface
-from rlserve_runtime.compiler.targets.c.text import indented, numbers, wrapped
-from rlserve_runtime.compiler.targets.c_source import call, in_panels, index_of, literal, loop_body, sum_of
+from rlserve_runtime.compiler.targets.c.layers import MOST_LANES, Layer, declared, elements_of
+from rlserve_runtime.compiler.targets.c.text import indented
+from rlserve_runtime.compiler.targets.c_source import call, index_of, literal, loop_body, sum_of
 from rlserve_runtime.support.arrays import Array
-
-PANEL = 64
-MOST_LANES = 8
 
 _MOST_NODES = 20_000  # With more, a C compiler would take many minutes.
 _MOST_NODES_TO_REPEAT = 500
@@ -29,7 +28,7 @@ class Step:
 
     Attributes:
         code: The constants and functions.
-        layers: Each layer's function, with its weights. They are `layer_0`, `layer_1` and so on.
+        layers: The functions that hold the weights, by name.
         slots: The most floats that a call keeps on the stack.
         nodes: The number of ops in each variant.
         constant_bytes: The size of the weights and constants.
@@ -37,17 +36,21 @@ class Step:
 
     def __init__(self, compiler: Compiler, interface: Interface) -> None:
         self._fields = {field.tensor: field for field in (*interface.observations, *interface.results)}
-        self._interface, self._constants, self._layers = interface, dict[bytes, tuple[str, Array]](), dict[bytes, str]()
-        self.layers, self.nodes, self.slots, self.constant_bytes = list[str](), list[int](), 0, 0
+        self._interface, self.nodes, self.slots = interface, list[int](), 0
+        self._constants: dict[bytes, tuple[str, Array]] = {}
+        self._layers: dict[Hashable, tuple[str, Layer]] = {}
         outputs = [*interface.manifest.outputs, *(field.tensor for field in interface.extras)]
         functions, choices = [self._function("step_in_general", compiler.graph({}, outputs))], []
         for name, fixed in _variants(interface).items() if self.nodes[0] <= _MOST_NODES_TO_REPEAT else ():
             functions.append(self._function(name, compiler.graph(fixed, outputs)))
             choices.append(f"if ({_condition(fixed, interface)}) return {name}(in, out);")
         choices.append("return step_in_general(in, out);")
+        self.layers = dict(self._layers.values())
+        self.constant_bytes = sum(each.constant_bytes for each in self.layers.values())
+        self.constant_bytes += sum(flat.nbytes + 4 * MOST_LANES for _, flat in self._constants.values())
         self.code = "\n\n".join(
             [
-                *(_array(name, flat) for name, flat in self._constants.values()),
+                *(declared(name, flat) for name, flat in self._constants.values()),
                 *functions,
                 f"/* Returns the flags of the checks that failed. */\n"
                 f"INLINE int step(const Inputs *in, Results *out) {{\n{indented(choices)}\n}}",
@@ -61,8 +64,7 @@ class Step:
         flat = data.astype(np.float32).ravel()
         if (key := flat.tobytes()) not in self._constants:
             self._constants[key] = f"constant_{len(self._constants)}", flat
-            self.constant_bytes += flat.nbytes + 4 * MOST_LANES
-        return f"{_floats_of(*self._constants[key])}[{index}]"
+        return f"{elements_of(*self._constants[key])}[{index}]"
 
     def effect(self, node: Node, value: str) -> str:
         count = f"{node.size} - i"
@@ -121,28 +123,32 @@ class Step:
                 return f"s[{start}] = in->{name};"
         return f"FOR_EACH({node.size}) s[{sum_of(start, ['i'])}] = {value};"
 
-    def _layer(self, node: Node) -> list[str]:
-        (n, width), x, slots = node.data.shape, node.inputs[0], self._schedule.slots
-        key = hashlib.sha256(repr((n, node.activation)).encode() + node.bias.tobytes() + node.data.tobytes()).digest()
-        if key not in self._layers:
-            self._layers[key] = f"layer_{len(self._layers)}"
-            self.layers.append(_layer_function(self._layers[key], node))
-            self.constant_bytes += 4 * ((1 + n) * width + MOST_LANES)
-        parts = node.size // width
-        out = sum_of(slots[node], [f"i * {width}"] * (parts > 1))
-        source = sum_of(slots[x.node] + x.offset, index_of(x.axes(0, x.ndim - 1), "i"))
-        return [f"FOR_EACH({parts}) " * (parts > 1) + f"{self._layers[key]}(s + {out}, s + {source});"]
+    def _layer(self, node: Node) -> Iterator[str]:
+        layer, x, slots = Layer(node), node.inputs[0], self._schedule.slots
+        name = self._layers.setdefault(layer.key, (f"layer_{len(self._layers)}", layer))[0]
+        if node.op == "dense":
+            size, sources = len(node.bias), [self._element(x, index_of(x.axes(0, x.ndim - 1), "i"))]
+        elif node.op == "matmul":
+            size, inputs = math.prod(node.shape[-2:]), (dataclasses.replace(x, offset=layer.first), node.inputs[1])
+            sources = [self._element(each, index_of(each.axes(1, -2), "i")) for each in inputs]
+        else:
+            size, sources = node.size, [self._element(dataclasses.replace(x, offset=layer.first), [])]
+        repeats = node.size // size
+        out = sum_of(slots[node], [f"i * {size}"] * (repeats > 1))
+        yield f"FOR_EACH({repeats}) " * (repeats > 1) + f"{name}(s + {out}, &{', &'.join(sources)});"
+        if node.is_layer and len(node.inputs) > 1:
+            total = f"load(s + {out} + i) + {self._vector(node.inputs[1])}"
+            value = call(node.activation, total) if node.activation else total
+            yield f"FOR_VECTORS({size}) store(s + {out} + i, {value});"
 
     def _irregular(self, node: Node, length: int) -> Iterator[str]:
-        if (
-            node.op == "concat"
-            and math.prod(node.shape[: node.axis]) == 1
-            and all(x.is_contiguous for x in node.inputs)
-        ):
-            start = self._schedule.slots[node]
+        if node.op == "matmul":
+            yield from self._layer(node)
+        elif node.op == "concat":
+            start, strides = self._schedule.slots[node], dense_strides(node.shape)
             for x in node.inputs:
-                yield f"copy(s + {start}, &{self._element(x, [])}, {x.size});"
-                start += x.size
+                yield from _nested_copy(str(start), strides, functools.partial(self._element, x), x)
+                start += x.shape[node.axis] * strides[node.axis]
         else:
             yield from (f"FOR_EACH({length}) {{", indented(loop_body([node], self._schedule, self)), "}")
 
@@ -162,7 +168,7 @@ class Step:
     def _vector(self, x: Tensor) -> str:
         """The schedule leaves only inputs that are consecutive, or that repeat one element."""
         if x.node.op == "constant":
-            values = x.node.data.ravel()[x.indices()].astype(np.float32).ravel()
+            values = x.values().astype(np.float32).ravel()
             is_uniform = (values.view(np.uint32) == values.view(np.uint32)[0]).all()
             return f"all({literal(values[0])})" if is_uniform else f"load(&{self.constant(values, 'i')})"
         return f"load(&{self._element(x, ['i'])})" if index_of(x.axes(), "i") else f"all({self._element(x, [])})"
@@ -191,23 +197,18 @@ def _condition(fixed: Mapping[str, float], interface: Interface) -> str:
     return " && ".join(dict.fromkeys(tests))
 
 
-def _layer_function(name: str, node: Node) -> str:
-    (n, width), weights = node.data.shape, in_panels(np.vstack([node.bias, node.data]), PANEL)
-    lines = [_array("weights", weights), f"dense(out, x, {_floats_of('weights', weights)}, {n}, {width});"]
-    if node.activation:
-        lines.append(f"FOR_VECTORS({width}) store(out + i, v_{node.activation}(load(out + i)));")
-    return f"RARE void {name}(float *out, const float *x) {{\n{indented(lines)}\n}}"
-
-
-def _floats_of(name: str, flat: Array) -> str:
-    """C has no constant expression for infinity, so an array that has one is a union with its bits."""
-    return name if np.isfinite(flat).all() else f"{name}.numbers"
-
-
-def _array(name: str, flat: Array) -> str:
-    """Renders an array that is longer than its values, since a vector may read past their end."""
-    size = len(flat) + MOST_LANES
-    if _floats_of(name, flat) != name:
-        bits = wrapped(f"{each:#x}" for each in flat.view(np.uint32).tolist())
-        return f"static const union {{ uint32_t bits[{size}]; float numbers[{size}]; }} {name} = {{{{\n{bits}\n}}}};"
-    return f"static const ALIGNED float {name}[{size}] = {{\n{wrapped(numbers(flat))}\n}};"
+def _nested_copy(to: str, strides: Sequence[int], source: Callable[[Sequence[str]], str], x: Tensor) -> Iterator[str]:
+    """Copies `x` to the slot `to`, with `strides` there. `source` renders an element from the terms of its index."""
+    axes: list[tuple[int, int, int]] = []
+    for length, *steps in zip(x.shape, strides, x.strides, strict=True):
+        if length > 1:
+            outer = axes.pop()[0] if axes and axes[-1][1:] == (length * steps[0], length * steps[1]) else 1
+            axes.append((outer * length, steps[0], steps[1]))
+    run = axes.pop()[0] if axes and axes[-1][1:] == (1, 1) else 0
+    ours, theirs = ([f"i{n} * {axis[side]}" for n, axis in enumerate(axes) if axis[side]] for side in (1, 2))
+    for n, (length, *_) in enumerate(axes):
+        yield "    " * n + f"for (int i{n} = 0; i{n} < {length}; i{n}++)"
+    target = " + ".join([to, *ours])
+    yield "    " * len(axes) + (
+        f"copy(s + {target}, &{source(theirs)}, {run});" if run else f"s[{target}] = {source(theirs)};"
+    )

@@ -25,6 +25,11 @@ def identifier(text: str) -> str:
     return "_".join(re.findall("[A-Za-z0-9]+", text))
 
 
+def label_name(label: str) -> str:
+    """Like `identifier`, but it spells out a sign at either end, which may be all that tells two labels apart."""
+    return identifier(re.sub(r"^[-+]|[-+]$", lambda sign: " minus " if sign[0] == "-" else " plus ", label))
+
+
 def distinct(name: str, taken: set[str], reserved: Collection[str] = ()) -> str:
     """Returns `name`, with a number added if it is taken or reserved, and adds the result to `taken`."""
     result, number = name + "_" * (name in reserved), 1

@@ -44,6 +44,6 @@ class _Constants(Program):
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         def run() -> None:
             for name, x in self._tensors.items():
-                arrays[name][...] = x.node.data.ravel()[x.indices()]
+                arrays[name][...] = x.values()
 
         return run

@@ -13,6 +13,9 @@
 #include "vector.h"
 
 #include "maths.h"
+#include "weights.h"
+
+#include "conv.h"
 
 #define UNARY_CASE(name) \
     case OP_##name: \
@@ -39,7 +42,11 @@ static void unary(uint32_t op, float *out, const float *a, size_t count) {
 #define AS_CASE(name) case OP_##name:
 
 #define BINARY_CASE(name) \
-    case OP_##name: EACH_VECTOR(count) store(OUT + i, v_##name(load(A + i), load(B + i))); break;
+    case OP_##name: EACH_VECTOR(count) store(out + i, v_##name(load(a + i), load(b + i))); break;
+
+INLINE void binary(uint32_t op, float *out, const float *a, const float *b, size_t count) {
+    switch (op) { BINARY_OPS(BINARY_CASE) }
+}
 
 #define REDUCING_CASE(name) \
     case OP_##name: \
@@ -88,17 +95,46 @@ INLINE Mask faults(uint32_t op, const float *a, size_t count) {
 }
 
 /* These are macros, because only the operands that a step uses are known to be inside the arena. */
-#define OUT (arena + s.out * lanes)
-#define A (arena + s.a * lanes)
-#define B (arena + s.b * lanes)
-#define C (arena + s.c * lanes)
+#define SLOT(slot) (arena + (slot) * lanes + ((slot) < shared ? 0 : own))
+#define OUT SLOT(s.out)
+#define A SLOT(s.a)
+#define B SLOT(s.b)
+#define C SLOT(s.c)
 
-/* Runs any step except a dense one, on a column-major tile or on one row of a row-major tile. */
-INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, Mask *flags) {
+RARE void run_conv(const Plan *plan, const Step s, float *arena, size_t own) {
+    const size_t lanes = 1, shared = plan->count.shared;
+    const size_t count = (size_t)s.count * s.width, padded = (s.width + PANEL - 1) / PANEL * PANEL;
+    const uint32_t *const parts = plan->tables + s.table, *const taps = parts + s.count;
+    float *const out = OUT;
+    if (s.op == OP_matmul) {
+        conv(&(Conv){parts, taps, s.count, s.n, s.width, NULL, B, s.c, PANEL, sizeof(float), false}, out, A);
+        return;
+    }
+    const float *const bias = plan->constants[s.b];
+#define LAYER(is_depthwise) \
+    &(Conv){parts, taps, s.count, s.n, s.width, bias, bias + padded, PANEL, PANEL * (size_t)s.n, sizeof(float), is_depthwise}
+    if (s.op == OP_depthwise) conv(LAYER(true), out, A);
+    else conv(LAYER(false), out, A);
+#undef LAYER
+    if (s.c != NO_SLOT) binary(OP_add, out, out, C, count);
+    unary(s.activation, out, out, count);
+}
+
+/* Copies `width` floats that are `apart` from each other. */
+INLINE void copy_run(float *out, const float *a, size_t width, size_t apart) {
+    const Floats first = all(*a);
+    if (apart == 0) EACH_VECTOR(width) store(out + i, first);
+    else if (apart == 1) EACH_VECTOR(width) store(out + i, load(a + i));
+    else _Pragma("GCC unroll 4") for (size_t i = 0; i < width; i++) out[i] = a[i * apart];
+}
+
+/* Runs any step except a dense one, on a column-major tile or on one row of a row-major tile.
+ * That row's own slots are `own` floats after the first row's. */
+INLINE void run_step(const Batch *batch, const Step s, float *arena, size_t own, Span span, Mask *flags) {
     const Plan *plan = batch->plan;
-    size_t lanes = span.lanes, count = s.width * lanes;
+    const size_t lanes = span.lanes, count = s.width * lanes, shared = plan->count.shared;
     switch (s.op) {
-        BINARY_OPS(BINARY_CASE)
+        BINARY_OPS(AS_CASE) binary(s.op, OUT, A, B, count); break;
         REDUCING_OPS(REDUCING_CASE)
         UNARY_OPS(AS_CASE) unary(s.op, OUT, A, count); break;
     case OP_check_finite: *flags |= faults(OP_check_finite, A, count) & (int32_t)s.n; break;
@@ -129,13 +165,19 @@ INLINE void run_step(const Batch *batch, const Step s, float *arena, Span span, 
                 EACH_VECTOR(lanes) store(OUT + j * lanes + i, all(plan->constants[s.b][j]));
         }
         break;
-    case OP_gather_static:
-        for (size_t j = 0; j < s.width; j++) {
-            const float *slot = arena + plan->gathered[s.b + j] * lanes;
-            if (lanes == 1) OUT[j] = *slot;
-            else EACH_VECTOR(lanes) store(OUT + j * lanes + i, load(slot + i));
+    case OP_gather_static: {
+        float *out = OUT;
+        for (const uint32_t *run = plan->tables + s.table, *end = run + s.count; run < end; run++, out += count) {
+            const float *from = SLOT(*run);
+            if (count == 1) *out = *from;
+            else if (lanes == 1) copy_run(out, from, count, s.n);
+            else for (size_t j = 0; j < s.width; j++) copy_run(out + j * lanes, from + j * s.n * lanes, lanes, 1);
         }
         break;
+    }
+    case OP_conv:
+    case OP_depthwise:
+    case OP_matmul: run_conv(plan, s, arena, own); break;
     }
 }
 
@@ -145,27 +187,27 @@ INLINE unsigned in_any_lane(Mask flags) {
     return bits;
 }
 
-#define EACH_STEP for (const Step *s = batch->plan->steps, *end = s + batch->plan->count.steps; s < end; s++)
-
 static unsigned run_packed(const Batch *batch, float *arena, Span span) {
+    const Plan *plan = batch->plan;
     size_t lanes = span.lanes;
     Mask flags = {0};
-    EACH_STEP {
-        if (s->op != OP_dense) run_step(batch, *s, arena, span, &flags);
-        else dense_packed(s, arena + s->out * lanes, arena + s->a * lanes, batch->plan->constants[s->b], lanes);
+    for (const Step *s = plan->steps, *end = s + plan->count.steps; s < end; s++) {
+        if (s->op != OP_dense) run_step(batch, *s, arena, 0, span, &flags);
+        else dense_packed(s, arena + s->out * lanes, arena + s->a * lanes, plan->constants[s->b], lanes);
     }
     return in_any_lane(flags);
 }
 
 static unsigned run_loose(const Batch *batch, float *arena, Span span) {
-    size_t apart = row_room(batch->plan);
+    const Plan *plan = batch->plan;
+    size_t apart = row_room(plan);
     Mask flags = {0};
-    EACH_STEP {
-        if (s->op == OP_dense)
-            dense_loose(s, arena + s->out, arena + s->a, batch->plan->constants[s->b], span.rows, apart);
-        else
-            for (size_t row = 0; row < span.rows; row++)
-                run_step(batch, *s, arena + row * apart, (Span){span.first + row, 1, 1}, &flags);
+    for (const Step *first = plan->steps, *end = first + plan->count.steps, *s = first; first < end; first = s + 1) {
+        for (size_t row = 0; row < span.rows; row++)
+            for (s = first; s < end && s->op != OP_dense; s++)
+                run_step(batch, *s, arena, row * apart, (Span){span.first + row, 1, 1}, &flags);
+        if (s == end) break;
+        dense_loose(s, arena + s->out, arena + s->a, plan->constants[s->b], span.rows, apart);
     }
     return in_any_lane(flags);
 }

@@ -6,15 +6,16 @@
 #include <immintrin.h>
 
 #define USE_AVX2
+#define USE_F16C /* Every processor with AVX2 has it. */
 #define LANES 8
 #define REGISTERS 16
 
 #if defined(__clang__)
-#pragma clang attribute push(__attribute__((target("avx2,fma"))), apply_to = function)
+#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
 #include "kernels.h"
 #pragma clang attribute pop
 #else
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,f16c")
 #include "kernels.h"
 #endif
 

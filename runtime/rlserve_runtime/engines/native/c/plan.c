@@ -19,6 +19,23 @@ static bool is_activation(uint32_t op) {
     return false;
 }
 
+/* The largest of `count` entries of the tables, or more than any slot if they do not exist. */
+static uint64_t largest(const Plan *plan, uint64_t first, uint64_t count) {
+    if (!count || !within(first, count, plan->count.tables)) return UINT32_MAX;
+    uint32_t most = 0;
+    for (const uint32_t *entry = plan->tables + first; count; count--, entry++) most = *entry > most ? *entry : most;
+    return most;
+}
+
+static bool conv_in_bounds(const Plan *plan, const Step *s, uint64_t floats) {
+    const uint64_t slots = plan->count.slots, width = s->width, n = s->n, size = s->count * width;
+    const uint64_t last = s->a + largest(plan, s->table, s->count) + largest(plan, (uint64_t)s->table + s->count, n);
+    if (!within(s->out, size, slots) || !within(last, s->op == OP_depthwise ? width : 1, slots)) return false;
+    if (s->op == OP_matmul) return within(s->b, (n - 1) * s->c + width, slots);
+    return (width + PANEL - 1) / PANEL * PANEL * (n + 1) <= floats && is_activation(s->activation) &&
+           (s->c == NO_SLOT || within(s->c, size, slots));
+}
+
 static bool in_bounds(const Plan *plan, const Step *s) {
     const Header *count = &plan->count;
     uint64_t width = s->width, n = s->n, panels = (width + PANEL - 1) / PANEL;
@@ -40,11 +57,16 @@ static bool in_bounds(const Plan *plan, const Step *s) {
     case OP_output: return a && s->b < count->outputs && plan->output_widths[s->b] == width;
     case OP_constant: return out && panels * PANEL <= floats;
     case OP_broadcast: return out && s->a < count->slots;
-    case OP_gather_static: return out && within(s->b, width, count->gathered);
+    case OP_gather_static:
+        return within(s->out, s->count * width, count->slots) &&
+               within(largest(plan, s->table, s->count), (width - 1) * n + 1, count->slots);
     case OP_lookup: return out && s->a < count->slots && n > 0 && n <= 1 << 24 && n * width <= floats;
     case OP_dense:
-        return out && n > 0 && within(s->a, n, count->slots) && panels * PANEL * (n + 1) <= floats &&
-               is_activation(s->activation);
+        return out && n > 0 && within(s->a, n, count->slots) && (s->c == 1 || s->c == 2 || s->c == 4) &&
+               panels * panel_size(s) <= floats && is_activation(s->activation);
+    case OP_conv:
+    case OP_depthwise:
+    case OP_matmul: return conv_in_bounds(plan, s, floats);
     case OP_check_finite:
     case OP_check_true: return a && (n == BAD_VALUE || n == BAD_INDEX);
     }
@@ -64,7 +86,10 @@ static void add_costs(Plan *plan, const Step *s) {
     case OP_dense: column_major = width * (s->n + 16.0), row_major = whole * (s->n + 16.0); break;
     case OP_input:
     case OP_output: column_major *= 4; break;
-    case OP_gather_static: row_major *= 4; break;
+    case OP_gather_static: column_major *= s->count, row_major = 16 * width * s->count; break;
+    case OP_conv:
+    case OP_depthwise:
+    case OP_matmul: column_major = row_major = whole * s->count * s->n, plan->is_row_major = true; break;
     }
     plan->cost += column_major;
     plan->row_major_cost += row_major + 200;
@@ -72,9 +97,7 @@ static void add_costs(Plan *plan, const Step *s) {
 
 static const char *first_fault(Plan *plan) {
     const Header *count = &plan->count;
-    if (count->slots > MOST_SLOTS) return "it has too many slots";
-    for (size_t i = 0; i < count->gathered; i++)
-        if (plan->gathered[i] >= count->slots) return "it gathers a slot that does not exist";
+    if (count->slots > MOST_SLOTS || count->shared > count->slots) return "it has too many slots";
     for (const Step *s = plan->steps; s < plan->steps + count->steps; s++) {
         if (!in_bounds(plan, s)) return "a step is unknown or out of bounds";
         add_costs(plan, s);
@@ -87,7 +110,7 @@ Plan *plan_new(const void *encoded, size_t size, const char **fault) {
     *fault = "its length is not what its header says";
     if (size < sizeof count) return NULL;
     memcpy(&count, encoded, sizeof count);
-    uint64_t words = (uint64_t)count.inputs + count.outputs + count.constants + count.gathered;
+    uint64_t words = (uint64_t)count.inputs + count.outputs + count.constants + count.tables;
     uint64_t lists = 4 * words + (uint64_t)count.steps * sizeof(Step);
     if (size != sizeof count + lists) return NULL;
 
@@ -100,7 +123,7 @@ Plan *plan_new(const void *encoded, size_t size, const char **fault) {
     plan->output_widths = plan->input_widths + count.inputs;
     plan->constant_sizes = plan->output_widths + count.outputs;
     plan->steps = (const Step *)(plan->constant_sizes + count.constants);
-    plan->gathered = (const uint32_t *)(plan->steps + count.steps);
+    plan->tables = (const uint32_t *)(plan->steps + count.steps);
     if (!(*fault = first_fault(plan))) return plan;
     free(plan);
     return NULL;

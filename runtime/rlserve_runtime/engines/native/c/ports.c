@@ -21,6 +21,11 @@ static inline void transpose(Quad q[4]) {
     q[2] = SHUFFLE(c, d, 0, 1, 4, 5), q[3] = SHUFFLE(c, d, 2, 3, 6, 7);
 }
 
+/* A fixed count, so that the compiler uses vectors. */
+static inline void widen(float *restrict to, const uint8_t *restrict from) {
+    for (int i = 0; i < 16; i++) to[i] = from[i];
+}
+
 #define SLOT slots[i * lanes + lane]
 
 #define EACH_ELEMENT(type, from, count, statement) \
@@ -64,7 +69,9 @@ void port_load(const Port *port, const Span *span, float *slots, size_t width) {
         EACH_ELEMENT(float, done, lanes, SLOT = row[i]);
     case FLOAT64: EACH_ELEMENT(double, 0, lanes, SLOT = (float)row[i]);
     case BOOL: EACH_ELEMENT(uint8_t, 0, lanes, SLOT = row[i] != 0);
-    case UINT8: EACH_ELEMENT(uint8_t, 0, lanes, SLOT = row[i]);
+    case UINT8:
+        for (; lanes == 1 && done + 16 <= width; done += 16) widen(slots + done, (const uint8_t *)ROW(0) + done);
+        EACH_ELEMENT(uint8_t, done, lanes, SLOT = row[i]);
     case INT8: EACH_ELEMENT(int8_t, 0, lanes, SLOT = row[i]);
     case INT32: EACH_ELEMENT(int32_t, 0, lanes, SLOT = (float)row[i]);
     case INT64: EACH_ELEMENT(int64_t, 0, lanes, SLOT = (float)row[i]);

@@ -7,7 +7,8 @@
 #include "system.h"
 
 /* In multiply-adds. A thread's work must be a few times the cost of starting it and clearing its arena. */
-enum { MOST_THREADS = 64, COST_PER_THREAD = 6000000, COST_PER_SLOT = 1000 };
+enum { MOST_THREADS = 64, COST_PER_THREAD = 6000000, COST_PER_FLOAT = 30 };
+enum { MOST_TILE_FLOATS = 1 << 20 };
 
 extern const Kernels kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;
 
@@ -21,8 +22,19 @@ const Kernels *kernels_available(size_t index) {
     return index == 0 ? &kernels_portable : NULL;
 }
 
+/* The most rows in a tile. */
+static size_t tile_rows(const Plan *plan, const Kernels *kernels) {
+    size_t most = TILE_VECTORS * kernels->lanes, fit = 1 + MOST_TILE_FLOATS / row_room(plan);
+    return plan->is_row_major && fit < most ? fit : most;
+}
+
+static size_t arena_floats(const Plan *plan, const Kernels *kernels) {
+    size_t rows = tile_rows(plan, kernels);
+    return row_room(plan) * rows + plan->count.shared * (plan->is_row_major ? 1 : rows);
+}
+
 float *arena_new(const Plan *plan, const Kernels *kernels) {
-    size_t size = sizeof(float) * row_room(plan) * kernels->lanes * TILE_VECTORS;
+    size_t size = sizeof(float) * arena_floats(plan, kernels);
     void *arena;
     return aligned_new(&arena, size) ? memset(arena, 0, size) : NULL;
 }
@@ -32,10 +44,16 @@ void arena_free(float *arena) { aligned_free(arena); }
 static unsigned run_rows(const Batch *batch, float *arena, size_t first, size_t end) {
     const Plan *plan = batch->plan;
     const Kernels *kernels = batch->kernels;
-    size_t lanes = kernels->lanes, most = TILE_VECTORS * lanes;
+    size_t lanes = kernels->lanes, most = tile_rows(plan, kernels);
     unsigned flags = 0;
     for (Span span = {.first = first}; span.first < end; span.first += span.rows) {
         size_t left = end - span.first;
+        if (plan->is_row_major) {
+            size_t tiles = (left + most - 1) / most;
+            span.rows = (left + tiles - 1) / tiles;
+            flags |= kernels->run_loose(batch, arena, span);
+            continue;
+        }
         span.rows = left <= most ? left : left <= most + lanes ? 2 * lanes : most; /* A small last tile is slow. */
         span.lanes = (span.rows + lanes - 1) & -lanes;
         /* A tile of one vector is limited by loading the weights. */
@@ -73,7 +91,8 @@ static ThreadResult help(void *argument) {
 unsigned batch_run(const Batch *batch, float *arena) {
     size_t threads = batch->threads < MOST_THREADS ? batch->threads : MOST_THREADS, lanes = batch->kernels->lanes;
     if (threads <= 1) return run_rows(batch, arena, 0, batch->rows);
-    double worth = batch->plan->cost * batch->rows / (COST_PER_THREAD + COST_PER_SLOT * (double)row_room(batch->plan));
+    double start = COST_PER_THREAD + COST_PER_FLOAT * (double)arena_floats(batch->plan, batch->kernels);
+    double worth = batch->plan->cost * batch->rows / start;
     while (threads > 1 && (batch->rows < threads * lanes || worth < threads)) threads--;
     if (threads <= 1) return run_rows(batch, arena, 0, batch->rows);
 

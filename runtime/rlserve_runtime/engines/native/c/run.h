@@ -45,7 +45,9 @@ enum { TILE_VECTORS = 3, MOST_LANES = 16 * TILE_VECTORS };
 const Kernels *kernels_available(size_t index);
 
 /* The floats between rows of a row-major tile: an odd number of cache lines, so rows share no cache set. */
-static inline size_t row_room(const Plan *plan) { return ((plan->count.slots + SLACK + 15) / 16 | 1) * 16; }
+static inline size_t row_room(const Plan *plan) {
+    return ((plan->count.slots - plan->count.shared + SLACK + 15) / 16 | 1) * 16;
+}
 
 /* Allocates memory for any tile of this plan. Release it with arena_free(). */
 float *arena_new(const Plan *plan, const Kernels *kernels);

@@ -4,16 +4,25 @@
  */
 #include "${name}.h"
 
+#if ${NAME}_BUILD != ${build}
+#error "${name}.h is from another run of rlserve compile. Run it again, with the target c."
+#endif
+
 #define FMA ${fma}
 ${constants}
 ${layer_declarations}
+
 #include "platform.h"
 
 #include "noise.h"
 
 #include "maths.h"
 
+#include "weights.h"
+
 #include "step.h"
+
+#include "conv.h"
 
 #include "sha256.h"
 

@@ -24,6 +24,7 @@ extern "C" {
 #endif
 
 ${macros}
+#define ${NAME}_BUILD ${build} /* Ties this header to its source file. */
 
 /* The most stack that any function here uses. */
 #ifdef __OPTIMIZE__

@@ -66,11 +66,12 @@ static int is_ours(const uint8_t *header, const uint8_t *end) {
 int ${name}_restore(Agent *agent, const uint8_t *bytes, size_t size) {
     uint8_t digest[DIGEST];
     if (!agent || !bytes) return ${NAME}_BAD_ARGUMENT;
-    if (size < PREFIX + RECORD + DIGEST || little_endian(bytes, 4) != MAGIC) return ${NAME}_BAD_SNAPSHOT;
+    if (size < PREFIX + DIGEST || little_endian(bytes, 4) != MAGIC) return ${NAME}_BAD_SNAPSHOT;
     if (little_endian(bytes + 4, 4) != SNAPSHOT_VERSION) return ${NAME}_SNAPSHOT_VERSION;
     sha256(bytes, size - DIGEST, digest);
     FOR_EACH(DIGEST) if (digest[i] != (bytes + size - DIGEST)[i]) return ${NAME}_BAD_SNAPSHOT;
-    if (little_endian(bytes + 8, 4) > size - PREFIX - RECORD - DIGEST) return ${NAME}_BAD_SNAPSHOT;
+    if (little_endian(bytes + 8, 4) > size - PREFIX - DIGEST) return ${NAME}_BAD_SNAPSHOT;
+    if (little_endian(bytes + 8, 4) + RECORD > size - PREFIX - DIGEST) return ${NAME}_SEVERAL_AGENTS;
 
     const uint8_t *record = bytes + PREFIX + little_endian(bytes + 8, 4), *state = record + RECORD;
     const size_t state_bytes = (size_t)(bytes + size - DIGEST - state);
