@@ -24,6 +24,7 @@ class ByHand:
     def open(self, path, rows):
         options = ort.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.log_severity_level = 3  # A warning in each call would slow it down.
         return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
 
     def act(self, obs):

@@ -97,8 +97,11 @@ def check_rows(jobs, options):
 def speed_rows(jobs, options, peer):
     """`peer` is "usual" or "torch.compile", which takes minutes to start and so comes last."""
     batches, seconds = options.batch or ([8] if options.shim else [4096, 65_536]), 0 if options.shim else 1.5
-    for name in NETWORKS[:: 2 if options.quick else 1]:
-        rows, fault = jobs.run(["speed", name, batches, seconds, peer, options.quick], SECONDS)
+    listed = {name: ["speed", name, batches, seconds, peer, options.quick] for name in NETWORKS[:: 1 + options.quick]}
+    if peer == "usual":
+        listed["Atari"] = ["on_atari", [2] if options.shim else [64, 1024], seconds]
+    for name, job in listed.items():
+        rows, fault = jobs.run(job, SECONDS)
         yield from (speed_row(row) for row in rows)
         if fault:
             yield {"network": name, "note": fault if "time" in fault[:20] else f"FAILED, {fault}"}

@@ -6,11 +6,13 @@ import itertools
 import json
 import os
 import sys
+import tempfile
 import threading
 
 import numpy as np
 
 import rlserve
+from benchmarks import atari
 from rlserve_runtime.engines.gpu import discovery
 from tests.gpu.parity import compare
 from tests.support.policies import stored
@@ -154,6 +156,17 @@ def streams(shim):
         "result": "ok" if all(same) else "FAILED",
         "detail": f"The default stream and another, each with results on the host and on the device: {same}",
     }
+
+
+def on_atari(batches, seconds):
+    import torch
+
+    from benchmarks.gpu.speed import timed_on_atari
+
+    to_device = conversions("torch", not torch.cuda.is_available())[0]
+    with tempfile.TemporaryDirectory() as folder:
+        policy = rlserve.load(atari.policy(folder), device="cuda")
+    yield from (timed_on_atari(policy, rows, seconds, to_device) for rows in batches)
 
 
 def speed(name, batches, seconds, peer, quick):

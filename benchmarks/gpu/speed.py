@@ -12,6 +12,7 @@ from cuda.bindings import driver
 from torch import nn
 
 import rlserve
+from benchmarks import atari
 from benchmarks.networks import CASES
 from benchmarks.timing import race
 from rlserve_runtime.acting.policy import file_of
@@ -46,10 +47,14 @@ class Step(nn.Module):
             self.state[0], self.state[1] = x, c
         out = self.head(x)
         if self.case.discrete:
-            action = (out - torch.empty_like(out).exponential_().log()).argmax(1, keepdim=True)
-            return action, out.log_softmax(1).gather(1, action)
+            return sampled(out)
         z = torch.randn_like(out)
         return torch.addcmul(out, self.stddev, z).clamp(-1, 1), self.peak - 0.5 * z.square().sum(1)
+
+
+def sampled(logits):
+    action = (logits - torch.empty_like(logits).exponential_().log()).argmax(1, keepdim=True)
+    return action, logits.log_softmax(1).gather(1, action)
 
 
 def finished(step):
@@ -106,10 +111,34 @@ def timed(name, policy, rows, seconds, to_device, peer, quick):
     if peer != "torch.compile":  # Apart, as the card's clocks would fall while it waits for the CPU.
         (slow,) = race([(lambda _: on_cpu.act(obs, reset=reset), [None])], 0)
         ratios[f"one CPU core ({cpu.engine})"] = slow.p50 / ours.p50
+    return report_row(case.name, policy, rows, ours, ratios)
+
+
+@torch.no_grad()
+def timed_on_atari(policy, rows, seconds, to_device):
+    """Against PyTorch with cuDNN, which picks its fastest algorithms, in float32."""
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    layers = [x for sizes in atari.CONVOLUTIONS for x in (nn.Conv2d(*sizes), nn.ReLU())]
+    head = [nn.Flatten(), nn.Linear(atari.FEATURES, atari.HIDDEN), nn.ReLU(), nn.Linear(atari.HIDDEN, atari.CHOICES)]
+    model, obs = (
+        nn.Sequential(*layers, *head).to(DEVICE),
+        np.random.default_rng(0).integers(256, size=(rows, *atari.SHAPE), dtype="u1"),
+    )
+    group, there, tensor = policy.group(rows, seed=0), to_device(obs), torch.from_numpy(obs).to(DEVICE)
+
+    def step():
+        return sampled(model(tensor / 255))
+
+    contenders = [lambda _: group.act(there, on_device=True), finished(step), finished(captured(step, tf32=False))]
+    ours, eager, graphs = race([(each, [None]) for each in contenders], seconds)
+    return report_row("Atari", policy, rows, ours, {"eager": eager.ratio, "CUDA graphs": graphs.ratio})
+
+
+def report_row(network, policy, rows, ours, ratios):
     file = file_of(policy)
     flops = 2 * rows * Compiler(file.content).graph({}, list(file.manifest.outputs)).multiply_adds / ours.p50
     return {
-        "network": case.name,
+        "network": network,
         "batch": rows,
         "microseconds": 1e6 * ours.p50,
         "ratios": ratios,

@@ -66,7 +66,7 @@ def command(
         ram = f"{needs.stack:,} bytes of stack, and {needs.agent:,} for each agent"
         print(f"Flash: about {file_size(needs.flash)}. RAM: {ram}.")
     if compiled.drift:
-        print(printable(_moved(compiled.drift, weights, str(observations or env or "made-up observations"))))
+        print(_moved(compiled.drift, weights, printable(str(observations or env or "made-up observations"))))
 
 
 def _moved(drift: dict[str, float], weights: str, origin: str) -> str:

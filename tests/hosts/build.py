@@ -30,8 +30,12 @@ def build_against_the_installed_package(source, folder, flags=""):
     return folder / "build"
 
 
+def _as_json(value):
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def in_javascript(where, *jobs):
-    return json.loads(run("node", JS / "test/driver.js", where, input=json.dumps(jobs, default=str)))
+    return json.loads(run("node", JS / "test/driver.js", where, input=json.dumps(jobs, default=_as_json)))
 
 
 def in_cpp(driver, mode, policy, vectors):

@@ -1,9 +1,13 @@
 """`rlserve compile` as a command. tests/hosts/compiled runs what it writes."""
 
+import re
+
+import numpy as np
 import pytest
 
 import rlserve
 from rlserve.compiling.zig import PLATFORMS
+from tests.support.graphs import uncompilable
 from tests.support.policies import stored
 
 
@@ -34,18 +38,47 @@ def test_it_writes_over_its_own_files_alone(cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "flags", "message"),
     [
-        ("c51", [], "cannot be compiled: it uses Conv"),
+        (None, [], "cannot be compiled: it uses Atan"),
+        ("gaussian", ["--name=time"], "not the name of a system header. Try 'policy_time'"),
+        ("gaussian", ["--weights=int4"], "weights cannot be 'int4'"),
+        ("gaussian", ["--weights=int8", "--target=cuda"], "weights is only for the target c or wasm or library"),
+        ("gaussian", ["--env=CartPole-v1"], "only for smaller weights"),
+        ("48-256-LSTM128-12", ["--weights=int8", "--max-distance=1e-4"], "int8 weights change the actions"),
         ("gaussian", ["--target=cuda", "--arch=90"], "arch cannot be '90'. Choose from: sm_75"),
         ("gaussian", ["--target=ptx"], "target cannot be 'ptx'. Choose from: c, wasm, library, cuda"),
-        ("gaussian", ["--name=../up"], "must be an identifier, such as 'up'"),
+        ("gaussian", ["--name=../up"], "Try 'up'"),
         ("gaussian", ["--extras=vaule"], "no extra named 'vaule'"),
         ("gaussian", ["--target=wasm", "--fma"], "fma is only for the target c or library"),
         ("gaussian", ["--target=library", "--platform=amiga"], "Choose from: linux-x86_64"),
     ],
 )
 def test_it_says_what_is_wrong_and_writes_nothing(cli, tmp_path, name, flags, message):
-    result = cli("compile", stored(name), "-o", tmp_path / "out", *flags)
+    result = cli("compile", stored(name) if name else uncompilable(), "-o", tmp_path / "out", *flags)
     assert (result.status, message in result.err, (tmp_path / "out").exists()) == (2, True, False), result
+
+
+def test_smaller_weights_are_measured_on_a_recording(cli, tmp_path):
+    path, obs = stored("8-64-64-4"), np.random.default_rng(0).normal(size=(2000, 8)).astype(np.float32)
+    np.savez(tmp_path / "steps.npz", obs=obs)
+    exact, rounded = (
+        rlserve.load(path, weights=w).group(2000, deterministic=True).act(obs) for w in ("float32", "int8")
+    )
+    assert 0.95 < (share := (exact.action == rounded.action).mean()) < 1
+    flags = ["compile", path, "-o", tmp_path, "--weights=int8", "--observations", tmp_path / "steps.npz"]
+    assert f"{share:.1%} of the discrete actions are the same" in cli(*flags).out
+    assert cli(*flags, "--min-agreement=1").status == 2
+
+
+def test_smaller_weights_are_measured_in_an_environment(cli, tmp_path):
+    result = cli("compile", stored("others/pole_0"), "-o", tmp_path, "--weights=float16", "--env=CartPole-v1")
+    assert re.search(r"steps of CartPole-v1:\n.*\n  The mean return goes from \d", result.out), result
+
+
+@pytest.mark.slow
+def test_no_platform_keeps_an_older_policy(tmp_path):
+    for name, platform in (("recurrent", "linux-arm64"), ("retrained", "linux-x86_64")):
+        rlserve.compile(stored(name), tmp_path, name="p", target="library", platforms=[platform])
+    assert rlserve.load(stored("retrained")).manifest["id"].encode() in (tmp_path / "linux-arm64/libp.so").read_bytes()
 
 
 @pytest.mark.slow

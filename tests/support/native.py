@@ -50,9 +50,9 @@ def on_onnxruntime(model, feed):
     return {each.name: value for each, value in zip(session.get_outputs(), values, strict=True) if value.ndim}
 
 
-def on_native(model, feed, build=HERE[0], *, manifest=None, threads=1):
+def on_native(model, feed, build=HERE[0], *, manifest=None, threads=1, weights="float32"):
     need_extension()
-    compiler = Compiler(model, manifest)
+    compiler = Compiler(model, manifest, weights)
     opened = engine.NativeEngine(compiler, threads, build if build in HERE else "")
     rows = len(next(iter(feed.values())))
     outputs = {name: np.zeros((rows, *kind.shape), kind.dtype) for name, kind in opened.outputs.items()}

@@ -30,7 +30,9 @@ export async function readBytes(source: Source): Promise<Uint8Array<ArrayBuffer>
     if (!response.ok) throw new Error(`HTTP ${response.status}`);
     return new Uint8Array(await response.arrayBuffer());
   } catch (error) {
-    throw new InputError(`Cannot read ${(source as Response).url ?? source}: ${(error as Error).message}. Check the path.`);
+    throw new InputError(
+      `Cannot read ${(source as Response).url ?? source}: ${(error as Error).message}. Check the path.`,
+    );
   }
 }
 

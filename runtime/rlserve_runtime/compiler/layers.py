@@ -13,7 +13,8 @@ from rlserve_runtime.compiler.graph import FLOAT, Node, Tensor
 from rlserve_runtime.support.arrays import Array
 
 # Below these, a vector is better filled with many rows than with one row's outputs.
-_FEWEST_PARTS, _FEWEST_LAYER_PRODUCTS, _FEWEST_MATMUL_PRODUCTS = 4, 2**15, 2**12
+FEWEST_LAYER_PRODUCTS = 2**15
+_FEWEST_PARTS, _FEWEST_MATMUL_PRODUCTS = 4, 2**12
 
 
 def dense(x: Value, weights: Array) -> Value:
@@ -25,7 +26,7 @@ def dense(x: Value, weights: Array) -> Value:
         return np.asarray(x @ weights)
     if not x.dtype == weights.dtype == FLOAT or x.shape[-1] != n or not width:
         raise UnsupportedError(f"it multiplies {x.dtype} {list(x.shape)} by {weights.dtype} {list(weights.shape)}")
-    if x.size >= _FEWEST_PARTS * n and x.size * width >= _FEWEST_LAYER_PRODUCTS:
+    if x.size >= _FEWEST_PARTS * n and x.size * width >= FEWEST_LAYER_PRODUCTS:
         return _layer("conv", x, shape, weights)
     if x.size == n and x.node.op == "gather_static":  # A flattened image: move the weights, and not its pixels.
         places = x.node.data.ravel()[x.indices()].ravel()

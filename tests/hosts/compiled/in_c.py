@@ -13,9 +13,9 @@ from tests.hosts.build import run
 class InC:
     """Has each function of the header as a method, without the prefix. Arrays are passed as pointers."""
 
-    def __init__(self, policy, folder, compiler=("gcc", "-O1"), extras=None, fma=False):
+    def __init__(self, policy, folder, compiler=("gcc", "-O1"), extras=None, **options):
         """`extras` has the size of each."""
-        rlserve.compile(policy, folder, name="policy", extras=extras or (), fma=fma)
+        rlserve.compile(policy, folder, name="policy", extras=extras or (), **options)
         run(*compiler, "-fPIC", "-c", "policy.c", cwd=folder)
         run("gcc", "-shared", "-nostdlib", "-Wl,--no-undefined", "policy.o", "-o", "policy.so", cwd=folder)
         self._library, self.manifest = ctypes.CDLL(folder / "policy.so"), read_policy_file(policy).manifest

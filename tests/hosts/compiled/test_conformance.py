@@ -30,6 +30,25 @@ def test_fused_multiply_adds_pass_the_vectors(vectors_of, tmp_path, flags):
     judge.worst_gap(vectors, policy.play(policy.agents_for(vectors), vectors["steps"]))
 
 
+@pytest.mark.parametrize("weights", ["float16", "int8"])
+@pytest.mark.parametrize("name", ["48-256-LSTM128-12", "stacked_frames"])
+def test_smaller_weights_act_as_on_the_native_engine(
+    name, weights, vectors_of, node, tmp_path
+):
+    vectors, native = vectors_of(name, 20, "exploring"), rlserve.load(stored(name), weights=weights)
+    expected = judge.play(native, judge.group_for(native, vectors), vectors["steps"])
+    vectors["steps"] = [step | each for step, each in zip(vectors["steps"], expected, strict=True)]
+    (module,) = rlserve.compile(stored(name), tmp_path, target="wasm", weights=weights).files
+    assert module.stat().st_size < {"float16": 0.65, "int8": 0.4}[weights] * stored(name).stat().st_size
+    (played,) = node({"policy": module, "vectors": vectors})
+    judge.worst_gap(vectors, played["results"])
+    for flag in ("-march=native", "-DRLSERVE_NO_VECTORS", "-O2"):
+        policy = InC(stored(name), tmp_path / flag, ["gcc", "-O1", flag], weights=weights)
+        results = policy.play(policy.agents_for(vectors), vectors["steps"])
+        assert [each["log_prob"].tolist() for each in results] == [each["log_prob"] for each in played["results"]]
+        assert policy.self_test() == 0
+
+
 def test_extras(vectors_of, node, tmp_path):
     path, vectors = stored("branches"), vectors_of("branches", 8) | {"extras": ["params__action"]}
     expected = [step["obs"]["obs"] for step in vectors["steps"]]

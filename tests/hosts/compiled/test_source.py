@@ -19,13 +19,22 @@ from tests.support.native import assert_agree, on_onnxruntime
 from tests.support.needs import need_programs
 from tests.support.originals import graph
 from tests.support.policies import stored
-from tests.support.random_graphs import random_graph
+from tests.support.random_graphs import random_graph, random_image_graph
 
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
-SIZES = ["deterministic", "8-64-64-4", "recurrent", "beta_lstm", "linucb", "ml-agents"]
+SIZES = [
+    "deterministic",
+    "8-64-64-4",
+    "recurrent",
+    "beta_lstm",
+    "linucb",
+    "ml-agents",
+    "nested",
+    "mlagents/v3_attention_sorter.onnx",
+]
 
 
-@pytest.mark.parametrize("name", ["deterministic", "recurrent", "48-256-LSTM128-12"])
+@pytest.mark.parametrize("name", ["deterministic", "recurrent", "48-256-LSTM128-12", "c51"])
 @pytest.mark.parametrize(
     "compiler",
     [
@@ -36,11 +45,12 @@ SIZES = ["deterministic", "8-64-64-4", "recurrent", "beta_lstm", "linucb", "ml-a
         "clang -std=c++20 -O0 -x c++",
         "aarch64-linux-gnu-gcc -std=c99 -O2",
         f"{toolchains.FOR_CORTEX_M} -std=c99",
+        f"{toolchains.FOR_CORTEX_M} -O0",
     ],
 )
 def test_it_has_no_warning_no_import_and_no_mutable_global(tmp_path, name, compiler):
     need_programs(compiler.split()[0])
-    rlserve.compile(stored(name), tmp_path, name="policy")
+    rlserve.compile(stored(name), tmp_path, name="policy", weights="float16" if "LSTM" in name else "float32")
     run(*compiler.split(), *STRICT, "-c", "policy.c", cwd=tmp_path)
     symbols = [line.split()[-2:] for line in run("nm", tmp_path / "policy.o").splitlines()]
     assert [each for each in symbols if each[0] not in "tr" and not (each[0] in "TR" and "policy_" in each[1])] == []
@@ -72,9 +82,9 @@ def can_be_adopted(seed):
     }
 
 
-@pytest.mark.parametrize("seed", list(filter(can_be_adopted, range(36))))
+@pytest.mark.parametrize("seed", [*filter(can_be_adopted, range(30)), *range(100, 124)])
 def test_random_graphs_agree_with_onnxruntime(tmp_path, seed):
-    model, feed = random_graph(seed)
+    model, feed = random_graph(seed) if seed < 100 else random_image_graph(seed, rows=61)
     expected, original = on_onnxruntime(model, feed), onnx.load_from_string(model)
     spec = {
         "observations": [{"name": name, "source": name} for name in feed],
@@ -83,6 +93,10 @@ def test_random_graphs_agree_with_onnxruntime(tmp_path, seed):
     onnx.save(original, tmp_path / "graph.onnx")
     rlserve.adopt(tmp_path / "graph.onnx", path := tmp_path / "policy.onnx", spec)
     policy = InC(path, tmp_path, ["gcc", "-O1", *[["-march=native"], ["-DRLSERVE_NO_VECTORS"], []][seed % 3]])
+    if seed >= 100:
+        (tmp_path / "main.c").write_text('#include "policy.c"\nint main(void) { return policy_self_test(); }')
+        run("gcc", "-march=native", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "main.c", cwd=tmp_path)
+        run(tmp_path / "a.out")
     step = {"obs": {name: x.reshape(len(x), -1) for name, x in feed.items()}, "mask": {}, "reset": []}
     (result,) = policy.play(policy.agents(0, range(61)), [step])
     assert_agree({name: x.reshape(expected[name].shape) for name, x in result["action"].items()}, expected)
@@ -99,9 +113,41 @@ def test_several_policies_link_into_one_program(tmp_path):
     assert json.loads(run(tmp_path / "a.out"))["id"] == rlserve.load(stored("retrained")).manifest["id"]
 
 
+def test_a_source_file_refuses_the_header_of_another_policy(tmp_path):
+    for name, target in (("recurrent", "c"), ("retrained", "library")):
+        rlserve.compile(stored(name), tmp_path, name="policy", target=target)
+    with pytest.raises(AssertionError, match="is from another run of rlserve compile"):
+        run("gcc", "-c", "policy.c", cwd=tmp_path)
+
+
+def test_a_label_names_the_value_that_a_decision_has(tmp_path):
+    onnx.save(graph("g (float[B, 5] x) => (float[B, 5] y) { y = Identity(x) }"), tmp_path / "logits.onnx")
+    action = {"name": "go", "sizes": [3, 2], "start": [-1, 0], "labels": ["-x", "stay", "+x", "walk", "jump"]}
+    rlserve.adopt(tmp_path / "logits.onnx", tmp_path / "p.onnx", {"observations": [{"name": "x"}], "actions": [action]})
+    rlserve.compile(tmp_path / "p.onnx", tmp_path)
+    (tmp_path / "main.c").write_text("""#include "p.c"
+        int main(void) {
+            p_agent agent;
+            p_obs obs = {{0}};
+            p_decision decision;
+            uint8_t mask[P_CHOICES] = {[P_GO_MASK_MINUS_X] = 1, [P_GO_MASK_JUMP] = 1};
+            int status = p_init(&agent, 0, 0) || p_act(&agent, &obs, mask, &decision);
+            return status || decision.go[0] != P_GO_MINUS_X || decision.go[1] != P_GO_JUMP || P_GO_PLUS_X != 1;
+        }""")
+    run("gcc", "main.c", cwd=tmp_path)
+    assert run(tmp_path / "a.out") == ""
+
+
+def test_csharp_refuses_to_act_on_a_copy_of_an_agent(tmp_path):
+    library = rlserve.compile(stored("gaussian"), tmp_path, name="policy", target="library").files[-1]
+    (tmp_path / "Main.cs").write_text("foreach (var each in new Policy.Agent[1]) each.Reset();")
+    with pytest.raises(AssertionError, match="CS1657"):
+        toolchains.on_dotnet(tmp_path, library.parent)
+
+
 def test_the_self_test_fails_when_a_weight_is_wrong(tmp_path):
     rlserve.compile(stored("8-64-64-4"), tmp_path, name="policy")
-    before, mark, after = (tmp_path / "policy.c").read_text().rpartition("weights[268] = {")
+    before, mark, after = (tmp_path / "policy.c").read_text().rpartition("bias[12] = {")
     (tmp_path / "policy.c").write_text(before + mark + re.sub(r"-?[\d.e-]+f", "9.f", after, count=1))
     (tmp_path / "main.c").write_text('#include "policy.c"\nint main(void) { return !policy_self_test(); }')
     run("gcc", "main.c", cwd=tmp_path)

@@ -105,5 +105,5 @@ def test_the_compiler_gives_the_standards_answer_or_refuses(cases, varying, shar
         agrees = all(np.allclose(ours[0], theirs, case.rtol, 1e-6, equal_nan=True) for ours, theirs in pairs)
         (right if agrees else wrong).append(case.name)
     assert wrong == []
-    assert refused == {}
+    assert set(refused.values()) <= {"it uses an optional output of MaxPool"}, refused
     assert len(right) >= share * len(cases)

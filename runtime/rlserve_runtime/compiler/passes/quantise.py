@@ -21,6 +21,9 @@ def quantise(graph: Graph, dtype: str) -> Graph:
         if id(node.data) not in known:
             known[id(node.data)] = *_rounded(node.data, dtype), node.data
         (weights, scales, _), (x, *residual) = known[id(node.data)], node.inputs
+        if (scales == 1).all():
+            node.data = weights
+            continue
         layer = Node(node.op, (x,), node.shape, weights, node.bias / scales, axis=node.axis)
         last = Node("mul", (layer.result(), as_tensor(scales, node.shape)), node.shape)
         for op, more in [("add", residual)] * bool(residual) + [(node.activation, [])] * bool(node.activation):
@@ -36,6 +39,8 @@ def _rounded(weights: Array, dtype: str) -> tuple[Array, Array]:
         scales = np.maximum(largest / 127, _SMALLEST_SCALE).astype(FLOAT)
         return np.round(weights / scales).astype(np.int8), scales
     scales = np.maximum(np.ldexp(1.0, np.frexp(largest)[1] - 10), _SMALLEST_SCALE).astype(FLOAT)
+    if ((largest > 2**-5) & (largest < 2**15)).all():  # They are well within float16's range already.
+        scales = np.ones_like(scales)
     halves = (weights / scales).astype(np.float16)
     halves[np.abs(halves) < np.finfo(np.float16).tiny] = 0  # kernels/weights.h relies on having no denormals.
     return halves, scales

@@ -13,7 +13,7 @@ import numpy as np
 
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.graph import Graph, Node, Tensor
-from rlserve_runtime.compiler.layers import padded_panels, windows_of
+from rlserve_runtime.compiler.layers import FEWEST_LAYER_PRODUCTS, padded_panels, windows_of
 from rlserve_runtime.compiler.ops import OPS, Flag, Kind, named
 from rlserve_runtime.compiler.passes.memory import Allocation, place_in_order
 from rlserve_runtime.compiler.pipeline import MOST_VALUES
@@ -76,9 +76,14 @@ class Plan:
         self._sizes, self._total = [0], 0
         self._slots: dict[Node, Array] = {}
         self._made: dict[Hashable, int] = {}
+        # A tile of many rows runs tiny convolutions faster, as a dense step for each window.
+        products = [node for node in graph.nodes if node.op in ("conv", "depthwise", "matmul")]
+        self._are_tiny = all(map(_is_tiny, products))
+        checks = {node.inputs[0].node: node for node in graph.nodes if node.op == "check_finite"}
         for node in graph.nodes:
-            if node.op != "constant":
-                self._slots[node] = self._add(node)
+            for each in (node, checks.get(node, node) if node.op == "input" else node):  # So an image is soon free.
+                if each.op != "constant" and each not in self._slots:
+                    self._slots[each] = self._add(each)
 
     def encode(self) -> bytes:
         starts, shared, slots = self._placed()
@@ -124,8 +129,10 @@ class Plan:
             flag = node.flag if node.flag == Flag.BAD_INDEX else int(bool(node.flag))  # plan.h has two flags.
             self.steps.append(Step(node.op, node.size, 0, (self._run(node.inputs[0]),), flag, index))
             return np.empty(0)
-        adders = {"dense": self._repeated, "lookup": self._repeated, "matmul": self._matmul}
-        out = adders.get(node.op, self._conv if node.is_layer else self._single)(node)
+        if node.op in ("dense", "lookup") or (node.op == "conv" and self._are_tiny):
+            out = self._repeated(node)
+        else:
+            out = (self._conv if node.is_layer else self._matmul if node.op == "matmul" else self._single)(node)
         return np.arange(out, out + node.size)
 
     def _single(self, node: Node) -> int:
@@ -140,14 +147,15 @@ class Plan:
 
     def _repeated(self, node: Node) -> int:
         """Adds one step for each input vector of a layer, or each index of a lookup. Returns the first result slot."""
-        n, width, is_dense = len(node.data), node.data[0].size, node.op == "dense"
-        key = (node.op, id(node.data), is_dense and node.bias.tobytes())  # The steps of a sequence share weights.
+        n, width, is_dense = len(node.data), node.data[0].size, node.is_layer
+        op = "dense" if is_dense else node.op
+        key = (op, id(node.data), is_dense and node.bias.tobytes())  # The steps of a sequence share weights.
         if key not in self._made:
             self._made[key] = self._constant(_panels(node.data, node.bias) if is_dense else node.data)
         runs = [self._run_of(each) for each in self._slots_of(node.inputs[0]).reshape(-1, n if is_dense else 1)]
         out, size, index = self._block(node.size), node.data.itemsize * is_dense, self._made[key]
         for at, run in zip(itertools.count(out, width), runs):  # In ascending order, as each may write past its end.
-            self.steps.append(Step(node.op, width, at, (run,), n, index, size, activation=node.activation))
+            self.steps.append(Step(op, width, at, (run,), n, index, size, activation=node.activation))
         return out
 
     def _conv(self, node: Node) -> int:
@@ -215,13 +223,17 @@ class Plan:
             stride, width = _regular_runs(slots)
             if (slots == slots[0]).all():
                 self.steps.append(Step("broadcast", slots.size, out, (int(slots[0]),)))
-            elif 8 * len(starts) > slots.size or (width >= PANEL and len(starts) > 4):
+            elif 8 * len(starts) > slots.size or (width >= 8 and len(starts) > 4):
                 self.steps.append(Step("gather_static", width, out, n=stride, gathered=slots[::width]))
                 self.steps[-1].count = slots.size // width
             else:  # In ascending order, as each may write past its end.
                 for start, end in zip(starts, [*starts[1:], slots.size], strict=True):
                     self.steps.append(Step("copy", end - start, out + start, (int(slots[start]),)))
         return self._made[key]
+
+
+def _is_tiny(node: Node) -> bool:
+    return node.op == "conv" and len(node.inputs) == 1 and node.size * len(node.data) < FEWEST_LAYER_PRODUCTS
 
 
 def _regular_runs(slots: Array) -> tuple[int, int]:

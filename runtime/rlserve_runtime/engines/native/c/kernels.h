@@ -120,12 +120,22 @@ RARE void run_conv(const Plan *plan, const Step s, float *arena, size_t own) {
     unary(s.activation, out, out, count);
 }
 
-/* Copies `width` floats that are `apart` from each other. */
-INLINE void copy_run(float *out, const float *a, size_t width, size_t apart) {
-    const Floats first = all(*a);
-    if (apart == 0) EACH_VECTOR(width) store(out + i, first);
-    else if (apart == 1) EACH_VECTOR(width) store(out + i, load(a + i));
-    else _Pragma("GCC unroll 4") for (size_t i = 0; i < width; i++) out[i] = a[i * apart];
+RARE void gather_runs(const Plan *plan, const Step s, float *arena, size_t own, size_t lanes) {
+    const size_t shared = plan->count.shared, count = s.width * lanes;
+    float *out = OUT;
+#define EACH_RUN(statement) \
+    for (const uint32_t *run = plan->tables + s.table, *end = run + s.count; run < end; run++, out += count) { \
+        const float *const from = SLOT(*run); \
+        statement; \
+    }
+    if (count == 1) EACH_RUN(*out = *from)
+    else if (s.n == 1 && count <= LANES) EACH_RUN(store(out, load(from)))
+    else if (s.n == 1) EACH_RUN(EACH_VECTOR(count) store(out + i, load(from + i)))
+    else if (lanes > 1) EACH_RUN(for (size_t j = 0; j < s.width; j++) EACH_VECTOR(lanes)
+                                     store(out + j * lanes + i, load(from + j * s.n * lanes + i)))
+    else if (s.n == 0) EACH_RUN(const Floats x = all(*from); EACH_VECTOR(count) store(out + i, x))
+    else EACH_RUN(_Pragma("GCC unroll 4") for (size_t i = 0; i < count; i++) out[i] = from[i * s.n])
+#undef EACH_RUN
 }
 
 /* Runs any step except a dense one, on a column-major tile or on one row of a row-major tile.
@@ -165,16 +175,7 @@ INLINE void run_step(const Batch *batch, const Step s, float *arena, size_t own,
                 EACH_VECTOR(lanes) store(OUT + j * lanes + i, all(plan->constants[s.b][j]));
         }
         break;
-    case OP_gather_static: {
-        float *out = OUT;
-        for (const uint32_t *run = plan->tables + s.table, *end = run + s.count; run < end; run++, out += count) {
-            const float *from = SLOT(*run);
-            if (count == 1) *out = *from;
-            else if (lanes == 1) copy_run(out, from, count, s.n);
-            else for (size_t j = 0; j < s.width; j++) copy_run(out + j * lanes, from + j * s.n * lanes, lanes, 1);
-        }
-        break;
-    }
+    case OP_gather_static: gather_runs(plan, s, arena, own, lanes); break;
     case OP_conv:
     case OP_depthwise:
     case OP_matmul: run_conv(plan, s, arena, own); break;

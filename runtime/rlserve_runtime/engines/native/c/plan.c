@@ -83,7 +83,9 @@ static void add_costs(Plan *plan, const Step *s) {
         REDUCING_OPS(AS_CASE)
     case OP_argmax:
     case OP_cumsum: column_major *= s->n, row_major *= s->n; break;
-    case OP_dense: column_major = width * (s->n + 16.0), row_major = whole * (s->n + 16.0); break;
+    case OP_dense: /* A column-major tile must first widen smaller weights. */
+        column_major = width * (s->n + 16.0) * (s->c == 4 ? 1 : 1.12), row_major = whole * (s->n + 16.0);
+        break;
     case OP_input:
     case OP_output: column_major *= 4; break;
     case OP_gather_static: column_major *= s->count, row_major = 16 * width * s->count; break;
