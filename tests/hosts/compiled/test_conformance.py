@@ -32,9 +32,7 @@ def test_fused_multiply_adds_pass_the_vectors(vectors_of, tmp_path, flags):
 
 @pytest.mark.parametrize("weights", ["float16", "int8"])
 @pytest.mark.parametrize("name", ["48-256-LSTM128-12", "stacked_frames"])
-def test_smaller_weights_act_as_on_the_native_engine(
-    name, weights, vectors_of, node, tmp_path
-):
+def test_smaller_weights_act_as_on_the_native_engine(name, weights, vectors_of, node, tmp_path):
     vectors, native = vectors_of(name, 20, "exploring"), rlserve.load(stored(name), weights=weights)
     expected = judge.play(native, judge.group_for(native, vectors), vectors["steps"])
     vectors["steps"] = [step | each for step, each in zip(vectors["steps"], expected, strict=True)]

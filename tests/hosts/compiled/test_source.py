@@ -121,9 +121,9 @@ def test_a_source_file_refuses_the_header_of_another_policy(tmp_path):
 
 
 def test_a_label_names_the_value_that_a_decision_has(tmp_path):
-    onnx.save(graph("g (float[B, 5] x) => (float[B, 5] y) { y = Identity(x) }"), tmp_path / "logits.onnx")
+    onnx.save(graph("g (float[B, 5] x) => (float[B, 5] y) { y = Tanh(x) }"), tmp_path / "logits.onnx")
     action = {"name": "go", "sizes": [3, 2], "start": [-1, 0], "labels": ["-x", "stay", "+x", "walk", "jump"]}
-    rlserve.adopt(tmp_path / "logits.onnx", tmp_path / "p.onnx", {"observations": [{"name": "x"}], "actions": [action]})
+    rlserve.adopt(tmp_path / "logits.onnx", tmp_path / "p.onnx", {"actions": [action]})
     rlserve.compile(tmp_path / "p.onnx", tmp_path)
     (tmp_path / "main.c").write_text("""#include "p.c"
         int main(void) {

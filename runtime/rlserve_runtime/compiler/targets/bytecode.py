@@ -97,7 +97,7 @@ class Plan:
             rows += [OPCODES[step.activation or "none"], step.count, len(tables)]
             table = step.table if step.gathered is None else step.gathered + shifts[step.gathered // _BLOCK]
             tables += () if table is None else table.tolist()
-        counts = map(len, (self.inputs, self.outputs, self.constants, self.steps, tables))
+        counts = len(self.inputs), len(self.outputs), len(self.constants), len(self.steps), len(tables)
         sizes = [*(port.size for port in (*self.inputs, *self.outputs)), *map(len, self.constants)]
         return np.array([slots, shared, *counts, *sizes, *rows, *tables], np.uint32).tobytes()
 

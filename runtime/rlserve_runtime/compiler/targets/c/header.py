@@ -95,8 +95,8 @@ def _constants(interface: Interface) -> Iterator[str]:
         yield _enum(f"The values of {field.name}", prefix, stem, names, values, entry, taken)
         if start is not None and (places := list(range(start, start + len(values)))) != values:
             yield _enum("Their places in a mask", prefix, f"{stem}_MASK", names, places, entry, taken)
-    for field, key, values in interface.gains:
-        declaration = f"{prefix}_API extern const float {interface.name}_{field.name}_{key}[{len(values)}];"
+    for field, key, gains in interface.gains:
+        declaration = f"{prefix}_API extern const float {interface.name}_{field.name}_{key}[{len(gains)}];"
         yield f"/* The PD {key} that the application must use. */\n{declaration}"
 
 

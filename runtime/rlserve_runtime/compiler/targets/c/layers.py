@@ -52,7 +52,7 @@ class Layer:
         else:
             fields += self._array("bias", node.bias), self._array("weights", padded_panels(node.data, _CONV_PANEL))
             fields.append(f"{_CONV_PANEL}, {_CONV_PANEL * len(taps)}, {node.data.itemsize}, {node.op == 'depthwise':d}")
-        return [f"const Conv layer = {{{', '.join(fields)}}};", "conv(&layer, out, x);"]
+        return [f"const Conv layer = {{out, x, {', '.join(fields)}}};", "conv(&layer);"]
 
     def _array(self, name: str, values: Array) -> str:
         flat = self._arrays[name] = values.ravel().view(np.int16) if values.dtype == np.float16 else values.ravel()

@@ -106,16 +106,15 @@ RARE void run_conv(const Plan *plan, const Step s, float *arena, size_t own) {
     const size_t count = (size_t)s.count * s.width, padded = (s.width + PANEL - 1) / PANEL * PANEL;
     const uint32_t *const parts = plan->tables + s.table, *const taps = parts + s.count;
     float *const out = OUT;
+#define CONV(...) conv(&(Conv){out, A, parts, taps, s.count, s.n, s.width, __VA_ARGS__})
     if (s.op == OP_matmul) {
-        conv(&(Conv){parts, taps, s.count, s.n, s.width, NULL, B, s.c, PANEL, sizeof(float), false}, out, A);
+        CONV(NULL, B, s.c, PANEL, sizeof(float), false);
         return;
     }
     const float *const bias = plan->constants[s.b];
-#define LAYER(is_depthwise) \
-    &(Conv){parts, taps, s.count, s.n, s.width, bias, bias + padded, PANEL, PANEL * (size_t)s.n, sizeof(float), is_depthwise}
-    if (s.op == OP_depthwise) conv(LAYER(true), out, A);
-    else conv(LAYER(false), out, A);
-#undef LAYER
+    if (s.op == OP_depthwise) CONV(bias, bias + padded, PANEL, PANEL * (size_t)s.n, sizeof(float), true);
+    else CONV(bias, bias + padded, PANEL, PANEL * (size_t)s.n, sizeof(float), false);
+#undef CONV
     if (s.c != NO_SLOT) binary(OP_add, out, out, C, count);
     unary(s.activation, out, out, count);
 }

@@ -60,6 +60,13 @@ ${decision}
             Check(name?.IndexOf('\0') < 0 ? Native.${name}_init_named(ref this, seed, text) : Status.BadArgument);
         }
 
+#if __MonoCS__ // Mono's own compiler lacks the extension methods below.
+        public void Reset() => Native.${name}_reset(ref this);
+        public Decision Act(ref Observation obs, byte[] mask = null) => Step(ref this, ref obs, mask);
+        public Status TryAct(ref Observation obs, ref Decision decision, byte[] mask = null) =>
+            Native.${name}_act(ref this, ref obs, Checked(mask), ref decision);
+#endif
+
         // Bytes that C, Python and JavaScript can restore too.
         public byte[] Snapshot()
         {
@@ -77,25 +84,19 @@ ${decision}
         }
     }
 
+#if !__MonoCS__
     // These take the agent by reference, so the compiler refuses a copy, such as a foreach variable or a List's item.
 
     // Starts a new episode.
-    public static void Reset(this ref Agent agent) { Native.${name}_reset(ref agent); }
+    public static void Reset(this ref Agent agent) => Native.${name}_reset(ref agent);
 
     // `mask` has a byte for each discrete choice: 1 allows it, and 0 forbids it.
-    public static Decision Act(this ref Agent agent, ref Observation obs, byte[] mask = null)
-    {
-        var decision = new Decision();
-        Check(TryAct(ref agent, ref obs, ref decision, mask));
-        return decision;
-    }
+    public static Decision Act(this ref Agent agent, ref Observation obs, byte[] mask = null) => Step(ref agent, ref obs, mask);
 
     // Unless it returns Ok, the agent and the decision are as they were.
-    public static Status TryAct(this ref Agent agent, ref Observation obs, ref Decision decision, byte[] mask = null)
-    {
-        if (mask != null && mask.Length != Choices) throw new ArgumentException("It must have " + Choices + " bytes.", "mask");
-        return Native.${name}_act(ref agent, ref obs, mask, ref decision);
-    }
+    public static Status TryAct(this ref Agent agent, ref Observation obs, ref Decision decision, byte[] mask = null) =>
+        Native.${name}_act(ref agent, ref obs, Checked(mask), ref decision);
+#endif
 
     // Decides for each of `agents`, in one call. One that fails is left as it was, and does not stop the others.
     // Without `statuses`, that throws afterwards. `masks` has one mask after another.
@@ -113,6 +114,19 @@ ${decision}
 
     // Replays the policy's reference trajectory.
     public static void SelfTest() { Check(Native.${name}_self_test()); }
+
+    static Decision Step(ref Agent agent, ref Observation obs, byte[] mask)
+    {
+        var decision = new Decision();
+        Check(Native.${name}_act(ref agent, ref obs, Checked(mask), ref decision));
+        return decision;
+    }
+
+    static byte[] Checked(byte[] mask)
+    {
+        if (mask != null && mask.Length != Choices) throw new ArgumentException("It must have " + Choices + " bytes.", "mask");
+        return mask;
+    }
 
     static void Check(Status status)
     {
