@@ -102,7 +102,7 @@ def speed_rows(jobs, options, peer):
         listed["Atari"] = ["on_atari", [2] if options.shim else [64, 1024], seconds]
     for name, job in listed.items():
         rows, fault = jobs.run(job, SECONDS)
-        yield from (speed_row(row) for row in rows)
+        yield from (row if "note" in row else speed_row(row) for row in rows)
         if fault:
             yield {"network": name, "note": fault if "time" in fault[:20] else f"FAILED, {fault}"}
 

@@ -12,7 +12,6 @@ import threading
 import numpy as np
 
 import rlserve
-from benchmarks import atari
 from rlserve_runtime.engines.gpu import discovery
 from tests.gpu.parity import compare
 from tests.support.policies import stored
@@ -162,6 +161,12 @@ def on_atari(batches, seconds):
     import torch
 
     from benchmarks.gpu.speed import timed_on_atari
+
+    try:
+        from benchmarks import atari
+    except ImportError:
+        yield {"network": "Atari", "note": "Skipped, since building it needs the onnx package."}
+        return
 
     to_device = conversions("torch", not torch.cuda.is_available())[0]
     with tempfile.TemporaryDirectory() as folder:

@@ -12,7 +12,6 @@ from cuda.bindings import driver
 from torch import nn
 
 import rlserve
-from benchmarks import atari
 from benchmarks.networks import CASES
 from benchmarks.timing import race
 from rlserve_runtime.acting.policy import file_of
@@ -117,6 +116,8 @@ def timed(name, policy, rows, seconds, to_device, peer, quick):
 @torch.no_grad()
 def timed_on_atari(policy, rows, seconds, to_device):
     """Against PyTorch with cuDNN, which picks its fastest algorithms, in float32."""
+    from benchmarks import atari  # Only this needs the onnx package.
+
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     layers = [x for sizes in atari.CONVOLUTIONS for x in (nn.Conv2d(*sizes), nn.ReLU())]
     head = [nn.Flatten(), nn.Linear(atari.FEATURES, atari.HIDDEN), nn.ReLU(), nn.Linear(atari.HIDDEN, atari.CHOICES)]

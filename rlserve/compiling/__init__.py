@@ -19,13 +19,14 @@ from rlserve_runtime.compiler.targets.c.files import CFiles, Footprint, render
 from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, Card, wanted_rows
 from rlserve_runtime.engines.gpu.discovery import require_cuda_bindings
 from rlserve_runtime.engines.options import ResolvedOptions, requested_options, resolve
-from rlserve_runtime.engines.select import open_verified
+from rlserve_runtime.engines.select import open_native, open_verified
 from rlserve_runtime.engines.signature import Signature
+from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.format.noise import checked_counter
-from rlserve_runtime.format.policy_file import MANIFEST_KEY, Source, read_policy_file
+from rlserve_runtime.format.policy_file import MANIFEST_KEY, PolicyFile, Source, read_policy_file
 from rlserve_runtime.support.messages import brief
 
 TARGETS = ("c", "wasm", "library", "cuda")
@@ -37,6 +38,7 @@ _TARGETS_OF = {
     "arch": ("cuda",),
     "batch": ("cuda",),
 }
+_MOST_STACK_BYTES = 768 * 1024  # A thread has 1 MB on Windows.
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def compile(
     if not isinstance(policy.content, bytes):
         raise InputError(f"{policy.name} is a SavedModel, and only ONNX can be compiled. Export it as ONNX.")
     options, footprint = resolve(policy.manifest, requested_options(False, None, None, extras)), None
-    exact, moved = open_verified(policy), {}
+    exact, moved = _verified(policy), {}
     steps = reference.decode(policy.manifest.reference, exact.types)
     if is_rounded:
         rounded = open_verified(policy, weights=weights)
@@ -125,6 +127,8 @@ def compile(
             contents = _for_cuda(policy.content, policy.manifest, options, stem, CARDS[arch], rows)
         else:
             files = render(policy.content, policy.manifest, steps, stem, options.extras, bool(fma), weights)
+            if (stack := files.footprint.stack) > _MOST_STACK_BYTES and target != "wasm":  # Which has its own stack.
+                raise UnsupportedError(f"a step would need {stack:,} bytes of stack, over {_MOST_STACK_BYTES:,}")
             contents, footprint = _from_c(files, target, platforms, bool(fma)), files.footprint
     except UnsupportedError as reason:
         raise InputError(f"{policy.name} cannot be compiled: {reason}. onnxruntime can still run it.") from None
@@ -138,6 +142,14 @@ def compile(
     for path, data in written.items():
         atomic.write_bytes(path, data)
     return Compiled(list(written), footprint, moved)
+
+
+def _verified(policy: PolicyFile) -> VerifiedPolicy:
+    """Prefers the native engine, whose replay of the reference trajectory also checks the compiler's graph."""
+    try:
+        return open_native(policy, 1, verify=True, has_fallback=False)
+    except UnsupportedError:
+        return open_verified(policy, engine="onnxruntime")
 
 
 def _from_c(files: CFiles, target: str, platforms: Sequence[str], fma: bool) -> dict[str, bytes]:

@@ -14,7 +14,7 @@ import pytest
 import rlserve
 from rlserve_runtime.compiler.from_onnx import walk
 from tests.cuda.arrays import OnDevice, WithExchange, on_host
-from tests.gpu.parity import mapped
+from tests.gpu.parity import compare, mapped
 from tests.support.cli import ROOT, python
 from tests.support.diverging import assert_the_state_is_blamed, diverging
 from tests.support.graphs import uncompilable
@@ -229,6 +229,16 @@ def test_the_script_for_a_card_runs_over_the_shim(tmp_path):
     assert report.count("| ok |") >= 12
     assert "| compute-sanitizer synccheck | skipped | Device not supported |" in report
     assert report.count("| 48-256-LSTM128-12 | 8 |") == 2
+
+
+def test_the_atari_network_matches_onnxruntime_and_is_timed_beside_pytorch(tmp_path):
+    from benchmarks import atari
+    from benchmarks.gpu import jobs
+
+    path = atari.policy(tmp_path)
+    assert compare(path, rlserve.load(path, device="cuda", engine="fused"), agents=3, steps=2).holds
+    (row,) = jobs.on_atari([1], 0)
+    assert list(row["ratios"]) == ["eager", "CUDA graphs"]
 
 
 @pytest.mark.parametrize("engine", ["fused", "onnxruntime"])

@@ -7,6 +7,7 @@ import pytest
 
 import rlserve
 from rlserve.compiling.zig import PLATFORMS
+from rlserve_runtime.compiler.from_onnx import walk
 from tests.support.graphs import uncompilable
 from tests.support.policies import stored
 
@@ -55,6 +56,12 @@ def test_it_writes_over_its_own_files_alone(cli, tmp_path):
 def test_it_says_what_is_wrong_and_writes_nothing(cli, tmp_path, name, flags, message):
     result = cli("compile", stored(name) if name else uncompilable(), "-o", tmp_path / "out", *flags)
     assert (result.status, message in result.err, (tmp_path / "out").exists()) == (2, True, False), result
+
+
+def test_a_graph_that_the_compiler_reads_wrongly_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setitem(walk.OPS, "Tanh", walk.OPS["Sigmoid"])
+    with pytest.raises(rlserve.InvalidModelError, match="does not act as its source did"):
+        rlserve.compile(stored("8-64-64-4"), tmp_path)
 
 
 def test_smaller_weights_are_measured_on_a_recording(cli, tmp_path):

@@ -298,7 +298,10 @@ def _convolution(m, x):
 
 def _normalised(m, x):
     x = _convolution(m, x)
-    y = m.g("BatchNormalization", x.name, *m.normal(3, x.shape[0]), np.exp(m.normal(x.shape[0])))
+    if m.between(0, 2):
+        y = m.g("BatchNormalization", x.name, *m.normal(3, x.shape[0]), np.exp(m.normal(x.shape[0])))
+    else:
+        y = m.g("InstanceNormalization", x.name, *m.normal(2, x.shape[0]), epsilon=0.1)
     return Tensor(m.g("Relu", y), x.shape)
 
 

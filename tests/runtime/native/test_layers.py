@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.bytecode import Plan
 from tests.runtime.native.test_graphs import graph_of
@@ -43,3 +44,21 @@ def test_top_k_takes_each_element_once_even_if_it_is_infinite():
 
     (y,) = on_native(graph_of(build, (4,), (3,)), {"x": np.float32([[-np.inf, 5, -np.inf, -np.inf]])}).values()
     assert y.tolist() == [[1, 0, 2]]
+
+
+def test_same_padding_that_onnxruntime_reads_in_its_own_way_is_refused():
+    def build(g, x):
+        return g("Conv", x, normal(1, 1, 1, 1), strides=[4, 4], auto_pad="SAME_UPPER")
+
+    with pytest.raises(UnsupportedError, match="strides much longer than its window"):
+        compiled(graph_of(build, (1, 8, 8), (1, 2, 2)))
+
+
+def test_an_einsum_broadcasts_the_axis_that_it_sums():
+    model = graph_of(lambda g, x: g("Einsum", x, normal(40, 1), equation="bij,ij->bi"), (40, 30), (40,))
+    assert_agree(on_native(model, feed := {"x": normal(3, 40, 30)}), on_onnxruntime(model, feed))
+
+
+def test_many_small_groups_are_not_a_step_for_each_pixel():
+    model = graph_of(lambda g, x: g("Conv", x, normal(64, 1, 3, 3), group=32), (32, 34, 34), (64, 32, 32))
+    assert [step.op for step in Plan(compiled(model)).steps].count("conv") == 32

@@ -42,6 +42,15 @@ def test_a_weight_moves_by_at_most_half_a_step_at_any_scale(dtype, seed, decades
 def test_float16_weights_are_numpys(build):
     weights = np.random.default_rng(0).uniform(0.01, 9, (40, 33)).astype("f") * np.float32([1, -1, 1] * 11)
     np.testing.assert_array_equal(effective(weights, "float16", build), weights.astype(np.float16))
+    weights[0] = 5e-5  # As for an input that is not normalised.
+    np.testing.assert_allclose(effective(weights, "float16", build)[0], 5e-5, rtol=2**-11)
+
+
+@pytest.mark.parametrize("dtype", STEPS)
+@pytest.mark.parametrize("bias", [-1e30, np.finfo("f").min])
+def test_a_huge_bias_stays(dtype, bias):
+    model = graph_of(lambda g, x: g("Gemm", x, np.zeros((40, 33), "f"), np.full(33, bias, "f")), (40,), (33,))
+    np.testing.assert_allclose(*on_native(model, {"x": np.ones((1, 40), "f")}, weights=dtype).values(), bias, rtol=1e-6)
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -21,7 +21,10 @@ class _Sliding:
         self.pads = list(zip(pads[:rank], pads[rank:], strict=True))
         if mode.startswith(b"SAME"):
             axes = zip(self._lengths, self.strides, self._spans, strict=True)
-            totals = [max(0, (length - 1) // stride * stride + span - length) for length, stride, span in axes]
+            totals = [(length - 1) // stride * stride + span - length for length, stride, span in axes]
+            if min(totals) < -1:  # onnxruntime then shifts the windows, and the standard does not.
+                raise UnsupportedError(f"a {node.op} has SAME padding, and strides much longer than its window")
+            totals = [max(0, each) for each in totals]
             self.pads = [(each // 2, each - each // 2)[:: 1 if mode == b"SAME_UPPER" else -1] for each in totals]
 
     def overhang(self) -> list[tuple[int, int]]:

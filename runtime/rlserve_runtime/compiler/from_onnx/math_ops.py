@@ -207,6 +207,13 @@ def _layer_normalization(node: OnnxNode) -> Value:
     return scaled if bias is None else add(scaled, bias)
 
 
+def _instance_normalization(node: OnnxNode) -> Value:
+    x, axes = node.inputs[0], range(2, node.inputs[0].ndim)
+    scale, bias = (v.reshape(each, (-1, *[1] * len(axes))) for each in node.inputs[1:])
+    centred = sub(x, _mean(x, axes))
+    return add(mul(_standardised(centred, _mean(mul(centred, centred), axes), node), scale), bias)
+
+
 def _batch_normalization(node: OnnxNode) -> Value:
     if node.get("training_mode"):
         raise UnsupportedError("a BatchNormalization is in training mode")
@@ -294,6 +301,7 @@ OPS: dict[str, Op] = {
     "GreaterOrEqual": _plain(lambda a, b: _at_most(b, a)),
     "HardSigmoid": lambda node: _hard_sigmoid(node.inputs[0], node.get("alpha", 0.2), node.get("beta", 0.5)),
     "HardSwish": _plain(lambda x: mul(x, _hard_sigmoid(x, 1 / 6, 0.5))),
+    "InstanceNormalization": _instance_normalization,
     "IsInf": _is_infinite,
     "IsNaN": _plain(lambda x: _not(equal(x, x))),
     "LayerNormalization": _layer_normalization,

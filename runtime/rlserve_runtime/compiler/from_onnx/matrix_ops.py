@@ -36,6 +36,8 @@ def _einsum(node: OnnxNode) -> Value:
     ]
     if any(len(set(letters)) != x.ndim or len(letters) != x.ndim for x, letters in terms):
         raise UnsupportedError("an Einsum takes a diagonal")
+    lengths = {each: n for x, letters in terms for each, n in zip(letters, x.shape, strict=True) if n > 1}
+    terms = [(v.expand(x, [lengths.get(each, 1) for each in letters]), letters) for x, letters in terms]
     used = "".join(letters for _, letters in terms)
     if not arrow:
         result = "..." + "".join(sorted(each for each in used if each.isalpha() and used.count(each) == 1))

@@ -9,21 +9,18 @@ from rlserve_runtime.support.arrays import Array
 WEIGHT_TYPES = ("float32", "float16", "int8")
 
 _FEWEST_WEIGHTS = 1024  # A smaller layer would save almost nothing.
-_SMALLEST_SCALE = 2.0**-60
+_LARGEST = 1e38  # A layer with such a number, as for a forbidden choice, could overflow when it is scaled.
 
 
 def quantise(graph: Graph, dtype: str) -> Graph:
     """Returns the graph with smaller weights. It edits the nodes in place."""
-    known: dict[int, tuple[Array, Array, Array]] = {}
+    known: dict[tuple[int, bytes], tuple[Array, Array, Array]] = {}
     for node in graph.layers if dtype != "float32" else ():
-        if node.data.size < _FEWEST_WEIGHTS or not np.isfinite(node.data).all():
+        if node.data.size < _FEWEST_WEIGHTS or not max(abs(node.data).max(), abs(node.bias).max()) < _LARGEST:
             continue
-        if id(node.data) not in known:
-            known[id(node.data)] = *_rounded(node.data, dtype), node.data
-        (weights, scales, _), (x, *residual) = known[id(node.data)], node.inputs
-        if (scales == 1).all():
-            node.data = weights
-            continue
+        if (key := (id(node.data), node.bias.tobytes())) not in known:
+            known[key] = *_rounded(node, dtype), node.data
+        (weights, scales, _), (x, *residual) = known[key], node.inputs
         layer = Node(node.op, (x,), node.shape, weights, node.bias / scales, axis=node.axis)
         last = Node("mul", (layer.result(), as_tensor(scales, node.shape)), node.shape)
         for op, more in [("add", residual)] * bool(residual) + [(node.activation, [])] * bool(node.activation):
@@ -32,15 +29,13 @@ def quantise(graph: Graph, dtype: str) -> Graph:
     return Graph.reaching(graph.nodes)
 
 
-def _rounded(weights: Array, dtype: str) -> tuple[Array, Array]:
-    """Returns the small weights, and the scale of each column."""
-    largest = np.abs(weights).max(axis=0)
+def _rounded(layer: Node, dtype: str) -> tuple[Array, Array]:
+    """Returns the small weights, and the scale of each column. The bias over that scale must stay finite."""
+    largest = np.maximum(np.abs(layer.data).max(axis=0), np.maximum(np.abs(layer.bias), 1) * 2.0**-80)
     if dtype == "int8":
-        scales = np.maximum(largest / 127, _SMALLEST_SCALE).astype(FLOAT)
-        return np.round(weights / scales).astype(np.int8), scales
-    scales = np.maximum(np.ldexp(1.0, np.frexp(largest)[1] - 10), _SMALLEST_SCALE).astype(FLOAT)
-    if ((largest > 2**-5) & (largest < 2**15)).all():  # They are well within float16's range already.
-        scales = np.ones_like(scales)
-    halves = (weights / scales).astype(np.float16)
+        scales = (largest / 127).astype(FLOAT)
+        return np.round(layer.data / scales).astype(np.int8), scales
+    scales = np.ldexp(np.float32(1), np.frexp(largest)[1] - 14)
+    halves = (layer.data / scales).astype(np.float16)
     halves[np.abs(halves) < np.finfo(np.float16).tiny] = 0  # kernels/weights.h relies on having no denormals.
     return halves, scales

@@ -46,10 +46,13 @@ class _Fusion:
     def __init__(self, graph: Graph) -> None:
         self._readers = Counter(each.node for node in graph.nodes for each in node.inputs)
         self._derived: dict[Hashable, tuple[Array, object]] = {}  # So the steps of a sequence still share weights.
-        self._hidden: set[Node] = set()  # The nodes that lead to a layer.
+        before_layer, after_layers = set[Node](), set[Node]()
         for node in reversed(graph.nodes):
-            if node.is_layer or node in self._hidden:
-                self._hidden.update(each.node for each in node.inputs)
+            if node.is_layer or node in before_layer:
+                before_layer.update(each.node for each in node.inputs)
+            if not node.is_layer and (node in after_layers or node.op == "output"):
+                after_layers.update(each.node for each in node.inputs)
+        self._hidden = before_layer - after_layers  # The nodes that reach an output only through another layer.
 
     def fused(self, node: Node) -> Node:
         """Returns the layer that `node` reads, with `node` fused into it, if that is the layer's only reader."""

@@ -29,6 +29,7 @@ PANEL = SLACK = 16
 _BLOCK = 2**32  # Before placement, a slot's number is its block times this, plus its offset in the block.
 _MOST_STEPS = 50_000
 _NO_SLOT = 2**32 - 1
+_MOST_TINY_WINDOWS = 64
 _LONG_CONSTANT = 256  # Above this size, a constant that repeats itself is stored once.
 
 
@@ -77,8 +78,7 @@ class Plan:
         self._slots: dict[Node, Array] = {}
         self._made: dict[Hashable, int] = {}
         # A tile of many rows runs tiny convolutions faster, as a dense step for each window.
-        products = [node for node in graph.nodes if node.op in ("conv", "depthwise", "matmul")]
-        self._are_tiny = all(map(_is_tiny, products))
+        self._are_tiny = _are_tiny([node for node in graph.nodes if node.op in ("conv", "depthwise", "matmul")])
         checks = {node.inputs[0].node: node for node in graph.nodes if node.op == "check_finite"}
         for node in graph.nodes:
             for each in (node, checks.get(node, node) if node.op == "input" else node):  # So an image is soon free.
@@ -232,8 +232,12 @@ class Plan:
         return self._made[key]
 
 
-def _is_tiny(node: Node) -> bool:
-    return node.op == "conv" and len(node.inputs) == 1 and node.size * len(node.data) < FEWEST_LAYER_PRODUCTS
+def _are_tiny(nodes: list[Node]) -> bool:
+    return (
+        all(node.op == "conv" and len(node.inputs) == 1 for node in nodes)
+        and sum(node.size // len(node.bias) for node in nodes) <= _MOST_TINY_WINDOWS
+        and sum(node.size * len(node.data) for node in nodes) < FEWEST_LAYER_PRODUCTS
+    )
 
 
 def _regular_runs(slots: Array) -> tuple[int, int]:

@@ -105,13 +105,9 @@ def wanted_rows(card: Card, batch: int) -> int:
 def choose_tile(schedule: Schedule, card: Card, most_rows: int) -> Tile:
     layers = [phase.layer.data.shape for phase in schedule.phases if phase.layer]
     largest = max(((1 + n) * _rounded(width, 8) for n, width in layers), default=0)
-    for rows in (each for each in _ROWS if each <= most_rows):
-        for slab in _SLABS:
-            if (
-                tile := Tile(rows, schedule.size, min(slab, largest), threads=THREADS)
-            ).shared_bytes <= card.shared_bytes:
-                return tile
-    return Tile(min(most_rows, _MOST_SPLIT_ROWS), schedule.size, min(_SLABS[0], largest), is_split=True)
+    whole = (Tile(rows, schedule.size, min(slab, largest)) for rows in _ROWS if rows <= most_rows for slab in _SLABS)
+    split = (Tile(min(most_rows, _MOST_SPLIT_ROWS), schedule.size, min(slab, largest), True) for slab in _SLABS[1:])
+    return next(tile for tile in itertools.chain(whole, split) if tile.shared_bytes <= card.shared_bytes)
 
 
 def choose_cut(tile: Tile, layer: Node) -> Cut:

@@ -20,7 +20,6 @@ from rlserve_runtime.support.arrays import Array
 
 _MOST_NODES = 20_000  # With more, a C compiler would take many minutes.
 _MOST_NODES_TO_REPEAT = 500
-_MOST_SLOTS = 2**17  # Half of the stack that a thread has on Windows.
 
 
 class Step:
@@ -90,10 +89,6 @@ class Step:
         if self.nodes[-1] > _MOST_NODES:
             raise UnsupportedError("it has too many ops for one function, once its loops are unrolled")
         self._schedule = Schedule(graph, MOST_LANES)
-        if self._schedule.size > _MOST_SLOTS:
-            raise UnsupportedError(
-                f"a step would need {4 * self._schedule.size:,} bytes of stack, over {4 * _MOST_SLOTS:,}"
-            )
         self.slots, size = max(self.slots, self._schedule.size), max(self._schedule.size, MOST_LANES)
         lines = [f"ALIGNED float s[{size}];", "int flags = 0;", f"clear_slots(s, {size});"]
         for phase in self._schedule.phases:
