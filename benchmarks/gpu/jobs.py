@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import sys
+import tempfile
 import threading
 
 import numpy as np
@@ -154,6 +155,23 @@ def streams(shim):
         "result": "ok" if all(same) else "FAILED",
         "detail": f"The default stream and another, each with results on the host and on the device: {same}",
     }
+
+
+def on_atari(batches, seconds):
+    import torch
+
+    from benchmarks.gpu.speed import timed_on_atari
+
+    try:
+        from benchmarks import atari
+    except ImportError:
+        yield {"network": "Atari", "note": "Skipped, since building it needs the onnx package."}
+        return
+
+    to_device = conversions("torch", not torch.cuda.is_available())[0]
+    with tempfile.TemporaryDirectory() as folder:
+        policy = rlserve.load(atari.policy(folder), device="cuda")
+    yield from (timed_on_atari(policy, rows, seconds, to_device) for rows in batches)
 
 
 def speed(name, batches, seconds, peer, quick):
