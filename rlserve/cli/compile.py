@@ -47,7 +47,7 @@ def command(
     """Compile a policy to C, WebAssembly, a library or a CUDA kernel.
 
     \b
-    Examples:
+    Example:
       rlserve compile walker.onnx -o src
       rlserve compile walker.onnx -o public --target wasm
       rlserve compile walker.onnx -o Plugins --target library --platform windows-x86_64

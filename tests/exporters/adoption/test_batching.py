@@ -87,7 +87,7 @@ def test_a_graph_that_cannot_be_rewritten_is_wrapped_and_says_so(op, adopt):
     policy, adoption = adopt(model, PLAIN)
     assert_acts_alike(policy, model, LOOPED[op][0])
     assert op in adoption.changes[-1]
-    assert adoption.off_gpu == {"cuda": [] if op == "LSTM" else ["Scan"], "webgpu": ["Scan"]}
+    assert adoption.off_gpu == {"cuda": [] if op in ("LSTM", "Einsum") else ["Scan"], "webgpu": ["Scan"]}
 
 
 @pytest.mark.parametrize(("opset", "op"), [(7, "Softmax"), (11, "Softmax"), (20, "Gelu"), (22, "Elu")])
