@@ -17,7 +17,10 @@ _WORSE_RATIO, _WORSE_BY = 1.25, 0.03
 
 def compare_walks(robot: Path, old: Policy | None, new: Policy) -> tuple[dict[str, float], list[Finding]]:
     """Returns the measurements and the findings. Both policies get the same commands and the same pushes."""
-    before = _trials(robot, old) if old else None
+    try:
+        before = _trials(robot, old) if old else None
+    except InputError as error:
+        raise InputError(f"With the older policy: {error}") from error
     try:
         after = _trials(robot, new)
     except InputError as error:

@@ -112,7 +112,7 @@ def test_isaac_labs_env_yaml(tmp_path):
     assert (action["labels"], action["stiffness"], action["damping"]) == (rover.LEGS, [30, 40, 30, 40], [0.5])
     assert policy.manifest["control_period"] == 0.02
     assert "breadth first: leg_bl, leg_br, leg_fl, leg_fr" in notes
-    assert "Pass these terms yourself, before their clip and scale: height_scan." in notes
+    assert "Pass these terms yourself, before their clip and scale, in the network's order: height_scan." in notes
 
     last, gyros = np.zeros(4), []
     for _ in range(3):
@@ -160,6 +160,45 @@ def test_unitrees_config_without_a_robot_is_in_the_motors_order(tmp_path):
     policy, _ = adopted(rover.trained(tmp_path), robot=None)
     legs, _ = policy.manifest["actions"]
     assert (legs["labels"], legs["offset"]) == ([f"motor_{i}" for i in range(4)], [-0.4, -0.4, 0.4, 0.4])
+
+
+def test_a_list_of_joints_values_must_say_its_order(cli, tmp_path):
+    gains = {"name": "joint_pos_target", "stiffness": [10, 20, 30, 40]}
+    with pytest.raises(rlserve.InputError, match="could be in the network's order of joints or in the robot's"):
+        adopted(rover.trained(tmp_path), {"actions": [gains]})
+    printed = tomllib.loads(cli("adopt", tmp_path, "--robot", rover.MODEL, "--print-spec").out)["actions"][0]
+    legs, _ = adopted(tmp_path, {"actions": [printed | gains]})[0].manifest["actions"]
+    stiffness = dict(zip(legs["labels"], legs["stiffness"], strict=True))
+    assert [stiffness[label] for label in printed["labels"]] == gains["stiffness"]
+
+
+def test_a_reading_is_clipped_to_the_bounds_that_a_spec_gives(tmp_path):
+    policy, _ = adopted(rover.trained(tmp_path), {"observations": [{"name": "joint_vel", "high": 50}]})
+    (entry,) = (each for each in policy.manifest["observations"] if each["name"] == "joint_vel")
+    assert (entry["outside"], entry["low"][0], entry["high"][0]) == ("clip", -200, 50)
+
+
+@pytest.mark.parametrize(
+    ("text", "changed", "message"),
+    [
+        ("offset: [0.4, 0.4, -0.4, -0.4]", "", "offset"),
+        ("joint_ids_map:", "joint_ids:", "joint_ids_map"),
+        ("offset: [0.4,", "offset: [3,", "default pose has leg_bl at 3"),
+    ],
+)
+def test_a_config_that_would_topple_the_robot_is_refused(tmp_path, text, changed, message):
+    config = rover.trained(tmp_path) / "params/deploy.yaml"
+    config.write_text(config.read_text().replace(text, changed))
+    with pytest.raises(rlserve.InputError, match=message):
+        adopted(tmp_path)
+
+
+def test_readings_follow_the_order_of_the_actions_labels(tmp_path):
+    joints = [*rover.LEGS, *rover.WHEELS]
+    onnx.save(graph("g (float[B, 8] x) => (float[B, 8] y) { y = Tanh(x) }"), tmp_path / "policy.onnx")
+    action = {"signal": "joint_vel_target", "labels": joints[::-1]}
+    policy, _ = adopted(tmp_path, {"observations": [{"signal": "joint_vel"}], "actions": [action]})
+    np.testing.assert_allclose(policy.agent().act(speeds := np.arange(8) / 8).action, np.tanh(speeds), atol=1e-6)
 
 
 def test_a_spec_overlays_the_config_and_says_what_it_overrides(cli, tmp_path):

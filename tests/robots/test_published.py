@@ -61,6 +61,13 @@ def test_its_targets_are_those_of_a_plain_port(name):
     assert gap < 1e-5
 
 
+def test_a_spec_changes_a_term_for_limxs_encoder_too(tmp_path):
+    spec = {"observations": [{"name": "joint_vel", "scale": 0.25}]}
+    manifest = rlserve.load(rlserve.adopt(robots.published("limx_tron1"), tmp_path / "p.onnx", spec)).manifest
+    terms = [*manifest["observations"], *manifest["network"]["feedback"]]
+    assert [term["scale"] for term in terms if "joint_vel" in term["name"]] == [[0.25]] * 2
+
+
 def test_limxs_two_files_act_as_one_policy():
     policy, port, rng = rlserve.load(robots.adopted("limx")), robots.limx_port(), np.random.default_rng(0)
     assert policy.engine == "native"

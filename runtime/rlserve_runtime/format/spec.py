@@ -126,6 +126,8 @@ class ActionSpec(ActionProcessing, EntrySpec):
         super().__post_init__()
         limits.ENTRY.check(sum(self.sizes or ()), "its mask", SchemaError)
         limits.check_shape((self.chunk or 1, limits.size_of(self.shape or ())), "its chunk", SchemaError)
+        if 1 in (self.smoothing or ()):
+            raise SchemaError("smoothing is 1, so the action would never move. Lower it.")
 
 
 @dataclass(frozen=True, kw_only=True)

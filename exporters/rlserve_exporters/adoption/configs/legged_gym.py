@@ -46,9 +46,10 @@ def read(document: dict[str, Any], robot: Robot | None) -> Config:
     for key in ("kps", "kds", "default_angles", "action_scale", "leg_joint2motor_idx"):
         require_length(key, getattr(file, key), count)
     notes = [f"The config does not give training's clips. They are taken to be legged_gym's {_CLIP:g}."]
-    joints = None
+    joints, motors = None, file.leg_joint2motor_idx or range(count)
+    if not robot and list(motors) != sorted(motors):
+        notes.append("Joints go in and out in the network's order. With --robot, leg_joint2motor_idx reorders them.")
     if robot:
-        motors = file.leg_joint2motor_idx or range(count)
         if max(motors) >= len(robot.driven):
             raise SchemaError(
                 f"there are {max(motors) + 1} motors, but {robot.name} drives {len(robot.driven)} joints."

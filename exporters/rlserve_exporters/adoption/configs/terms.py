@@ -112,7 +112,10 @@ def config_of(
         control_period=period,
     )
     if unknown := [term.name for term in terms if term.kind is None and not term.more.get("value")]:
-        notes = [*notes, f"Pass these terms yourself, before their clip and scale: {', '.join(unknown)}."]
+        notes = [
+            *notes,
+            f"Pass these terms yourself, before their clip and scale, in the network's order: {', '.join(unknown)}.",
+        ]
     return Config(title, trainer, completed_by_signals(spec), tuple(notes))
 
 

@@ -38,7 +38,7 @@ _Ids = tuple[Natural | None, ...] | None  # All joints are null, or a slice of t
 @dataclass(frozen=True)
 class _Action:
     scale: Numbers
-    offset: Numbers = 0.0
+    offset: Numbers
     clip: tuple[Range, ...] | None = None
     joint_ids: _Ids = None
 
@@ -52,6 +52,7 @@ class _Asset:
 class _Parameters:
     asset_cfg: _Asset = _Asset()
     period: Positive | None = None
+    command_name: str = "base_velocity"
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class _File:
 
 
 def recognises(document: dict[str, Any]) -> bool:
-    return "joint_ids_map" in document
+    return "joint_ids_map" in document or {"step_dt", "default_joint_pos"} <= document.keys()
 
 
 def read(document: dict[str, Any], robot: Robot | None) -> Config:
@@ -162,7 +163,7 @@ def _term(file: _File, name: str, stated: _Observation, joints: tuple[str, ...])
         if parameters.period is None:
             raise SchemaError(f"observations.{name}.params.period is missing. Add it.")
         return dataclasses.replace(term, more=term.more | {"period": parameters.period})
-    ranges = (file.commands or {}).get("base_velocity", _Command()).ranges
+    ranges = (file.commands or {}).get(parameters.command_name, _Command()).ranges
     if kind == "command" and all(len(ranges.get(axis) or ()) == 2 for axis in _AXES):  # Unitree's controller clips it.
         low, high = term.clip[0] if term.clip else (-float("inf"), float("inf"))
         clip = [tuple(min(max(end, low), high) for end in ranges[axis] or ()) for axis in _AXES]

@@ -28,6 +28,7 @@ _FULL_SCALE = {
 }
 _ANY_READING = 1e6  # Small enough that no network overflows on it.
 _ANY_OUTPUT = 100.0
+_POSE_SLACK = 0.1
 
 
 def fit(spec: Spec, robot: Robot | None) -> tuple[Spec, list[str]]:
@@ -39,8 +40,11 @@ def fit(spec: Spec, robot: Robot | None) -> tuple[Spec, list[str]]:
                 "--robot needs to know which of the policy's entries are joints. Pass the trainer's config with "
                 "--config, or a spec in which the action has a signal, such as 'joint_pos_target'."
             )
-        observations = tuple(x if x.is_internal else _in_robots_order(x, robot) for x in spec.observations)
-        actions = tuple(_in_robots_order(each, robot) for each in spec.actions)
+        actions = tuple(_in_robots_order(each, robot, robot.driven) for each in spec.actions)
+        targets = tuple(label for each in actions if is_per_joint(each) for label in each.labels or ())
+        # A network that orders all of its targets in its own way takes its readings in that order too.
+        usual = targets if sorted(targets) == sorted(robot.driven) else robot.driven
+        observations = tuple(x if x.is_internal else _in_robots_order(x, robot, usual) for x in spec.observations)
         spec = dataclasses.replace(spec, observations=observations, actions=actions)
         notes.append(f"Joints go in and out in the order of {robot.name}.")
     spec = completed_by_signals(spec)
@@ -55,11 +59,12 @@ def fit(spec: Spec, robot: Robot | None) -> tuple[Spec, list[str]]:
     return dataclasses.replace(spec, observations=observations, actions=actions), notes
 
 
-def _in_robots_order(entry: E, robot: Robot) -> E:
+def _in_robots_order(entry: E, robot: Robot, usual: tuple[str, ...]) -> E:
+    """`usual` is the network's order, for an entry without labels."""
     if not is_per_joint(entry):
         return entry
     entry = entry.in_models_order()
-    labels = entry.labels or robot.driven
+    labels = entry.labels or usual
     if entry.shape and math.prod(entry.shape) != len(labels) and not entry.labels:
         raise InputError(
             f"The policy's {entry.name or entry.signal} has {math.prod(entry.shape)} joints, but {robot.name} drives "
@@ -88,8 +93,20 @@ def _within_reach(action: ActionSpec, robot: Robot | None) -> ActionSpec:
     low, high = _reach(action, robot)
     if np.isinf([low, high]).all():
         return action
+    assert robot
+    _require_possible_pose(action, robot)
     stated_low, stated_high = (_values(action, key, np.nan) for key in ("low", "high"))
     return dataclasses.replace(action, low=_listed(np.fmax(low, stated_low)), high=_listed(np.fmin(high, stated_high)))
+
+
+def _require_possible_pose(action: ActionSpec, robot: Robot) -> None:
+    joints = robot.named(action.labels or ()) if action.offset and not action.relative_to else []
+    for joint, angle in zip(joints, np.resize(_values(action, "offset", 0), len(joints)), strict=True):
+        if not joint.low - _POSE_SLACK <= angle <= joint.high + _POSE_SLACK:
+            raise InputError(
+                f"The policy's default pose has {joint.name} at {angle:g}, but in {robot.name} it moves from "
+                f"{joint.low:g} to {joint.high:g}. Check that it is the right robot, with its actuators in order."
+            )
 
 
 def _bounded(entry: ObservationSpec, actions: Sequence[ActionSpec], robot: Robot | None) -> ObservationSpec:
@@ -105,12 +122,15 @@ def _bounded(entry: ObservationSpec, actions: Sequence[ActionSpec], robot: Robot
         if not fed_back:
             return entry
         entry, bounds = dataclasses.replace(entry, shape=entry.shape or fed_back[0].shape), _outputs(fed_back[0], robot)
-    elif entry.clip or entry.low or entry.high:  # The trainer's own clip or bounds stand.
+    elif entry.low and entry.high:
+        return dataclasses.replace(entry, outside="clip")
+    elif entry.clip:  # The trainer's own.
         return entry
     else:
         most = _FULL_SCALE.get(entry.signal or "", _ANY_READING)
         bounds = _reach(entry, robot).clip(-most, most)
-    return dataclasses.replace(entry, outside="clip", low=_listed(bounds[0]), high=_listed(bounds[1]))
+    low, high = entry.low or _listed(bounds[0]), entry.high or _listed(bounds[1])
+    return dataclasses.replace(entry, outside="clip", low=low, high=high)
 
 
 def _outputs(action: ActionSpec, robot: Robot | None) -> Array:

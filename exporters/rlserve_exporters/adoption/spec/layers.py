@@ -12,10 +12,11 @@ from rlserve_exporters.adoption.original import Family
 from rlserve_exporters.adoption.robot import Robot
 from rlserve_exporters.adoption.spec.fit import fit
 from rlserve_exporters.adoption.spec.merge import overlay
+from rlserve_exporters.description.signals import named_by_signals
 from rlserve_runtime.compatibility.entries import same_value
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.processing import ENCODER
-from rlserve_runtime.format.spec import ActionSpec, Spec
+from rlserve_runtime.format.spec import PER_ELEMENT, ActionSpec, Spec
 from rlserve_runtime.support.schema import key_of
 
 
@@ -36,6 +37,8 @@ class Given:
         """Returns the whole spec, and notes for the user."""
         spec, notes = family.finish(overlay(family.spec, self.spec or Spec()))
         spec, more = fit(spec, self.robot) if self.config or self.robot else (spec, [])
+        if self.config and self.spec:
+            _require_clear_order(named_by_signals(self.spec), spec)
         if self.config and (replaced := list(_replaced(family.spec, self.spec or Spec()))):
             notes = [*notes, f"The spec overrides the config's {', '.join(replaced)}."]
         return spec, notes + more
@@ -71,6 +74,21 @@ class Given:
             notes=config.notes,
             typical={key: value for key, value in family.typical.items() if key != source},
         )
+
+
+def _require_clear_order(user: Spec, whole: Spec) -> None:
+    """A config has some lists in the network's order and some in the robot's, so a copied list could be in either."""
+    for own, merged in ((user.observations, whole.observations), (user.actions, whole.actions)):
+        for entry in own:
+            lists = [
+                key for key in PER_ELEMENT if isinstance(x := getattr(entry, key, None), tuple) and len(set(x)) > 1
+            ]
+            same = [each for each in merged if each.name == entry.name or (not entry.name and len(merged) == 1)]
+            if lists and not entry.labels and any(each.order or each.model_order for each in same):
+                raise InputError(
+                    f"The spec's {lists[0]} for {same[0].name!r} could be in the network's order of joints or in the "
+                    "robot's. Copy that entry from --print-spec, and change it there, in the order of its labels."
+                )
 
 
 def _replaced(config: Spec, user: Spec) -> Iterator[str]:

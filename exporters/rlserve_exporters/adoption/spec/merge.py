@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from rlserve_exporters.description.signals import named_by_signals
 from rlserve_runtime.errors import InputError
-from rlserve_runtime.format.processing import HistorySpec
+from rlserve_runtime.format.processing import ENCODER, HistorySpec
 from rlserve_runtime.format.spec import ActionSpec, EntrySpec, ObservationSpec, Spec
 from rlserve_runtime.support.messages import suggest
 
@@ -19,6 +19,7 @@ _SPLITTABLE = {"name", "source", "distribution"}
 def overlay(base: Spec, theirs: Spec) -> Spec:
     theirs = named_by_signals(theirs)
     observations = [_placed(each, base.observations) for each in theirs.observations]
+    observations += _for_the_encoder(base.observations, observations)
     claimed = {*theirs.constants, *theirs.noise, *(key for each in theirs.state for key in each.source)}
     claimed |= {each.mask for each in theirs.actions if each.mask}
     read = claimed | {each.source for each in observations}
@@ -35,6 +36,16 @@ def overlay(base: Spec, theirs: Spec) -> Spec:
         else theirs.history or base.history,
         metadata=base.metadata | theirs.metadata,
     )
+
+
+def _for_the_encoder(known: Sequence[ObservationSpec], theirs: Sequence[ObservationSpec]) -> list[ObservationSpec]:
+    """A config's encoder takes the same terms as its policy, so a change to a term's processing applies to both."""
+    by_name = {each.name: each.in_models_order() if each.labels else each for each in theirs}
+    return [
+        ObservationSpec(name=each.name, source=ENCODER, offset=own.offset, scale=own.scale, clip=own.clip)
+        for each in known
+        if each.source == ENCODER and each.name not in by_name and (own := by_name.get(each.from_))
+    ]
 
 
 def _given(value: Any, blank: Any) -> dict[str, Any]:
