@@ -301,10 +301,10 @@ def test_the_result_is_one_clean_file_that_fits_a_gpu(name):
     assert b'File "' not in adoption.path.read_bytes()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if "visual" not in name and "v2_discrete" not in name])
-def test_a_result_without_convolutions_runs_natively(name):
+@pytest.mark.parametrize("name", CASES)
+def test_a_result_runs_natively(name):
     native.need_extension()
-    assert rlserve.load(adopted(name)).engine == ("onnxruntime" if "attention" in name else "native")
+    assert rlserve.load(adopted(name)).engine == "native"
     for build in native.BUILDS:
         ours, theirs = native.on_both(adopted(name), build)
         if "go1" in name and build in ("portable", "16-lanes"):  # The one known miss, which docs/format.md states.
