@@ -20,7 +20,8 @@ typedef struct {
 enum { BLOCK_PARTS = 6, BLOCK_VECTORS = REGISTERS / 8 };
 
 #define EACH_SUM \
-    UNROLLED for (int p = 0; p < BLOCK_PARTS; p++) UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) if (p < parts && v < vectors)
+    UNROLLED for (int p = 0; p < BLOCK_PARTS; p++) UNROLLED for (int v = 0; v < BLOCK_VECTORS; v++) \
+        if (p < parts && v < vectors)
 
 INLINE void conv_block(const Conv *c, size_t first, size_t column, int parts, int vectors) {
     Floats sums[BLOCK_PARTS][BLOCK_VECTORS];

@@ -81,7 +81,8 @@ static int find(Text *text, const char *key) {
 
 static uint32_t take_hex(Text *text) {
     uint32_t code = 0;
-    for (int i = 0; i < 4 && text->at < text->end; i++, text->at++) code = code * 16 + (*text->at & 15u) + *text->at / 64 * 9u;
+    for (int i = 0; i < 4 && text->at < text->end; i++, text->at++)
+        code = code * 16 + (*text->at & 15u) + *text->at / 64 * 9u;
     return code;
 }
 

@@ -23,8 +23,10 @@ INLINE void row_major_block(const Step *s, float *out, const float *x, size_t ap
         UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
 #define SUM sums[(r * panels + p) * PANEL_VECTORS + v]
     EACH_SUM SUM = load(panel + p * next_panel + v * LANES);
-    for (size_t k = 0; k < n; k++)
-        EACH_SUM SUM = mad(all(x[r * apart + k]), load_weights(panel + p * next_panel + PANEL, k * PANEL + v * LANES, size), SUM);
+    for (size_t k = 0; k < n; k++) EACH_SUM {
+        const Floats weights = load_weights(panel + p * next_panel + PANEL, k * PANEL + v * LANES, size);
+        SUM = mad(all(x[r * apart + k]), weights, SUM);
+    }
     EACH_SUM store(out + r * apart + p * PANEL + v * LANES, SUM);
 #undef SUM
 #undef EACH_SUM

@@ -91,7 +91,8 @@ ${decision}
     public static void Reset(this ref Agent agent) => Native.${name}_reset(ref agent);
 
     // `mask` has a byte for each discrete choice: 1 allows it, and 0 forbids it.
-    public static Decision Act(this ref Agent agent, ref Observation obs, byte[] mask = null) => Step(ref agent, ref obs, mask);
+    public static Decision Act(this ref Agent agent, ref Observation obs, byte[] mask = null) =>
+        Step(ref agent, ref obs, mask);
 
     // Unless it returns Ok, the agent and the decision are as they were.
     public static Status TryAct(this ref Agent agent, ref Observation obs, ref Decision decision, byte[] mask = null) =>
@@ -124,7 +125,8 @@ ${decision}
 
     static byte[] Checked(byte[] mask)
     {
-        if (mask != null && mask.Length != Choices) throw new ArgumentException("It must have " + Choices + " bytes.", "mask");
+        if (mask != null && mask.Length != Choices)
+            throw new ArgumentException("It must have " + Choices + " bytes.", "mask");
         return mask;
     }
 
