@@ -1,4 +1,4 @@
-"""What the base install is for: it loads, acts, snapshots, logs, checks and adopts, in the current folder.
+"""What the base install is for: it loads, acts, snapshots, logs, checks, adopts and compiles, in the current folder.
 
 It imports nothing of the tests, so it also runs as a script where only rlserve is installed, and prints its engine.
 """
@@ -64,6 +64,8 @@ def adopt():
     assert policy.manifest["actions"][0]["labels"] == ["épaule", "肘"]
     np.testing.assert_array_equal(policy.group(2).act([[1, 0], [1, 1]]).action, [[1, 2], [4, 6]])
     assert status("check", "adopted.onnx", "--against", "contract.json") == 1
+    assert status("compile", "adopted.onnx", "-o", "src") == 0
+    assert "adopted_act(" in Path("src/adopted.h").read_text(encoding="ascii")
     return policy.engine
 
 
