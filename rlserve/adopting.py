@@ -1,9 +1,9 @@
 """`rlserve.adopt`: turns another tool's file, or a model in memory, into a policy file."""
 
+import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from rlserve_exporters.adoption.configs.by_format import read_config, unknown_fo
 from rlserve_exporters.adoption.original import Original
 from rlserve_exporters.adoption.pipeline import Adoption
 from rlserve_exporters.adoption.read import folder
-from rlserve_exporters.adoption.read.by_kind import read_original
+from rlserve_exporters.adoption.read.by_kind import ReadOptions, read_original
 from rlserve_exporters.adoption.read.encoder import with_encoder
 from rlserve_exporters.adoption.spec.layers import Given
 from rlserve_exporters.destination import checked_destination
@@ -32,6 +32,7 @@ def adopt(
     spec: SpecSource | None = None,
     *,
     vec_normalize: Any = None,
+    activation: str | None = None,
     config: PathLike | None = None,
     robot: PathLike | None = None,
     encoder: PathLike | None = None,
@@ -40,12 +41,14 @@ def adopt(
     """Writes a policy file, after verifying that it acts as the original does. The original is never changed.
 
     Args:
-        source: The path of an ONNX file, a trainer's folder, a SavedModel, a K-Scale archive or a TorchScript file; an
-            ONNX file's bytes; a Stable-Baselines3 model; or a `torch.nn.Module`.
+        source: The path of an ONNX file, a checkpoint, a trainer's folder, a SavedModel, a K-Scale archive, or a
+            TensorFlow Lite or TorchScript file; a file's bytes; a Stable-Baselines3 model; or a `torch.nn.Module`.
         spec: A TOML or JSON file, or a dict, for what the original does not say. Where one is needed and
             missing, the error holds a draft.
-        vec_normalize: The VecNormalize that a Stable-Baselines3 model was trained with, unless the model's
-            own environment has it.
+        vec_normalize: The VecNormalize that a Stable-Baselines3 model was trained with: the path of its file
+            for a `.zip`, and the object for a live model. It is found by itself beside the one, or around the other.
+        activation: For a checkpoint that holds only weights, such as "elu". Where the trainer allows one after the
+            last layer, it follows a comma: "relu,tanh" or "elu,none".
         config: The trainer's own YAML. In a folder, it is found by itself.
         robot: An MJCF or URDF file. The policy takes and gives joints in its order.
         encoder: The ONNX file behind an observation `from = "encoder"`. The default is encoder.onnx beside the source.
@@ -57,7 +60,8 @@ def adopt(
     """
     path = checked_destination(out, "onnx")
     options: dict[str, Any] = {"config": config, "robot": robot, "encoder": encoder, "trust": trust}
-    return pipeline.adopt(*read_sources(source, spec, vec_normalize=vec_normalize, **options), path)
+    options |= {"vec_normalize": vec_normalize, "activation": activation}
+    return pipeline.adopt(*read_sources(source, spec, **options), path)
 
 
 def read_sources(
@@ -65,6 +69,7 @@ def read_sources(
     spec: SpecSource | None = None,
     *,
     vec_normalize: Any = None,
+    activation: str | None = None,
     config: PathLike | None = None,
     robot: PathLike | None = None,
     encoder: PathLike | None = None,
@@ -75,7 +80,8 @@ def read_sources(
     if isinstance(source, Path) and folder.is_trainers_folder(source):
         source, found = folder.network_in(source), None if config else folder.config_in(source)
     given = _given(spec, config, found, robot)
-    original = _original(source, given.spec, functools.partial(given.alone, "obs"), vec_normalize, trust)
+    options = ReadOptions(spec=functools.partial(given.alone, "obs"), trust=trust, activation=activation)
+    original = _original(source, given.spec, options, vec_normalize)
 
     stated = [
         each for layer in (given.spec, given.config and given.config.spec) if layer for each in layer.observations
@@ -88,7 +94,7 @@ def read_sources(
         return original, given
     if not (encoder or isinstance(source, Path)):
         raise InputError("An observation is from = 'encoder'. Pass that ONNX file as encoder.")
-    first = read_original(Path(encoder or source.with_name(folder.ENCODER_FILE)))
+    first = read_original(Path(encoder or source.with_name(folder.ENCODER_FILE)), ReadOptions())
     return with_encoder(original, first, given.alone(original.model.graph.input[0].name)), given
 
 
@@ -109,26 +115,29 @@ def _given(spec: SpecSource | None, named: PathLike | None, found: Path | None, 
     return Given(parsed, config, robot, [f"Read {found}."] if found else [])
 
 
-def _original(source: Any, spec: Spec | None, whole: Callable[[], Spec], vec_normalize: Any, trust: bool) -> Original:
-    """`whole` gives the spec with the config and the robot applied."""
+def _original(source: Any, spec: Spec | None, options: ReadOptions, vec_normalize: Any) -> Original:
     if _is_a(source, "stable_baselines3.common.base_class", "BaseAlgorithm"):
         from rlserve.stable_baselines.models import read_model
 
+        options.check_use(None)
         return read_model(source, vec_normalize, spec)
     if vec_normalize is not None:
-        raise InputError("vec_normalize goes with a Stable-Baselines3 model. Give mean and stddev in the spec.")
+        if not isinstance(vec_normalize, str | os.PathLike):
+            raise InputError("vec_normalize goes with a Stable-Baselines3 model. For its .zip, pass a file's path.")
+        options = dataclasses.replace(options, vec_normalize=Path(vec_normalize))
     if isinstance(source, bytes | bytearray | memoryview | Path):
-        return read_original(source if isinstance(source, Path) else bytes(source), whole, trust)
+        return read_original(source if isinstance(source, Path) else bytes(source), options)
+    options.check_use(None)
     if not _is_a(source, "torch.nn", "Module"):
         raise InputError(
             f"Cannot adopt a {type(source).__name__}. Pass a file's path, a Stable-Baselines3 model or a "
             "torch.nn.Module. A TensorFlow or Keras model goes to rlserve.export."
         )
-    if whole() == Spec() and spec is None:
+    if options.spec() == Spec() and spec is None:
         raise InputError("A torch.nn.Module needs a spec, which says what its inputs and outputs mean.")
     from rlserve_exporters.adoption.read.torch_module import read_module
 
-    return read_module(source, whole())
+    return read_module(source, options.spec())
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

@@ -24,7 +24,7 @@ def export(
     """Writes a policy file, after verifying that it acts as the TensorFlow policy does. Returns its path.
 
     Args:
-        source: A run's folder, one of its checkpoints, or your own Keras 3 model, tf.Module or function.
+        source: A run's folder, one of its checkpoints, a `.keras` file, or a Keras 3 model, tf.Module or function.
         spec: A TOML or JSON file, or a dict. A run needs none, and takes labels and units from it.
             For your own model it says what the inputs and outputs mean.
         format: "onnx" for one file, or "savedmodel" for a folder.
@@ -37,7 +37,9 @@ def export(
     """
     path = checked_destination(out, format)
     parsed = None if spec is None else read_spec(spec)
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) and Path(source).suffix == ".keras":
+        step, blueprint = _describe_model(Path(source), parsed, checkpoint)
+    elif isinstance(source, str | os.PathLike):
         prefix = find_checkpoint(Path(source), checkpoint)
         if prefix.name == "ckpt-0" and Path(source).is_dir() and checkpoint != 0:
             raise InputError(f"{source} is untrained. Go on with --resume, or name {prefix} to export it as it is.")
@@ -55,7 +57,7 @@ def export(
 
 
 def _describe_model(model: Any, spec: Spec | None, checkpoint: Any) -> tuple[Any, Any]:
-    if not callable(model):
+    if not (callable(model) or isinstance(model, Path)):
         raise InputError(
             f"Cannot export a {type(model).__name__}. Pass a run's folder, or a model that can be called "
             "on one batch; an rlserve.Checkpoint that holds the model goes in checkpoint=."
@@ -64,11 +66,11 @@ def _describe_model(model: Any, spec: Spec | None, checkpoint: Any) -> tuple[Any
         raise InputError("Your own model needs a spec, which says what its inputs and outputs mean.")
     prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
     from rlserve.training.checkpoints.checkpoint import Checkpoint
-    from rlserve_exporters.from_tensorflow.user_model import describe
+    from rlserve_exporters.from_tensorflow.user_model import describe, load_keras
 
     if checkpoint is not None and not isinstance(checkpoint, Checkpoint):
         raise InputError("With your own model, checkpoint= takes the rlserve.Checkpoint that holds it.")
-    step, blueprint = describe(model, spec)
+    step, blueprint = describe(load_keras(model) if isinstance(model, Path) else model, spec)
     if checkpoint is not None:
         trainer, version = checkpoint.trained_by
         blueprint = dataclasses.replace(blueprint, source={"trainer": trainer}, trainer_version=version)

@@ -16,7 +16,7 @@ _DEVICES = {"cuda": "CUDA", "webgpu": "WebGPU"}
 
 def command(
     context: typer.Context,
-    theirs: Annotated[Path, path_argument("THEIRS", "An ONNX file, a trainer's folder, or another tool's model.")],
+    theirs: Annotated[Path, path_argument("THEIRS", "An ONNX file, a checkpoint, or a trainer's folder.")],
     out: Annotated[Path | None, path_option("The policy file to write.", "--out", "-o", metavar="OUT")] = None,
     spec: Annotated[Path | None, path_option("What the file itself does not say.")] = None,
     config: Annotated[Path | None, path_option("The trainer's own YAML. In a folder, it is found by itself.")] = None,
@@ -24,19 +24,24 @@ def command(
         Path | None, path_option("An MJCF or URDF file, for joints' order and ranges.", metavar="MODEL")
     ] = None,
     encoder: Annotated[Path | None, path_option("An ONNX file whose output the network takes.")] = None,
+    activation: Annotated[
+        str | None, typer.Option(metavar="NAME[,LAST]", help="For a checkpoint of bare weights, such as elu.")
+    ] = None,
+    vec_normalize: Annotated[Path | None, path_option("A .zip's VecNormalize file, if it is not beside it.")] = None,
     trust: Annotated[bool, typer.Option("--trust", help="Load a TorchScript file, which runs its code.")] = False,
     print_spec: Annotated[bool, typer.Option("--print-spec", help="Print a draft spec, and write nothing.")] = False,
 ) -> None:
     """Turn another tool's policy into a policy file.
 
-    Files from ML-Agents, Isaac Lab, mjlab, MuJoCo Playground, TF-Agents and
-    Tensorforce need no spec, and nor does a robot's folder with its config.
-    For any other file, a draft spec is printed. The result is verified
-    against the original.
+    Most files from Stable-Baselines3, rsl_rl, rl_games, skrl, ML-Agents, Isaac
+    Lab, mjlab, MuJoCo Playground, TF-Agents and Tensorforce need no spec, and
+    nor does a robot's folder with its config. For any other file, a draft spec
+    is printed. The result is verified against the original.
 
     \b
     Example:
       rlserve adopt 3DBall.onnx -o ball.onnx
+      rlserve adopt model_1500.pt --activation elu -o walk.onnx
       rlserve adopt logs/g1_velocity/ --robot g1.xml -o walk.onnx
     """
     if print_spec == (out is not None):
@@ -46,6 +51,7 @@ def command(
     from rlserve_exporters.adoption.spec.draft import SpecNeeded
 
     options: dict[str, Any] = {"config": config, "robot": robot, "encoder": encoder, "trust": trust}
+    options |= {"activation": activation, "vec_normalize": vec_normalize}
     if out is None:
         print(draft(*read_sources(theirs, spec, **options)), end="")
         return

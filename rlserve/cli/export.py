@@ -13,7 +13,7 @@ from rlserve_runtime.format.policy_file import read_policy_file
 
 
 def command(
-    run: Annotated[Path, path_argument("RUN_OR_CHECKPOINT", "A run's folder, or one of its checkpoints.")],
+    run: Annotated[Path, path_argument("RUN_OR_CHECKPOINT", "A run's folder, a checkpoint, or a .keras file.")],
     out: Annotated[Path, path_option("The file or folder to write.", "--out", "-o", metavar="OUT")],
     format: Annotated[Format, typer.Option(case_sensitive=False, help="One file, or a folder.")] = "onnx",
     spec: Annotated[Path | None, path_option("Labels, units and the control period.")] = None,
@@ -28,5 +28,5 @@ def command(
     from rlserve.exporting import export
 
     file = read_policy_file(export(run, out, spec, format=format, checkpoint="best" if best else None))
-    step = file.manifest.source["step"]
-    print(printable(f"Wrote {out} ({file_size(file.size)}): policy {file.manifest.id}, from step {step:,}."))
+    origin = f", from step {file.manifest.source['step']:,}" if "step" in file.manifest.source else ""
+    print(printable(f"Wrote {out} ({file_size(file.size)}): policy {file.manifest.id}{origin}."))

@@ -29,8 +29,8 @@ _STEPS, _ROWS = 24, 3
 def read_model(model: Any, normalizer: Any, spec: Spec | None) -> Original:
     if normalizer is not None and not isinstance(normalizer, VecNormalize):
         raise InputError(
-            f"vec_normalize is a {type(normalizer).__name__}, not a VecNormalize. A saved one is a pickle, which "
-            "rlserve does not open: load it with VecNormalize.load."
+            f"vec_normalize is a {type(normalizer).__name__}, not a VecNormalize. With a live model, "
+            "load it with VecNormalize.load. Or pass the paths of both files."
         )
     normalizer = normalizer or model.get_vec_normalize_env()
     wrappers = list(_wrappers(model.get_env()))

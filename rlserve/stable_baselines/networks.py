@@ -86,8 +86,6 @@ def _actor_critic(policy: Any, spec: ActionSpec) -> PolicyStep:
         first = raw[-1]
         if not spec.sizes:
             outputs["stddev"] = distribution.distribution.scale
-        elif first.shape[1] != sum(spec.sizes):  # MultiBinary has one logit for each pair of choices.
-            first = torch.stack([first - first, first], dim=2).flatten(1)
         return {"first": first, **outputs}
 
     if not spec.sizes:
@@ -96,6 +94,8 @@ def _actor_critic(policy: Any, spec: ActionSpec) -> PolicyStep:
         )
     elif hasattr(policy.action_dist, "apply_masking"):
         spec = dataclasses.replace(spec, masked=True)
+    elif policy.action_net.out_features != sum(spec.sizes or ()):
+        spec = dataclasses.replace(spec, binary=True)
     if lstm is None:
         return PolicyStep(step, spec)
     return PolicyStep(step, spec, state_shape=(lstm.num_layers, lstm.hidden_size)[lstm.num_layers == 1 :])

@@ -11,6 +11,7 @@ import json
 import re
 import struct
 import warnings
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ from rlserve_runtime.format.policy_file import MANIFEST_KEY
 from tests.support.cli import ROOT
 
 FROZEN, POLICIES = ROOT / "tests/frozen/0.1.0", ROOT / "tests/policies"
+CHECKPOINTS = ROOT / "tests/exporters/adoption/checkpoints"
 RECURRENT, BANDIT = FROZEN / "policy.onnx", FROZEN / "logs/bandit.onnx"
 
 
@@ -51,6 +53,37 @@ def model(data, folder):
 
 def original(data, folder):
     rlserve.adopt(data, folder / "adopted.onnx", FROZEN / "adopted/spec.toml")
+
+
+def checkpoint(data, folder):
+    """A pickle or JSON goes into a stored archive, whose checksums would stop an edit. Or else a whole file."""
+    if data.startswith(b"\x80\x04"):
+        return _read(CHECKPOINTS / "sb3_1_ppo.zip", vec_normalize=_written(folder / "vecnormalize.pkl", data))
+    if data.startswith(b"\x80\x02}"):
+        return _read(_with_member("rsl_rl_lstm.pt", "data.pkl", data), activation="elu")
+    if data.startswith(b"{"):
+        return _read(_with_member("sb3_1_ppo.zip", "data", data))
+    return _read(data, activation="elu,none")
+
+
+def _read(source, **options):
+    from rlserve_exporters.adoption.read.by_kind import ReadOptions, read_original
+
+    read_original(source, ReadOptions(**options))
+
+
+def _with_member(name, member, data):
+    with zipfile.ZipFile(CHECKPOINTS / name) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        for each in old.namelist():
+            new.writestr(each, data if Path(each).name == member else old.read(each))
+    return file.getvalue()
+
+
+def _checkpoints():
+    members = [("rsl_rl_lstm.pt", "rsl_rl_lstm/data.pkl"), ("sb3_1_ppo.zip", "data")]
+    files = ["sb3_1_ppo/vecnormalize.pkl", "mlp.safetensors", "skrl.pt", "rl_games_continuous.pt"]
+    inner = [zipfile.Path(CHECKPOINTS / name, member) for name, member in members]
+    return [each.read_bytes() for each in (*inner, *(CHECKPOINTS / name for name in files))]
 
 
 def manifest(data, folder):
@@ -152,6 +185,7 @@ TARGETS = {
     "snapshot": Target(snapshot, _snapshots),
     "log": Target(log, _logs),
     "rewards": Target(rewards, _files("tests/frozen/*/logs/rewards.*")),
+    "checkpoint": Target(checkpoint, _checkpoints),
     "original": Target(original, _files("tests/frozen/*/adopted/original.onnx")),
 }
 

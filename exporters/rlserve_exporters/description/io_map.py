@@ -330,8 +330,9 @@ def _plan_slices(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> lis
         feedback = tuple(term.entry.tensor for term in fed_back)
         head = Head(action, each.clip, each.scale, each.offset, feedback, bool(each.greedy))
         head = head if action.sizes else head.with_true_bounds()
-        slices.append(OutputSlice(each, head, source, used[source], blocks * head.width))
-        used[source] += blocks * head.width
+        count = action.size if each.binary else blocks * head.width
+        slices.append(OutputSlice(each, head, source, used[source], count))
+        used[source] += count
     for source, count in used.items():
         count *= next(each.spec.chunk or 1 for each in slices if each.source == source)
         if count != math.prod(outputs[source]):
@@ -400,8 +401,10 @@ def _blocks(spec: ActionSpec, name: str, source: str) -> int:
         if spec.kind == "continuous" or misplaced or spreads:
             key = [*misplaced, *spreads, "kind = 'continuous'"][0]
             raise InputError(f"Action {name!r} has sizes, so it is discrete and cannot have {key}. Remove one.")
+        if spec.binary and set(spec.sizes) != {2}:
+            raise InputError(f"Action {name!r} is binary, so each of its sizes must be 2.")
         return 1
-    for key in ("probabilities", "greedy", "mask"):
+    for key in ("probabilities", "binary", "greedy", "mask"):
         if getattr(spec, key):
             raise InputError(f"Action {name!r} has {key}, so the spec must give its sizes, such as sizes = [4].")
     if spec.distribution is None:

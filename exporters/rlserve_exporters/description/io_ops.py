@@ -100,7 +100,15 @@ def network_outputs(
             steps = range(start, total, total // (action.chunk or 1))
             return ops.take(whole, [step + i for step in steps for i in order or range(width)])
 
-        first = block(output_slice.start)
+        if output_slice.spec.binary:
+            columns = range(output_slice.start, output_slice.start + action.size)
+            twice, is_one = ops.take(whole, np.repeat(columns, 2).tolist()), np.arange(width, dtype="f") % 2
+            if output_slice.spec.probabilities:  # 1 - p, and then p.
+                first = ops("Add", ops("Mul", twice, 2 * is_one - 1), 1 - is_one)
+            else:  # 0, and then the logit.
+                first = ops("Mul", twice, is_one)
+        else:
+            first = block(output_slice.start)
         if output_slice.spec.probabilities:
             return [ops("Log", ops("Max", first, 1e-30))]
         if output_slice.count == 2 * width:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,12 @@ def convert_session(session: Any, inputs: list[str], outputs: list[str]) -> onnx
             return tf.import_graph_def(frozen, dict(zip(inputs, values, strict=True)), outputs, name="")
 
         model: onnx.ModelProto = tf2onnx.convert.from_function(step, signature, **options)[0]
+    return model
+
+
+def convert_tflite(path: Path) -> onnx.ModelProto:
+    with _converting("Export the model that it was made from.") as options:
+        model: onnx.ModelProto = tf2onnx.convert.from_tflite(str(path), **options)[0]
     return model
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -19,6 +20,17 @@ from rlserve_runtime.errors import Error, InputError, InvalidModelError
 from rlserve_runtime.format.manifest import OBSERVATION, STATE, TensorType
 from rlserve_runtime.format.processing import ENCODER
 from rlserve_runtime.format.spec import Spec
+
+
+def load_keras(path: Path) -> Any:
+    """Loads a `.keras` file that has only Keras's own layers. Safe mode refuses one that holds code."""
+    try:
+        return keras.saving.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:  # Each layer raises what it likes for a config that it cannot use.
+        raise InvalidModelError(
+            f"Keras cannot load {path} without running code: {str(error).strip()[:200]} If it has a Lambda or a "
+            "layer of your own, load it yourself and pass the model to rlserve.export in Python."
+        ) from error
 
 
 def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
@@ -160,7 +172,7 @@ def _call(model: Any, tensors: dict[str, Tensor], spec: Spec) -> dict[str, Tenso
         if isinstance(result, Mapping):
             return dict(result)
         if isinstance(result, list | tuple):
-            raise InputError("The model returns a list. Return one tensor, or a dict whose keys the spec names.")
+            return {f"output_{i}": each for i, each in enumerate(tf.nest.flatten(result))}
         return {next((each.source for each in spec.actions if each.source), "action"): result}
     cause = failures[-1] if any(each.source for each in spec.observations) else failures[0]
     given = ", ".join(f"{key}: {each.dtype.name} {each.shape}" for key, each in tensors.items())

@@ -14,7 +14,7 @@ from rlserve_runtime.support import schema
 
 _NEUTRAL: dict[str, Any] = {
     **{"scale": (1.0,), "offset": (0.0,), "mean": (0.0,), "stddev": (1.0,)},
-    **{"history": 1, "delay": 0, "indirect": False, "greedy": False, "probabilities": False},
+    **{"history": 1, "delay": 0, "indirect": False, "greedy": False, "probabilities": False, "binary": False},
 }
 """The value that a key has when a policy omits it."""
 

@@ -67,6 +67,7 @@ class ActionProcessing:
     ensemble: Constant | None = field(default=None, repr=False)
     mask: str | None = None
     probabilities: bool | None = None
+    binary: bool | None = field(default=None, repr=False)
     greedy: bool | None = None
     stddev: tuple[Spread, ...] | str | None = None
     log_stddev: tuple[Constant, ...] | str | None = None

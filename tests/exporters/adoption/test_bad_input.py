@@ -85,7 +85,7 @@ def test_a_spec_cannot_contradict_the_graph(refused):
     [
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (b"PK\x03\x04rest", "zip or pickle .* pass it to rlserve.adopt"),
+        (b"PK\x03\x04rest", "is truncated or damaged"),
         (b"<!DOCTYPE html>", "not an ONNX file"),
         (gzip.compress(b"words"), "not a complete K-Scale archive"),
         (mlp().SerializeToString()[:-40], "truncated"),

@@ -197,7 +197,7 @@ def test_a_torchscript_file_is_not_loaded_without_trust(cli, tmp_path, monkeypat
     assert cli(*arguments, "--spec", spec, "--trust").status == 0
     assert rlserve.load(tmp_path / "p.onnx").agent().act([1, 2, 3, 4, 5]).action.tolist() == [1.5, 2.5, 3.5, 4.5, 5.5]
     torch.save(Remembering().state_dict(), path)
-    assert "zip or pickle" in cli(*arguments, "--spec", spec, "--trust").err
+    assert "cannot rebuild from its weights" in cli(*arguments, "--spec", spec, "--trust").err
 
 
 @pytest.mark.parametrize(("opset", "axes"), [(11, {"x": {0: "batch"}}), (17, {"x": {0: "batch"}}), (17, None)])
@@ -333,3 +333,11 @@ def test_a_recurrent_continuous_policy_in_tf_agents_layout(adopt, tmp_path):
     group = policy.group(3)
     assert adoption.family == "TF-Agents"
     np.testing.assert_allclose([group.act(obs).action for obs in OBS], 2 * np.tanh(OBS[..., :2].cumsum(0)), atol=1e-5)
+
+
+def test_a_stock_transformer_layer_is_adopted(adopt):
+    torch.manual_seed(0)
+    model, obs = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(3, 4, 8)
+    policy, _ = adopt(model, {"observations": [{"shape": [4, 8]}], "actions": [{"distribution": "deterministic"}]})
+    np.testing.assert_allclose(policy.group(3).act(obs.numpy()).action, model(obs).detach(), atol=1e-5)
+    assert torch.backends.mha.get_fastpath_enabled()

@@ -22,6 +22,7 @@ FILES = {
     "go1.onnx": "playground/go1_joystick.onnx",
     "lander.onnx": "godot/lander_multidiscrete.onnx",
     "legs.onnx": "isaaclab/aliengo_mlp.onnx",
+    "model_1500.pt": Path(__file__).with_name("checkpoints") / "rsl_rl_mlp.pt",
     "model.onnx": "rllib/overcooked_lstm.onnx",
     "motion.kinfer": "kinfer/kbot_sine_motion.kinfer",
     "policy.onnx": "isaaclab/b2w_lstm.onnx",

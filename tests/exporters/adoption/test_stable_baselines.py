@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import QRDQN, MaskablePPO, RecurrentPPO
+from sb3_contrib import QRDQN, TQC, MaskablePPO, RecurrentPPO
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 import rlserve
@@ -48,12 +49,25 @@ ALGORITHMS = {
 }
 
 
+@pytest.fixture(params=["live", "zip"])
+def passed(request, tmp_path):
+    """Gives a model as it is, or saves it with its VecNormalize and gives the path."""
+
+    def save(model):
+        model.save(tmp_path / "model")
+        if normalizer := model.get_vec_normalize_env():
+            normalizer.save(tmp_path / "vec_normalize.pkl")
+        return tmp_path / "model.zip"
+
+    return save if request.param == "zip" else lambda model: model
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_an_algorithm_acts_and_scores_as_before(name, adopt, record_property):
+def test_an_algorithm_acts_and_scores_as_before(name, adopt, passed, record_property):
     algorithm, env_id, options = ALGORITHMS[name]
     normalizer = VecNormalize(make_vec_env(env_id, 2, seed=0), clip_obs=2.0)
     model = algorithm("MlpLstmPolicy" if algorithm is RecurrentPPO else "MlpPolicy", normalizer, seed=0, **options)
-    policy, adoption = adopt(model.learn(256))
+    policy, adoption = adopt(passed(model.learn(256)))
     assert (policy.manifest["source"]["algorithm"], adoption.off_gpu["webgpu"]) == (algorithm.__name__.lower(), [])
 
     env, group = make_vec_env(env_id, 3, seed=1), policy.group(3, deterministic=True)
@@ -105,12 +119,13 @@ SHORT = {"n_steps": 8, "batch_size": 8, "n_epochs": 1}
     ],
     ids=["dict", "image", "discrete", "gsde", "sac gsde", "td3", "qrdqn"],
 )
-def test_every_kind_of_space(algorithm, observations, actions, options, adopt):
+def test_every_kind_of_space(algorithm, observations, actions, options, adopt, passed):
     env = make_vec_env(lambda: Spaces(observations, actions))
     env = VecNormalize(env, norm_obs_keys=["body"]) if observations is MIXED else env
     kind = "MultiInputPolicy" if observations is MIXED else "CnnPolicy" if observations is IMAGE else "MlpPolicy"
     model = algorithm(kind, env, seed=0, **options).learn(8)
-    predictor = rlserve.Predictor(adopt(model)[0])
+    images = {IMAGE.shape: [{"shape": IMAGE.shape}], None: [{"name": "eye", "shape": IMAGE.shape}]}
+    predictor = rlserve.Predictor(adopt(passed(model), {"observations": images.get(observations.shape, [])})[0])
     for obs in (observations.sample() for _ in range(5)):
         theirs, _ = model.predict(env.normalize_obs(obs) if observations is MIXED else obs, deterministic=True)
         ours, state = predictor.predict(obs, deterministic=True)
@@ -118,11 +133,19 @@ def test_every_kind_of_space(algorithm, observations, actions, options, adopt):
         assert (ours.shape, state, actions.contains(ours)) == (theirs.shape, None, True)
 
 
-@pytest.mark.parametrize("actions", [spaces.MultiBinary(3), spaces.Box(-100, 100, (2,))], ids=["binary", "gaussian"])
-def test_log_probabilities_are_the_models_own(actions, adopt):
-    model = PPO("MlpPolicy", Spaces(BOX, actions), seed=0, learning_rate=0.05, **SHORT).learn(16)
+@pytest.mark.parametrize(
+    ("actions", "options"),
+    [
+        (spaces.MultiBinary(3), {}),
+        (spaces.Box(-100, 100, (2,)), {"policy_kwargs": {"activation_fn": torch.nn.LeakyReLU}}),
+        (spaces.Box(-100, 100, (2,)), {"use_sde": True, "policy_kwargs": {"use_expln": True, "full_std": False}}),
+    ],
+    ids=["binary", "gaussian", "gsde"],
+)
+def test_log_probabilities_are_the_models_own(actions, options, adopt, passed):
+    model = PPO("MlpPolicy", Spaces(BOX, actions), seed=0, learning_rate=0.05, **SHORT, **options).learn(16)
     obs = np.array([BOX.sample() for _ in range(20)])
-    decision = adopt(model)[0].group(20, seed=0).act(obs)
+    decision = adopt(passed(model))[0].group(20, seed=0).act(obs)
     _, expected, _ = model.policy.evaluate_actions(
         torch.tensor(obs), torch.tensor(decision.action, dtype=torch.float32)
     )
@@ -143,7 +166,27 @@ def test_a_saved_model_takes_its_saved_normaliser_and_labels(adopt, tmp_path):
         adopt(model, vec_normalize=VecNormalize(make_vec_env("CartPole-v1")))
     with pytest.raises(rlserve.InputError, match=r"load it with VecNormalize\.load"):
         adopt(model, vec_normalize="vec_normalize.pkl")
-    with pytest.raises(rlserve.InputError, match="zip or pickle"):
+    with pytest.raises(rlserve.InputError, match="trained with VecNormalize"):
+        adopt(tmp_path / "model.zip")
+
+
+@pytest.mark.parametrize(("algorithm", "use_sde"), [(SAC, False), (SAC, True), (TQC, False)])
+def test_a_saved_soft_actor_keeps_its_stddev(algorithm, use_sde, adopt, tmp_path):
+    model, obs = algorithm("MlpPolicy", "Pendulum-v1", seed=0, use_sde=use_sde, **OFF_POLICY), [0.6, 0.8, 2.0]
+    model.save(tmp_path / "model")
+    model.actor(torch.tensor([obs]))
+    normal = model.actor.action_dist.distribution
+    ours = adopt(tmp_path / "model.zip")[0].agent(extras=["params__action"]).act(obs).extras["params__action"]
+    np.testing.assert_allclose(ours, torch.cat([normal.loc, normal.scale]).detach(), atol=1e-5)
+
+
+def test_a_saved_model_with_code_of_the_users_own_is_refused(adopt, tmp_path):
+    class Doubled(FlattenExtractor):
+        def forward(self, obs):
+            return 2 * obs
+
+    PPO("MlpPolicy", "Pendulum-v1", policy_kwargs={"features_extractor_class": Doubled}).save(tmp_path / "model")
+    with pytest.raises(rlserve.InvalidModelError, match=r"a class of your own. .* pass it to rlserve\.adopt"):
         adopt(tmp_path / "model.zip")
 
 

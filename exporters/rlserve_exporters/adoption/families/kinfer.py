@@ -18,7 +18,6 @@ from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.format.spec import ActionSpec, Spec
 from rlserve_runtime.support import limits
 
-GZIP = b"\x1f\x8b"
 _MEMBERS = ("init_fn.onnx", "step_fn.onnx", "metadata.json")
 _CHUNK = 2**20
 

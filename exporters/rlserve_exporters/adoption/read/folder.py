@@ -8,7 +8,10 @@ from rlserve_runtime.errors import InputError
 ENCODER_FILE = "encoder.onnx"
 
 # The first pattern that matches anything decides. A config for deployment comes before one for training.
-_NETWORKS = ("exported/policy.onnx", "policy.onnx", "exported/*.onnx", "*.onnx", "*.kinfer", "exported/*.pt", "*.pt")
+_NETWORKS = (
+    "exported/policy.onnx", "policy.onnx", "exported/*.onnx", "*.onnx", "*.kinfer", "exported/*.pt", "*.pt",
+    "*.zip", "*.pth", "*.safetensors", "*.tflite",
+)  # fmt: skip
 _CONFIGS = ("params/deploy.yaml", "deploy.yaml", "io_descriptors/*.yaml", "params/env.yaml", "env.yaml", "*.y*ml")
 
 

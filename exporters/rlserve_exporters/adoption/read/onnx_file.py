@@ -67,11 +67,6 @@ def _sort_nodes(graph: onnx.GraphProto, name: str) -> None:
 def _parse(data: bytes, name: str) -> onnx.ModelProto:
     refuse_placeholder(data, name)
     limits.MODEL.check(len(data), name, InvalidModelError)
-    if data.startswith((b"PK\x03\x04", b"\x80")):
-        raise InputError(
-            f"{name} is a zip or pickle file, as PyTorch and Stable-Baselines3 save. Opening one can run code, so "
-            "rlserve does not. Load the model yourself, and pass it to rlserve.adopt in Python."
-        )
     try:
         model = onnx.ModelProto.FromString(data)
     except DecodeError:

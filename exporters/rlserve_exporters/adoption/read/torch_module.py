@@ -181,11 +181,14 @@ def evaluating(module: torch.nn.Module, state: Collection[str] = ()) -> Iterator
     """
     modes = {part: part.training for part in module.modules()}
     buffers = [(key, each, each.clone()) for key, each in module.named_buffers()]
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
+        torch.backends.mha.set_fastpath_enabled(False)  # ONNX has no op for the fused attention layers.
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             module.eval()
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
         for part, mode in modes.items():
             part.training = mode
         changed = [key for key, _, before in buffers if not torch.equal(_buffer(module, key), before)]
