@@ -96,7 +96,7 @@ def _steps(verified: VerifiedPolicy, sampling: Mapping[str, float], count: int, 
             "reset": reset.tolist(),
             "noise": _rows(uniforms),
             "action": {action.name: _rows(outputs[ACTION + action.tensor]) for action in manifest.actions},
-            "log_prob": outputs["log_prob"].tolist(),
+            "log_prob": [each if manifest.has_log_prob else None for each in outputs["log_prob"].tolist()],
             "near_tie": tied.tolist(),
         }
 

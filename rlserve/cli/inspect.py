@@ -29,6 +29,7 @@ _SHOWN = 16  # Elements of one entry that get a line each.
 _PARAMETERS = {
     None: "logits or Q-values",
     "deterministic": "the network's output",
+    "implicit": "the network's output, for this step's noise",
     "beta": "alpha, then beta",
 }
 
@@ -134,7 +135,12 @@ def _outputs(manifest: Manifest) -> Iterator[Sequence[object]]:
         yield from _elements(action)
         meanings[PARAMS + action.tensor] = _PARAMETERS.get(action.distribution, "mean, then stddev, before scaling")
         meanings[PROBS + action.tensor] = "probabilities under the mask, temperature and epsilon"
-    yield "out", "log_prob", types["log_prob"], "of the action taken"
+    yield (
+        "out",
+        "log_prob",
+        types["log_prob"],
+        "of the action taken" if manifest.has_log_prob else "none: hosts give NaN",
+    )
     for entry in manifest.state:
         name = NEXT_STATE + entry.tensor
         yield "out", name, types[name], f"feed back as {STATE}{entry.tensor}"

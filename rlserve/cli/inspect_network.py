@@ -49,7 +49,9 @@ def _outputs(actions: Sequence[Action]) -> Iterator[Sequence[object]]:
     for source in dict.fromkeys(action.source for action in actions):
         start = 0
         for action in (each for each in actions if each.source == source):
-            is_paired = action.distribution not in (None, "deterministic") and (action.stddev or action.log_stddev) in (
+            is_paired = action.distribution not in (None, "deterministic", "implicit") and (
+                action.stddev or action.log_stddev
+            ) in (
                 None,
                 source,
             )

@@ -142,7 +142,7 @@ def estimate(
     moments = Moments()
     for lines, rewards in chunks:
         new, log_probs = reading.blaming_line(lines, chances), np.array(reading.column("log_prob", lines), np.float64)
-        for row in np.flatnonzero((log_probs > 1e-4) | (log_probs < _LEAST_LOG_PROB))[:1].tolist():
+        for row in np.flatnonzero(~((log_probs <= 1e-4) & (log_probs >= _LEAST_LOG_PROB)))[:1].tolist():
             raise InputError(f"In {lines[row].place}, log_prob is {log_probs[row]}, which no discrete choice has.")
         certain = [line.record.get("temperature", 0) == line.record.get("epsilon", 0) == 0 for line in lines]
         moments.add(new * np.exp(-log_probs), rewards, float((1 - new)[certain].sum()))

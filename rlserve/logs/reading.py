@@ -30,7 +30,7 @@ T = TypeVar("T")
 _CHUNK_LINES, _CHUNK_BYTES = 2048, 2**21
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _CLOSING = re.compile(rb'"version":[0-9]+}\W*$')
-_KEYS = {"decision_id": str, "policy_id": str, "seed": int, "id": int | str, "t": int, "log_prob": int | float}
+_KEYS = {"decision_id": str, "policy_id": str, "seed": int, "id": int | str, "t": int, "log_prob": int | float | None}
 
 
 class Line(NamedTuple):
@@ -169,9 +169,10 @@ def _check(line: Line) -> None:
     for key, kind in _KEYS.items():
         if not isinstance(record.get(key), kind):
             raise _not_a_decision(line, f"its {key} is {brief(record.get(key))}")
-    if not (abs(record["log_prob"]) < _LARGEST_FLOAT32 and "obs" in record and "action" in record):
+    if not (record.keys() >= {"log_prob", "obs", "action"} and abs(record["log_prob"] or 0) < _LARGEST_FLOAT32):
         raise _not_a_decision(line, "it lacks an obs, an action or a finite log_prob")
-    record["log_prob"] = float(record["log_prob"])  # numpy would store a very large integer as an object.
+    if record["log_prob"] is not None:  # A diffusion or flow policy has none.
+        record["log_prob"] = float(record["log_prob"])  # numpy would store a very large integer as an object.
 
 
 def _not_a_decision(line: Line, fault: str) -> InputError:

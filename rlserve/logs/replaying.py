@@ -73,7 +73,8 @@ def _differences(
         masks=reading.masks(manifest.actions, lines),
     )
     outcome = runner.decide(rows)
-    same = np.isclose(outcome.log_prob, reading.column("log_prob", lines), rtol=tolerance, atol=tolerance)
+    log_probs = np.array(reading.column("log_prob", lines), np.float64)
+    same = np.isclose(outcome.log_prob, log_probs, rtol=tolerance, atol=tolerance, equal_nan=True)
     logged = reading.actions(manifest.actions, lines)
     for action, then, now in zip(manifest.actions, logged, outcome.actions, strict=True):
         same &= _same_action(action, then, now, tolerance)
@@ -84,7 +85,7 @@ def _differences(
             "place": lines[row].place,
             "decision_id": record["decision_id"],
             "logged": {"action": record["action"], "log_prob": record["log_prob"]},
-            "replayed": {"action": again, "log_prob": float(outcome.log_prob[row])},
+            "replayed": {"action": again, "log_prob": float(outcome.log_prob[row]) if manifest.has_log_prob else None},
         }
 
 

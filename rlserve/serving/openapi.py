@@ -104,7 +104,9 @@ def _act_request(model: ServedPolicy) -> Schema:
 def _act_reply(model: ServedPolicy) -> Schema:
     fields = {
         "action": (_structured(model.manifest.actions), "In the environment's structure and units."),
-        "log_prob": ({"type": "number"}, "The action's log-probability, under the mask, temperature and epsilon."),
+        "log_prob": ({"type": "number"}, "The action's log-probability, under the mask, temperature and epsilon.")
+        if model.manifest.has_log_prob
+        else ({"type": "null"}, "A diffusion or flow policy has none."),
         "decision_id": (_TEXT, "Keep it with the reward, to join that to the log."),
         "policy_id": (_TEXT, "The policy that decided."),
         "seed": (_COUNTER, "The noise is derived from the seed, id and t."),

@@ -75,7 +75,8 @@ class Oracle:
     def _run_once(self, feeds: Mapping[str, Array]) -> Mapping[str, Array]:
         try:
             results = self._run(feeds)
-            framework_run = self._original.framework_run(feeds) if self._original.framework_run else {}
+            own = {name: value for name, value in feeds.items() if name not in self._probe.lifted}
+            framework_run = self._original.framework_run(own) if self._original.framework_run else {}
         except RunError as error:
             raise InvalidModelError(
                 f"{self._original.name} failed on made-up observations: {error} "

@@ -165,8 +165,13 @@ def _changes(plan: ResolvedSpec, looped: list[str]) -> list[str]:
     if chunk := (action := plan.outputs.actions[0]).chunk:
         way = "from a queue" if action.ensemble is None else "averaged over all the chunks that predict it"
         changes.append(f"The model gives {chunk} steps at once. The policy gives one, {way}.")
+    if plan.noise:
+        count = sum(plan.noise.values())
+        changes.append(
+            f"The network's {count} normal draws come from the agent's seed. There is no log_prob: it is NaN."
+        )
     masks = {each.mask for each in spec.actions}
-    if gone := [name for name in probe.examples if name not in plan.declared and name not in masks]:
+    if gone := [name for name in probe.examples if name not in {*plan.declared, *masks, *plan.noise}]:
         changes.append(f"Dropped inputs that are fixed or have no effect: {', '.join(gone)}.")
     used = {*plan.tensors, *(name for each in plan.recovered.values() for name in each.tensors)}
     if unused := [name for name in input_roles.working_outputs(probe) if name not in used]:

@@ -47,11 +47,19 @@ STARTED = State(name="episode_started", tensor="episode_started", shape=(1,))
 PARAMETERS = {
     None: ("scores",),
     "deterministic": ("mean",),
+    "implicit": ("mean",),
     "gaussian": ("mean", "stddev"),
     "tanh_gaussian": ("mean", "stddev"),
     "beta": ("alpha", "beta"),
 }
-_NOISE_COLUMNS = {None: 1, "deterministic": 0, "gaussian": 2, "tanh_gaussian": 2, "beta": 2 * 3 * GAMMA_TRIES}
+_NOISE_COLUMNS = {
+    None: 1,
+    "deterministic": 0,
+    "implicit": 0,
+    "gaussian": 2,
+    "tanh_gaussian": 2,
+    "beta": 2 * 3 * GAMMA_TRIES,
+}
 _SUPPORTS = {"tanh_gaussian": (-1.0, 1.0), "beta": (0.0, 1.0)}
 
 
@@ -65,6 +73,7 @@ class Head:
     Attributes:
         feedback: The `tensor` keys of the state entries that keep this action, before its scaling.
         greedy: Whether a discrete action's scores define no distribution, so the best allowed choice is taken.
+        draws: How many normal draws the network itself takes. The first implicit action owns them all.
     """
 
     action: Action
@@ -74,6 +83,7 @@ class Head:
     feedback: tuple[str, ...] = ()
     # The policy id hashes this repr. `greedy` is left out, since the manifest already has it.
     greedy: bool = field(default=False, repr=False)
+    draws: int = field(default=0, repr=False)
 
     @property
     def parameters(self) -> tuple[str, ...]:
@@ -86,7 +96,7 @@ class Head:
 
     @property
     def noise_columns(self) -> int:
-        return 0 if self.greedy else self.action.size * _NOISE_COLUMNS[self.action.distribution]
+        return 0 if self.greedy else self.action.size * _NOISE_COLUMNS[self.action.distribution] + 2 * self.draws
 
     @property
     def bounds(self) -> tuple[Array, Array]:

@@ -418,7 +418,7 @@ def _blocks(spec: ActionSpec, name: str, source: str) -> int:
         raise InputError(f"Action {name!r} has a scale of 0, which has no density. For a constant, use low and high.")
     if source in (spec.stddev, spec.log_stddev):
         return 2
-    return 1 if spreads or spec.distribution == "deterministic" else 2
+    return 1 if spreads or len(PARAMETERS[spec.distribution]) == 1 else 2
 
 
 def _entry(

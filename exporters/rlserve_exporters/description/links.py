@@ -104,8 +104,10 @@ def _check_chunk(action: Action) -> None:
     if not action.chunk:
         if action.execute or action.ensemble is not None:
             raise InputError(f"{what} needs chunk, the number of steps that the model gives at once.")
-    elif action.distribution != "deterministic" or action.relative_to:
-        raise InputError(f"{what} has a chunk, so it must be deterministic, and not relative_to an observation.")
+    elif action.distribution not in ("deterministic", "implicit") or action.relative_to:
+        raise InputError(
+            f"{what} has a chunk, so it must be deterministic or implicit, and not relative_to an observation."
+        )
     elif (action.execute or 0) > action.chunk:
         raise InputError(f"{what} executes {action.execute} steps of a chunk that has {action.chunk}. Lower execute.")
     elif abs(action.ensemble or 0) * action.chunk > _STEEPEST_ENSEMBLE:

@@ -42,6 +42,8 @@ def describe(model: Any, spec: Spec) -> tuple[NetworkStep, Blueprint]:
             "The spec's `noise` and `mask` keys are for adopting a finished graph. Have your model return the "
             "distribution's parameters, unmasked: rlserve adds the sampler."
         )
+    if any(each.distribution == "implicit" for each in spec.actions):
+        raise InputError("An implicit action is for adopting. Save the model with its noise as an input, and adopt it.")
     if any(each.from_ == ENCODER for each in spec.observations):
         raise InputError("from = 'encoder' is for adopting two files. Have your model call its encoder.")
     declared = _declared_inputs(model, spec)

@@ -71,7 +71,7 @@ def _choose(
 
 def _draw(head: Head, parameters: Sequence[Array], noise: Array, temperature: Array) -> tuple[Array, Array]:
     """Returns a continuous action before scaling, and each element's log-density after scaling."""
-    if head.action.distribution == "deterministic":
+    if head.action.distribution in ("deterministic", "implicit"):
         return parameters[0], np.zeros_like(parameters[0])
     warm = temperature > 0
     heat = np.where(warm, temperature, 1)

@@ -1,6 +1,6 @@
 import type { Live, Results } from "./engine.js";
 import { checkKeys } from "./errors.js";
-import type { Sampling } from "./manifest.js";
+import { hasLogProb, type Sampling } from "./manifest.js";
 import type { AgentId } from "./noise.js";
 import type { Roster } from "./roster.js";
 import { pack } from "./structure.js";
@@ -61,7 +61,7 @@ function decisionOf(roster: Roster, members: readonly Live[], results: Results):
   const action = pack(actionLayout, parts);
   return {
     action,
-    logProb: results.logProb[0],
+    logProb: hasLogProb(manifest) ? results.logProb[0] : NaN,
     extras: roster.extrasIn(results),
     policyId: manifest.id,
     seed,

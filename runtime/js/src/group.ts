@@ -1,5 +1,6 @@
 import type { Live, Results } from "./engine.js";
 import { checkKeys } from "./errors.js";
+import { hasLogProb } from "./manifest.js";
 import type { AgentId } from "./noise.js";
 import type { Roster } from "./roster.js";
 import { carried, decode } from "./snapshot.js";
@@ -78,7 +79,7 @@ export class Group<A = unknown> {
 function decisionOf(roster: Roster, members: readonly Live[], results: Results): GroupDecision {
   return {
     action: pack(roster.loaded.actionLayout, results.actions),
-    logProb: results.logProb,
+    logProb: hasLogProb(roster.loaded.manifest) ? results.logProb : results.logProb.fill(NaN),
     extras: roster.extrasIn(results),
     policyId: roster.loaded.manifest.id,
     seed: members.map(({ seed }) => seed),

@@ -127,3 +127,8 @@ export function outputShapes(manifest: Manifest): Map<string, number[]> {
   for (const entry of manifest.state) shapes.set(`next_state__${entry.tensor}`, entry.shape);
   return shapes;
 }
+
+/** False if an action has no density. The graph's `log_prob` then only tells whether the step is valid. */
+export function hasLogProb(manifest: Manifest): boolean {
+  return manifest.actions.every(({ distribution }) => distribution !== "implicit");
+}

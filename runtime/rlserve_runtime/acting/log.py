@@ -199,7 +199,7 @@ def _records(
         masks = zip(*(mask.astype(np.uint8).tolist() for mask in rows.masks.values()), strict=True)
         columns["mask"] = [dict(zip(rows.masks, row, strict=True)) for row in masks]
     columns["action"] = by_row(manifest.actions, outcome.actions)
-    columns["log_prob"] = outcome.log_prob.tolist()
+    columns["log_prob"] = outcome.log_prob.tolist() if manifest.has_log_prob else [None] * count
     columns["version"] = [VERSION] * count
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 

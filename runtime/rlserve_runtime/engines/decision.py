@@ -1,6 +1,7 @@
 """The result of acting."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ class Decision:
     Attributes:
         action: In the environment's structure, dtype, units and bounds.
         log_prob: The log-probability of the joint action, after the mask, temperature and epsilon are applied.
+            It is NaN for a diffusion or flow policy, which has none.
         extras: The outputs that were asked for, by tensor name.
         policy_id: The manifest id of the policy that decided.
         seed, id, t: The seed, agent id and decision number that gave the noise.
@@ -89,3 +91,8 @@ def action_reader(action: Action, view: Array) -> Callable[[], Any]:
     if action.sizes and not view.ndim:
         return lambda: dtype(view.item())
     return view.copy if view.dtype == dtype else functools.partial(view.astype, dtype)
+
+
+def unknown_log_prob(log_prob: Any) -> Any:
+    """Returns NaN in the place of a float or an array, for a policy that has no log-probability."""
+    return math.nan if isinstance(log_prob, float) else np.full(log_prob.shape, np.nan, np.float32)

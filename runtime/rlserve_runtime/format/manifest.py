@@ -211,6 +211,11 @@ class Manifest:
         return [action for action in self.actions if action.sizes]
 
     @property
+    def has_log_prob(self) -> bool:
+        """False if an action has no density. The graph's `log_prob` then only tells whether the step is valid."""
+        return all(action.distribution != "implicit" for action in self.actions)
+
+    @property
     def state_shapes(self) -> dict[str, tuple[int, ...]]:
         return {entry.tensor: entry.shape for entry in self.state}
 

@@ -120,7 +120,7 @@ class ActionSpec(ActionProcessing, EntrySpec):
     signal: Target | None = None
     kind: Literal["discrete", "continuous"] | None = None
     masked: bool | None = None
-    distribution: Literal["deterministic", "gaussian", "tanh_gaussian", "beta"] | None = None
+    distribution: Literal["deterministic", "gaussian", "tanh_gaussian", "beta", "implicit"] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

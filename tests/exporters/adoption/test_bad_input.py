@@ -105,9 +105,10 @@ def test_a_bad_file(model, message, refused):
 @pytest.mark.parametrize(
     "noise", ["n = Abs(e)", "n = Relu(e)", "n = Clip<min=-1.0, max=1.0>(e)", "f = RandomNormalLike(h) n = Mean(e, f)"]
 )
-def test_noise_that_is_no_longer_normal_is_not_taken_for_a_gaussian(noise, refused):
+def test_noise_that_is_no_longer_normal_is_not_taken_for_a_gaussian(noise, refused, adopt):
     model = mlp(f"e = RandomNormalLike(h) {noise} s = Exp(h) d = Mul(s, n) out = Add(h, d)", opset=10)
-    refused(model, {"actions": [{}]}, "draws random numbers")
+    refused(model, {"actions": [{"distribution": "gaussian"}]}, "draws random numbers .* distribution = 'implicit'")
+    assert adopt(model, {"actions": [{}]})[0].manifest["actions"][0]["distribution"] == "implicit"
 
 
 def test_external_weights_are_inlined_or_named(tmp_path):

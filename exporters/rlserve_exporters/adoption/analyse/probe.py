@@ -30,12 +30,14 @@ class Probe:
         batched: Whether the graph has a batch axis.
         fixed: The inputs that always keep their example value.
         draws: The tensors that were random, each with its kind: "normal", "uniform" or "choice".
+        lifted: The inputs that the original draws itself.
     """
 
     def __init__(self, model: onnx.ModelProto, examples: Mapping[str, Array], rows: int = 1, batched: bool = True):
         self.model, self.examples, self.rows, self.batched = model, dict(examples), rows, batched
         self.fixed: set[str] = set()
         self.draws: dict[str, str] = {}
+        self.lifted: set[str] = set()
 
     @property
     def inputs(self) -> list[str]:
@@ -78,7 +80,7 @@ class Probe:
         return frozenset[str]().union(*(self._origins.get(name, ()) for name in tensors))
 
     def is_random(self, tensor: str) -> bool:
-        return not self.origins(tensor).isdisjoint(self.draws)
+        return not self.origins(tensor).isdisjoint({*self.draws, *self.lifted})
 
     def upstream(self, tensors: Iterable[str]) -> list[onnx.NodeProto]:
         """Returns the nodes that these tensors depend on, in order, without those that compute only constants."""

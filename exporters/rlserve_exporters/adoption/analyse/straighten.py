@@ -15,7 +15,6 @@ _KINDS = {
     "RandomNormalLike": "normal",
     "RandomUniform": "uniform",
     "RandomUniformLike": "uniform",
-    "Bernoulli": "uniform",
     "Multinomial": "choice",
 }
 
@@ -27,9 +26,10 @@ def stand_in_for_draws(graph: onnx.GraphProto) -> dict[str, str]:
     for node in graph.node:
         for body in subgraphs(node):
             draws |= stand_in_for_draws(body)
-        if node.op_type in _KINDS:
-            draws[node.output[0]] = _KINDS[node.op_type]
-        nodes += _stand_in(node) if node.op_type in _KINDS else [node]
+        for part in _in_standard_form(node):
+            if part.op_type in _KINDS:
+                draws[part.output[0]] = _KINDS[part.op_type]
+            nodes += _stand_in(part) if part.op_type in _KINDS else [part]
     _replace_nodes(graph, nodes)
     return draws
 
@@ -39,6 +39,23 @@ def fix_noise(probe: Probe, name: str) -> None:
     probe.examples[name] = np.full_like(probe.examples[name], DRAWN)
     probe.draws[name] = "normal"
     probe.changed()
+
+
+def feed_normal_draws(probe: Probe, tensors: list[str]) -> list[str]:
+    """Makes an input of each normal draw that these tensors depend on, outside loops. Returns the inputs' names."""
+    graph, read = probe.model.graph, probe.origins(*tensors)
+    names = [name for name, kind in probe.draws.items() if kind == "normal" and name in read]
+    inner = {name: probe.values[name] for name in names if name not in probe.examples}
+    _replace_nodes(graph, [node for node in graph.node if inner.keys().isdisjoint(node.output)])
+    for name, value in inner.items():
+        graph.input.append(
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+        )
+    probe.examples |= inner
+    probe.lifted |= inner.keys()
+    probe.draws = {name: kind for name, kind in probe.draws.items() if name not in names}
+    probe.changed()
+    return names
 
 
 def take_fixed_branches(probe: Probe) -> None:
@@ -66,6 +83,31 @@ def hidden_draws(probe: Probe, tensors: list[str]) -> list[str]:
     return [*sorted((inner | probe.origins(*tensors)) & probe.draws.keys()), *dropout]
 
 
+def _in_standard_form(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Writes a normal draw as a scaled standard one, and a Bernoulli draw as a comparison with a uniform one."""
+    make, result, (mean, scale) = (
+        helper.make_node,
+        node.output[0],
+        (attribute(node, "mean", 0), attribute(node, "scale", 1)),
+    )
+    drawn, step = f"{result}#draw", f"{result}#step"
+    if node.op_type == "Bernoulli":  # It came with opset 15, as CastLike did.
+        dtype = attribute(node, "dtype")
+        cast = make("Cast", [step], [result], to=dtype) if dtype else make("CastLike", [step, *node.input], [result])
+        return [make("RandomUniformLike", node.input, [drawn]), make("Less", [drawn, *node.input], [step]), cast]
+    if _KINDS.get(node.op_type) != "normal" or (mean, scale) == (0, 1):
+        return [node]
+    standard = make(node.op_type, node.input, [drawn])
+    standard.attribute.extend(each for each in node.attribute if each.name not in ("mean", "scale"))
+    dtype = helper.tensor_dtype_to_np_dtype(attribute(node, "dtype", onnx.TensorProto.FLOAT))
+    numbers = {f"{result}#scale": scale, f"{result}#mean": mean}
+    constants = [
+        make("Constant", [], [k], value=numpy_helper.from_array(np.array(x, dtype))) for k, x in numbers.items()
+    ]
+    times, plus = numbers
+    return [standard, *constants, make("Mul", [drawn, times], [step]), make("Add", [step, plus], [result])]
+
+
 def _stand_in(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     result, like = node.output[0], node.input[:1]
     between = f"{result}#stand-in"
@@ -75,7 +117,7 @@ def _stand_in(node: onnx.NodeProto) -> list[onnx.NodeProto]:
             helper.make_node("Cast", [between], [result], to=attribute(node, "dtype", onnx.TensorProto.INT32)),
         ]
     low, high = attribute(node, "low", 0.0), attribute(node, "high", 1.0)
-    value = attribute(node, "mean", low) + attribute(node, "scale", high - low) * DRAWN
+    value = low + (high - low) * DRAWN
     dtype = helper.tensor_dtype_to_np_dtype(attribute(node, "dtype", onnx.TensorProto.FLOAT))
     if not like:
         drawn = numpy_helper.from_array(np.full(attribute(node, "shape"), value, dtype))

@@ -28,8 +28,19 @@ def recover_actions(probe: Probe, spec: Spec) -> tuple[Spec, dict[int, Recovered
 def recover(probe: Probe, action: ActionSpec, fed_back: bool = False) -> Recovered | None:
     """Traces an action back to its parameters. Returns None if its source already holds them, or tracing fails."""
     source = action.source or ""
+    if action.distribution == "implicit":
+        return None
     if recovered := discrete.from_index(probe, action, source):
         return recovered
     if probe.is_random(source):
-        return gaussian.from_sample(probe, action, source, fed_back)
+        return gaussian.from_sample(probe, action, source, fed_back) or _as_implicit(probe, action, source)
     return discrete.from_scores(probe, action, source) if action.sizes else gaussian.from_mode(probe, action, source)
+
+
+def _as_implicit(probe: Probe, action: ActionSpec, source: str) -> Recovered | None:
+    """An output that depends on normal noise in any other way than a Gaussian's is a sample with no known density."""
+    kinds = {probe.draws[name] for name in probe.origins(source) & probe.draws.keys()}
+    if action.sizes or action.distribution or kinds != {"normal"}:
+        return None
+    change = f"{source!r} depends on normal noise, but is not a Gaussian draw, so its distribution is implicit."
+    return Recovered(dataclasses.replace(action, distribution="implicit"), change, sampled=True)

@@ -123,6 +123,9 @@ def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
         found = recovered.spec
         yield f"sizes = {_toml(found.sizes)}" if found.sizes else f"distribution = {_toml(found.distribution)}"
         yield "# Traced from the graph, which makes the choice itself."
+        if found.distribution == "implicit" and len(shape := probe.row_shape(source)) > 1:
+            yield f"# TODO: if this output of shape {_toml(shape)} is several steps, uncomment the next line."
+            yield f"# chunk = {shape[0]}"
         return
     width, parts = probe.row_size(source), discrete.pieces(probe, source)
     if all(probe.made_by(part, "Softmax", "LogSoftmax") for part in parts):
@@ -132,6 +135,8 @@ def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
     yield f"# TODO: say what this output of size {width} holds, with one of these:"
     yield f"# sizes = [{width}]   # Logits or Q-values. For several branches, list each one's size."
     yield '# distribution = "deterministic"   # The action itself, or a Gaussian\'s mean.'
+    if len(probe.origins(source)) > 1:
+        yield '# distribution = "implicit"   # A diffusion or flow policy\'s sample. Name its noise input at the top.'
     if stddev := _unused_stddev(probe, source):
         squashed = probe.made_by(probe.behind_views(source), "Tanh")
         yield f'# distribution = "{"tanh_gaussian" if squashed else "gaussian"}"   # With the next line:'

@@ -12,7 +12,7 @@ from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.heads.recovered import Recovered
 from rlserve_exporters.adoption.heads.recovery import recover_actions
 from rlserve_exporters.adoption.original import Family
-from rlserve_exporters.description import io_map, io_ops
+from rlserve_exporters.description import io_map, io_ops, latent
 from rlserve_exporters.description.blueprint import Blueprint, Head
 from rlserve_exporters.description.ops import Ops
 from rlserve_runtime.errors import InputError, InvalidModelError
@@ -29,6 +29,7 @@ class ResolvedSpec:
         declared: The shape of one row of each input that varies.
         tensors: The graph's tensors that the policy reads.
         recovered: The results of tracing, keyed by the action's position.
+        noise: The size of one row of each input that takes normal noise, for an implicit action.
     """
 
     probe: Probe
@@ -38,12 +39,16 @@ class ResolvedSpec:
     tensors: list[str]
     recovered: Mapping[int, Recovered]
     blueprint: Blueprint
+    noise: Mapping[str, int]
 
     def model_inputs(self, ops: Ops, ours: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the original graph's inputs, and the part of the next state that the graph does not compute."""
         theirs, kept = io_ops.model_inputs(ops, self.inputs, ours, self.declared)
         for source, parts in _masks(self.outputs).items():
             theirs[source] = ops.concat([ours[MASK + output_slice.head.action.tensor] for output_slice in parts])
+        if self.noise:
+            draws = latent.normal_draws(ops, self.blueprint.heads, ours, list(self.noise.values()))
+            theirs |= dict(zip(self.noise, draws, strict=True))
         return theirs, kept
 
 
@@ -63,19 +68,14 @@ def resolve_spec(probe: Probe, spec: Spec, family: Family, name: str) -> Resolve
     spec, recovered = recover_actions(probe, stated)
     tensors = list(dict.fromkeys(_tensors_read(spec)))
     input_roles.refuse_faulty_export(probe, tensors, name)
-    if draws := straighten.hidden_draws(probe, tensors):
-        raise InvalidModelError(
-            f"{name} draws random numbers ({', '.join(draws)}) in a way that is not one Gaussian or categorical draw "
-            "at an action's end, so its decisions could not be replayed. Export it with dropout off, or with the "
-            "distribution's parameters as outputs."
-        )
+    noise = _network_noise(probe, spec, tensors, name)
     state = {key for each in spec.state for key in each.source}
     masks = {each.mask for each in spec.actions if each.mask}
     needed = probe.origins(*tensors) | state | {each.source for each in spec.observations}
     declared = {
         key: input_roles.state_shape(probe, key) if key in state else probe.row_shape(key)
         for key in probe.inputs
-        if key in needed and key not in masks
+        if key in needed and key not in masks and key not in noise
     }
     for key in probe.inputs:
         if key not in needed and input_roles.has_effect(probe, key, tensors):
@@ -101,12 +101,40 @@ def resolve_spec(probe: Probe, spec: Spec, family: Family, name: str) -> Resolve
     blueprint = dataclasses.replace(
         blueprint,
         observations=tuple(_marked_if_learnt(entry, family) for entry in blueprint.observations),
-        heads=tuple(map(_as_stated, blueprint.heads, stated.in_callers_order().actions)),
+        heads=_with_draws(map(_as_stated, blueprint.heads, stated.in_callers_order().actions), sum(noise.values())),
         typical={**blueprint.typical, **_typical(probe, inputs, family)},
         source=family.source,
         trainer_version=family.trainer_version,
     )
-    return ResolvedSpec(probe, declared, inputs, outputs, tensors, recovered, blueprint)
+    return ResolvedSpec(probe, declared, inputs, outputs, tensors, recovered, blueprint, noise)
+
+
+def _network_noise(probe: Probe, spec: Spec, tensors: list[str], name: str) -> dict[str, int]:
+    """Turns an implicit action's draws into inputs, and returns their sizes. Refuses any other draw that is left."""
+    is_implicit = any(each.distribution == "implicit" for each in spec.actions)
+    noise = straighten.feed_normal_draws(probe, tensors) if is_implicit else []
+    if draws := straighten.hidden_draws(probe, tensors):
+        advice = "Export it with dropout off, or with the distribution's parameters as outputs."
+        if all(probe.draws.get(each) == "normal" for each in draws):
+            advice = "For a diffusion or flow policy, give the action distribution = 'implicit'."
+            if not probe.origins(*tensors).issuperset(draws):
+                advice = "They are inside a loop or a branch. Export it unrolled, or with its noise as an input."
+        raise InvalidModelError(
+            f"{name} draws random numbers ({', '.join(draws[:5])}) in a way that is not one Gaussian, categorical or "
+            f"Bernoulli draw at an action's end, so its decisions could not be replayed. {advice}"
+        )
+    if is_implicit and not noise:
+        raise InputError(
+            f"The spec has an implicit action, but {name} draws no normal noise. Name the input that takes it under "
+            "noise, or write distribution = 'deterministic'."
+        )
+    return {key: probe.row_size(key) for key in noise}
+
+
+def _with_draws(heads: Iterable[Head], count: int) -> tuple[Head, ...]:
+    heads = tuple(heads)
+    owner = next((head for head in heads if head.action.distribution == "implicit"), None)
+    return tuple(dataclasses.replace(head, draws=count) if head is owner else head for head in heads)
 
 
 def _marked_if_learnt(entry: Observation, family: Family) -> Observation:

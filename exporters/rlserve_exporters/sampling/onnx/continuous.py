@@ -34,7 +34,7 @@ class Sample:
 
 def sample(graph: GraphBuilder, head: Head, parameters: list[str], noise: str) -> Sample:
     scale, offset = head.affine
-    if head.action.distribution == "deterministic":
+    if head.action.distribution in ("deterministic", "implicit"):
         draw = value = parameters[0]
         log_probs = graph("Sub", draw, draw)
     elif head.action.distribution == "beta":

@@ -64,6 +64,8 @@ class Agent {
             extras_.push_back(add_output(name, name));
         }
         log_prob_ = add_output("log_prob", "");
+        for (const auto &action : graph_->manifest.at("actions"))
+            has_log_prob_ = has_log_prob_ && action.value("distribution", nlohmann::json()) != "implicit";
         auto sampling = graph_->defaults;
         add_setting(sampling, "temperature", options.deterministic ? 0.0 : options.temperature, 1e30);
         add_setting(sampling, "epsilon", options.deterministic ? 0.0 : options.epsilon, 1);
@@ -174,7 +176,10 @@ class Agent {
     // In the environment's units. T is std::int32_t for a discrete action, and float for a continuous one.
     template <class T> View<T> action(std::string_view name) const { return view<T>(find(actions_, "action", name)); }
     template <class T> View<T> extra(std::string_view name) const { return view<T>(find(extras_, "extra", name)); }
-    float log_prob() const { return view<float>(log_prob_)[0]; }
+    // NaN for a diffusion or flow policy, which has none.
+    float log_prob() const {
+        return has_log_prob_ ? view<float>(log_prob_)[0] : std::numeric_limits<float>::quiet_NaN();
+    }
 
   private:
     struct Input {
@@ -205,6 +210,7 @@ class Agent {
     std::vector<Output> actions_, extras_, floats_;
     std::vector<std::pair<Input, Output>> state_;
     Output log_prob_;
+    bool has_log_prob_ = true;
     detail::Tensors inputs_;
     std::array<detail::Tensors, 2> outputs_;
     std::array<detail::Call, 2> usual_, masked_; // For each side.

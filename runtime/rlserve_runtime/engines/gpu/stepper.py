@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rlserve_runtime.engines import Programs, Stepper
-from rlserve_runtime.engines.decision import Results, action_reader
+from rlserve_runtime.engines.decision import Results, action_reader, unknown_log_prob
 from rlserve_runtime.engines.inputs import Ids, checked_resets
 from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.format.manifest import ACTION
@@ -23,7 +23,9 @@ class GpuStepper(Stepper):
         self._manifest, self._signature = programs.manifest, programs.signature
         self._unbatched, self.capacity = capacity is None, 1 if capacity is None else capacity
         self._actions = {ACTION + action.tensor: action for action in self._manifest.actions}
-        self._arranged = _arranger(self._signature.action_layout, list(self._actions), options.extras)
+        self._arranged = _arranger(
+            self._signature.action_layout, list(self._actions), options.extras, self._manifest.has_log_prob
+        )
 
     def _by_tensor(self, obs: Any, mask: Any, reset: Any) -> dict[str, Any]:
         given = self._signature.by_tensor(obs, mask)
@@ -47,12 +49,14 @@ class GpuStepper(Stepper):
         return self._arranged(own | {name: views[name].copy() for name in self._options.extras})
 
 
-def _arranger(layout: Layout, actions: Sequence[str], extras: Sequence[str]) -> Callable[[Mapping[str, Any]], Results]:
+def _arranger(
+    layout: Layout, actions: Sequence[str], extras: Sequence[str], has_log_prob: bool
+) -> Callable[[Mapping[str, Any]], Results]:
     """Returns a function that turns arrays, keyed by tensor name, into a step's results."""
-    if layout == 0 and not extras:
+    if layout == 0 and has_log_prob and not extras:
         return lambda arrays: (arrays[actions[0]], arrays["log_prob"], {})
     return lambda arrays: (
         pack(layout, [arrays[x] for x in actions]),
-        arrays["log_prob"],
+        arrays["log_prob"] if has_log_prob else unknown_log_prob(arrays["log_prob"]),
         {x: arrays[x] for x in extras},
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlserve_runtime.engines import Programs, inputs
-from rlserve_runtime.engines.decision import Decision, Results, action_reader
+from rlserve_runtime.engines.decision import Decision, Results, action_reader, unknown_log_prob
 from rlserve_runtime.engines.host.buffers import Buffers
 from rlserve_runtime.engines.host.noise_blocks import NoiseBlocks
 from rlserve_runtime.engines.host.state import HostState
@@ -130,6 +130,8 @@ class HostStepper(HostState):
 
         actions = [read() for read in self._actions]
         log_prob = self._log_prob.item() if self._unbatched else self._log_prob.copy()
+        if not self._has_log_prob:
+            log_prob = unknown_log_prob(log_prob)
         extras = {name: self._views[name].copy() for name in self._extras} if self._extras else {}
         self._side = side ^ 1
         layout = self._signature.action_layout
@@ -188,7 +190,7 @@ class HostStepper(HostState):
             view = views[OBSERVATION + entry.tensor]
             self._observations.append((entry, view, view.shape if view.dtype is _FLOAT32 else None))
         self._actions = [action_reader(action, views[ACTION + action.tensor]) for action in manifest.actions]
-        self._log_prob = views["log_prob"]
+        self._log_prob, self._has_log_prob = views["log_prob"], self._manifest.has_log_prob
         self._all_finite = [buffers.all_finite_test(side, rows) for side in (0, 1)]
 
     def _select(self, fixed: Specialization) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlserve_runtime.compiler.graph import Port
-from rlserve_runtime.engines.decision import Decision, Results
+from rlserve_runtime.engines.decision import Decision, Results, unknown_log_prob
 from rlserve_runtime.engines.native import _core
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Action, Manifest
 from rlserve_runtime.format.nesting import layout_of, pack
@@ -85,7 +85,7 @@ def _action(action: Action, unbatched: bool) -> Binding:
 
 def _arranger(manifest: Manifest, results: Mapping[str, Binding]) -> Callable[..., Results] | None:
     layout, count = layout_of(manifest.actions), len(manifest.actions)
-    extras = list(results)[count + 1 :]
+    extras, has_log_prob = list(results)[count + 1 :], manifest.has_log_prob
     conversions = [
         (position, action.dtype)
         for position, (action, binding) in enumerate(zip(manifest.actions, results.values(), strict=False))
@@ -96,6 +96,7 @@ def _arranger(manifest: Manifest, results: Mapping[str, Binding]) -> Callable[..
         actions = list(values)
         for position, dtype in conversions:
             actions[position] = actions[position].astype(dtype)
-        return pack(layout, actions), values[count], dict(zip(extras, values[count + 1 :], strict=True))
+        log_prob = values[count] if has_log_prob else unknown_log_prob(values[count])
+        return pack(layout, actions), log_prob, dict(zip(extras, values[count + 1 :], strict=True))
 
-    return arrange if layout != 0 or extras or conversions else None
+    return arrange if layout != 0 or extras or conversions or not has_log_prob else None

@@ -126,7 +126,8 @@ def _copies(interface: Interface) -> Iterator[str]:
         to, source = f"decision->{field.name}", f"out.decision.{field.name}"
         is_float = field.dtype == "float32"
         yield f"copy({to}, {source}, {field.size});" if is_float else f"FOR_EACH({field.size}) {to}[i] = {source}[i];"
-    yield "decision->log_prob = out.decision.log_prob;"
+    log_prob = "out.decision.log_prob" if interface.manifest.has_log_prob else literal(float("nan"))
+    yield f"decision->log_prob = {log_prob};"
 
 
 def _results(interface: Interface) -> Iterator[tuple[str, int, str]]:
