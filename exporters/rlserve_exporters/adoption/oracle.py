@@ -1,11 +1,14 @@
 """Runs the original model with a numpy sampler. The adopted policy is compared with its results."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
+import onnx
 
+from rlserve_exporters.adoption.analyse import faults
 from rlserve_exporters.adoption.analyse.probe import RunError, runner
 from rlserve_exporters.adoption.original import Original
+from rlserve_exporters.adoption.precision import HALF_TOLERANCE
 from rlserve_exporters.adoption.spec.resolve import ResolvedSpec
 from rlserve_exporters.description import after_sampling, io_ops
 from rlserve_exporters.description.ops import NUMPY
@@ -20,15 +23,19 @@ _FORBIDDING = 1e4  # A logit of this magnitude acts as a mask, so it is left out
 
 def check_conversion(model: str, output: str, converted: Array, expected: Array) -> None:
     """Raises unless a converted output matches the output of the model's own framework."""
-    converted, expected = converted.astype(float).ravel(), expected.astype(float).ravel()
-    magnitude = np.abs(expected[np.abs(expected) < _FORBIDDING]).max(initial=1)
-    wrong = ~np.isclose(converted, expected, rtol=TOLERANCE, atol=TOLERANCE * magnitude, equal_nan=True)
-    if wrong.any():
+    if gap := _gap_beyond(TOLERANCE, converted, expected):
         raise InvalidModelError(
-            f"{model} does not convert faithfully to ONNX: its output {output!r} is off by "
-            f"{np.abs(converted[wrong] - expected[wrong]).max():.3g}. Nothing was written. Look for Python branches "
-            "on a tensor's value, or for state that the model keeps between calls."
+            f"{model} does not convert faithfully to ONNX: its output {output!r} is off by {gap:.3g}. Nothing was "
+            "written. Look for Python branches on a tensor's value, or for state that the model keeps between calls."
         )
+
+
+def _gap_beyond(tolerance: float, actual: Array, expected: Array) -> float:
+    """Returns the largest difference that exceeds the tolerance, or 0."""
+    actual, expected = actual.astype(float).ravel(), expected.astype(float).ravel()
+    magnitude = np.abs(expected[np.abs(expected) < _FORBIDDING]).max(initial=1)
+    wrong = ~np.isclose(actual, expected, rtol=tolerance, atol=tolerance * magnitude, equal_nan=True)
+    return float(np.abs(actual[wrong] - expected[wrong]).max(initial=0))
 
 
 class Oracle:
@@ -39,6 +46,7 @@ class Oracle:
         claimed = [name for each in plan.recovered.values() for name in each.tensors]
         self._tensors = list(dict.fromkeys([*plan.tensors, *claimed]))
         self._run = runner(plan.probe.model, [*self._tensors, *(plan.probe.outputs if original.framework_run else ())])
+        self._check_float16 = self._float16_check(original.in_float16) if original.in_float16 else None
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         plan = self._plan
@@ -85,7 +93,29 @@ class Oracle:
         for name, expected in framework_run.items():
             if name in results and not self._probe.is_random(name):
                 check_conversion(self._original.name, name, results[name], expected)
+        for name in (name for name in self._plan.tensors if np.isnan(results[name]).any()):
+            raise InvalidModelError(faults.why_nan(self._probe, feeds, name, self._original.name))
+        if self._check_float16:
+            self._check_float16(own, results)
         return results
+
+    def _float16_check(self, model: onnx.ModelProto) -> Callable[[Mapping[str, Array], Mapping[str, Array]], None]:
+        """Returns a function that raises unless the original's own graph agrees with the widened one's results."""
+        probe, made = self._probe, {name for node in model.graph.node for name in node.output}
+        names = made.intersection(self._tensors)
+        names = {name for name in names if probe.values[name].dtype.kind == "f" and not probe.is_random(name)}
+        dtypes = {x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type) for x in model.graph.input}
+        run = runner(model, sorted(names)) if names else lambda feeds: {}
+
+        def check(feeds: Mapping[str, Array], results: Mapping[str, Array]) -> None:
+            for name, expected in run({key: feeds[key].astype(dtype) for key, dtype in dtypes.items()}).items():
+                if gap := _gap_beyond(HALF_TOLERANCE, results[name], expected):
+                    raise InvalidModelError(
+                        f"{self._original.name} is too coarse: float16 moves its {name!r} by {gap:.3g}, which is "
+                        f"over {HALF_TOLERANCE:.0%} of its size. Nothing was written. Export it again in float32."
+                    )
+
+        return check
 
     def _check_what_was_recovered(self, results: Mapping[str, Array], inputs: Mapping[str, Array]) -> None:
         for position, recovered in self._plan.recovered.items():
@@ -95,6 +125,6 @@ class Oracle:
             if not recovered.holds(values, mask):
                 raise InvalidModelError(
                     f"The output {recovered.tensors[0]!r} of {self._original.name} does not follow from the parameters "
-                    "that were traced behind it. Nothing was written. Check the action's sizes and mask in the spec, "
-                    "or export the distribution's parameters as outputs."
+                    "that were traced behind it. Nothing was written. The graph may not obey its mask, or may change "
+                    "the choice afterwards. Export the distribution's parameters as outputs."
                 )

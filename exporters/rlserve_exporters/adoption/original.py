@@ -59,6 +59,7 @@ class Original:
         changes: The changes that were already made while reading it.
         family: Describes the graph, if its container (such as an archive) has more information than the graph.
         framework_run: Runs the model in its source framework, with the graph's input and output names.
+        in_float16: The graph as it was, if `model` is that widened to float32.
         final_check: Raises unless the finished policy acts as the framework's own prediction call does.
     """
 
@@ -68,4 +69,5 @@ class Original:
     changes: tuple[str, ...] = ()
     family: Callable[[Probe], Family] | None = None
     framework_run: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
+    in_float16: onnx.ModelProto | None = None
     final_check: Callable[[Policy], None] | None = None

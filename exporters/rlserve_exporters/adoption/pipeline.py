@@ -11,13 +11,14 @@ import onnx
 from onnx import numpy_helper
 
 from rlserve_exporters import atomic
-from rlserve_exporters.adoption.analyse import input_roles
+from rlserve_exporters.adoption.analyse import faults, input_roles
 from rlserve_exporters.adoption.analyse.batch_axis import examine
 from rlserve_exporters.adoption.analyse.probe import Probe, RunError
 from rlserve_exporters.adoption.families import recognise
 from rlserve_exporters.adoption.gpu_ops import forecast
 from rlserve_exporters.adoption.oracle import Oracle
 from rlserve_exporters.adoption.original import Family, Original
+from rlserve_exporters.adoption.precision import widened
 from rlserve_exporters.adoption.rebatch import opsets
 from rlserve_exporters.adoption.rebatch.rewrite import add_batched
 from rlserve_exporters.adoption.spec.draft import SpecNeeded, draft_spec
@@ -35,7 +36,9 @@ from rlserve_runtime.format import reference
 from rlserve_runtime.format.onnx_proto import stored_tensors
 from rlserve_runtime.format.spec import Spec
 
-_HALVES = "The original computes in float16, which rounds by more than verification allows. Export it again in float32."
+_OUR_FAULT = (
+    "The original runs, and the spec fits it. Either its results hang on rounding, or rlserve rewrote an op wrongly."
+)
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,10 @@ def adopt(original: Original, given: Given, out: Path) -> Adoption:
     if out.exists() and any(out.samefile(each) for each in original.files):
         raise InputError(f"{out} is the original, which adopt never changes. Choose another name for the policy.")
     with _blaming(original):
+        original = widened(original)
         probe, family, batch_change = _understand(original, given)
         if family.needs_spec and given.spec is None:
-            input_roles.refuse_faulty_export(probe, probe.outputs[:1], original.name)
+            faults.refuse_faulty_export(probe, probe.outputs[:1], original.name)
             raise SpecNeeded(original.name, family, draft_spec(probe, family, given.notes))
         merged, notes = given.over(family)
         plan = resolve_spec(probe, merged, family, original.name)
@@ -84,7 +88,7 @@ def adopt(original: Original, given: Given, out: Path) -> Adoption:
 def draft(original: Original, given: Given) -> str:
     """Returns a draft spec, whether or not the original needs one."""
     with _blaming(original):
-        probe, family, _ = _understand(original, given)
+        probe, family, _ = _understand(widened(original), given)
         if not family.needs_spec and (given.config or given.robot or given.spec):
             family = dataclasses.replace(family, spec=given.over(family)[0])
         return draft_spec(probe, family, given.notes)
@@ -100,13 +104,14 @@ def _blaming(original: Original) -> Iterator[None]:
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise InvalidModelError(
             f"{original.name} has a graph that adopt cannot follow ({type(error).__name__}: {error}). "
-            "Check that each input and output has one row for each agent, and that the spec names the right ones."
+            "Each of its inputs and outputs must have one row for each agent."
         ) from error
 
 
 def _understand(original: Original, given: Given) -> tuple[Probe, Family, str | None]:
     spec = given.spec or Spec()
     probe, batch_change = examine(original, spec)
+    faults.refuse_constant_graph(probe, original.name)
     apply_settings(probe, spec)
     family = given.describe(probe, (original.family or recognise)(probe))
     apply_settings(probe, overlay(family.spec, spec))
@@ -136,10 +141,7 @@ def _write(model: onnx.ModelProto, original: Original, plan: ResolvedSpec, out: 
     with atomic.staging(out) as folder:
         staged = folder / "partial"
         staged.write_bytes(data)
-        halves = any(getattr(value, "dtype", None) == "float16" for value in plan.probe.values.values())
-        verify_export(
-            staged, oracle, blueprint, f"export the original again at opset {OPSET}", _HALVES if halves else None
-        )
+        verify_export(staged, oracle, blueprint, "export it without that op", _OUR_FAULT)
         if original.final_check:
             original.final_check(load(staged))
         atomic.commit(staged, out)
@@ -153,6 +155,9 @@ def _changes(plan: ResolvedSpec, looped: list[str]) -> list[str]:
     for memory in plan.inputs.memory:
         pairs = ", ".join(f"{a} from {b}" for a, b in zip(memory.spec.source, memory.spec.next, strict=True))
         changes.append(f"Made the state {memory.entry.name!r}, batch first ({pairs}).")
+        if any(memory.is_window(probe.row_shape(key)) for key in memory.spec.next):
+            end = "last" if plan.inputs.history.order == "oldest_first" else "first"
+            changes.append(f"It is a window of {memory.shape[0]} rows, and each step's output becomes the {end}.")
     if kept := [term.entry.name for term in plan.inputs.terms if term.earlier or term.spec.feedback]:
         changes.append(f"The policy now keeps the earlier values of: {', '.join(kept)}.")
     if normalised := [term.entry.name for term in plan.inputs.terms if term.spec.mean or term.spec.stddev]:
@@ -165,6 +170,10 @@ def _changes(plan: ResolvedSpec, looped: list[str]) -> list[str]:
     if chunk := (action := plan.outputs.actions[0]).chunk:
         way = "from a queue" if action.ensemble is None else "averaged over all the chunks that predict it"
         changes.append(f"The model gives {chunk} steps at once. The policy gives one, {way}.")
+    if step := plan.blueprint.quantisation_step:
+        changes.append(f"The original is quantised, so it was verified within one step of its output, {step:.2g}.")
+    if any(each.inverts_mask for each in plan.recovered.values()):
+        changes.append("The graph's mask has 1 for forbidden. Pass the policy its opposite, with 1 for allowed.")
     if plan.noise:
         count = sum(plan.noise.values())
         changes.append(

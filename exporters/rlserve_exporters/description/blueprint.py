@@ -187,6 +187,7 @@ class Blueprint:
         temperature, epsilon: The defaults. Each is recorded only if the policy can use it.
         reads_masks: Whether the network also takes the `mask__X` inputs.
         typical: The mean and stddev of float observations by name, if known, used to generate test inputs.
+        quantisation_step: How far apart the values of a quantised network's outputs are.
     """
 
     observations: tuple[Observation, ...]
@@ -204,6 +205,7 @@ class Blueprint:
     source: Mapping[str, Any] = field(default_factory=dict)
     trainer_version: str = UNKNOWN_TRAINER_VERSION
     typical: Mapping[str, tuple[Array, Array]] = field(default_factory=dict)
+    quantisation_step: float = field(default=0.0, repr=False)
 
     @property
     def all_extras(self) -> dict[str, TensorType]:

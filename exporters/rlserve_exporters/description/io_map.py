@@ -89,6 +89,10 @@ class StateBinding:
     entry: State
     shape: tuple[int, ...]
 
+    def is_window(self, given: tuple[int, ...]) -> bool:
+        """Whether an output of this shape is only the state's newest row, which replaces the oldest."""
+        return len(self.shape) > 1 and self.shape[0] > 1 and math.prod(given) == math.prod(self.shape[1:])
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -205,9 +209,12 @@ def require_fit(key: str, declared: tuple[int, ...], given: tuple[int, ...], ter
     if math.prod(declared) != math.prod(given) or (len(layout) > 1 and layout != wanted):
         sizes = [f"{x.entry.name} {x.entry.size}" + f" x {x.spec.history}" * bool(x.spec.history) for x in terms]
         parts = f": {', '.join(sizes)}" if len(terms) > 1 else ""
+        advice = "Correct the shapes of the entries with that source, or check that the two come from the same run."
+        if math.prod(declared) == math.prod(given) and any(each.spec.history for each in terms):
+            advice = "Its frames are joined along the last axis. For the first, write layout = 'by_frame' in [history]."
         raise InputError(
             f"The model's input {key!r} has shape {list(declared)}, but the spec gives it {list(given)}{parts}. "
-            "Correct the shapes of the entries with that source, or check that the two come from the same run."
+            + advice
         )
 
 

@@ -16,6 +16,7 @@ from rlserve_exporters.description.io_map import (
     Outputs,
     OutputSlice,
     Shapes,
+    StateBinding,
     require_fit,
     require_key,
 )
@@ -49,18 +50,23 @@ def model_inputs(
         require_fit(source, declared.get(source, shape), shape, terms)
         theirs[source] = _reshaped(ops, (tensor, shape), declared.get(source, shape))
     for memory in plan.memory:
-        whole, shape = ours[STATE + memory.entry.tensor], memory.entry.shape
-        if memory.spec.initial:
-            start = ops("Mul", ops.reshape(fresh, *[1] * len(shape)), per_element(memory.spec.initial, shape))
-            whole = ops("Add", whole, start)
-        count = len(memory.spec.source)
-        for position, source in enumerate(memory.spec.source):
-            part = (ops.columns(whole, position, 1, count), (1, *memory.shape)) if count > 1 else (whole, shape)
+        for source, part in zip(memory.spec.source, _state_parts(ops, memory, ours), strict=True):
             theirs[source] = _reshaped(ops, part, declared.get(source, memory.shape))
     for term in plan.terms:  # A clock runs even if nothing reads it.
         if term.spec.from_ == CLOCK:
             raw.of(term)
     return theirs, kept | raw.kept
+
+
+def _state_parts(ops: Ops, memory: StateBinding, ours: Mapping[str, Tensor]) -> list[_Shaped]:
+    """Returns the value for each of a state's sources."""
+    whole, shape, count = ours[STATE + memory.entry.tensor], memory.entry.shape, len(memory.spec.source)
+    if memory.spec.initial:
+        fresh = ops.reshape(ops("Sub", 1.0, ours[STATE + STARTED.tensor]), *[1] * len(shape))
+        whole = ops("Add", whole, ops("Mul", fresh, per_element(memory.spec.initial, shape)))
+    return [
+        (ops.columns(whole, i, 1, count), (1, *memory.shape)) if count > 1 else (whole, shape) for i in range(count)
+    ]
 
 
 def network_outputs(
@@ -125,10 +131,26 @@ def network_outputs(
             second = ops.take(second, order) if order else second
         return [first, ops("Exp", second) if output_slice.spec.log_stddev else second]
 
+    def next_part(memory: StateBinding, position: int) -> Tensor:
+        key, role = memory.spec.next[position], f"state {memory.entry.name!r}"
+        shape = (1, *memory.shape) if len(memory.spec.next) > 1 else memory.shape
+        if not memory.is_window(plan.shapes.get(key, ())):
+            return sized(key, shape, role)
+        rows, *row = memory.shape
+        window, newest = (
+            _reshaped(ops, _state_parts(ops, memory, ours)[position], memory.shape),
+            sized(key, (1, *row), role),
+        )
+        if inputs.history.order == "oldest_first":
+            parts = [ops.columns(window, 1, rows - 1, rows), newest]
+        else:
+            parts = [newest, ops.columns(window, 0, rows - 1, rows)]
+        return _reshaped(ops, (ops.concat(parts), memory.shape), shape)
+
     results = {}
     for memory in inputs.memory:
-        entry, shape = memory.entry, (1, *memory.shape) if len(memory.spec.next) > 1 else memory.shape
-        state = ops.concat([sized(key, shape, f"state {entry.name!r}") for key in memory.spec.next])
+        entry = memory.entry
+        state = ops.concat([next_part(memory, position) for position in range(len(memory.spec.next))])
         if STATE + QUEUED in ours:  # The model's state moves only in the steps for which it runs.
             state = chunks.unless_queued(ops, ours, state, ours[STATE + entry.tensor], len(entry.shape))
         results[NEXT_STATE + entry.tensor] = state

@@ -31,6 +31,7 @@ TOLERANCE = 1e-4
 """Relative to a tensor's magnitude. A GPU's rounding fits within it; a wrong weight or op does not."""
 
 _ROUNDING = 1e-6  # A few units in float32's last place.
+_ONE_STEP = 1.1  # Of a quantised output, with room for the rounding of the step itself.
 _ANY_GAP = 1e30
 _ATTEMPTS = 30
 _REFERENCE_ROWS = 2
@@ -60,7 +61,7 @@ def record(
     manifest = blueprint.manifest()
     rng = np.random.default_rng(0)
     state = {STATE + entry.tensor: np.zeros((rows, *entry.shape), np.float32) for entry in manifest.state}
-    steps = []
+    steps, margin = [], max(1e-3, blueprint.quantisation_step)
     for fixed in ways:
         inputs = draw_inputs(rng, manifest, blueprint.typical, dict(fixed), rows) | state
         outputs = policy(inputs)
@@ -68,7 +69,7 @@ def record(
         # since a policy with very many actions has nothing but near-ties.
         for attempt in range(_ATTEMPTS):
             _require_finite(outputs)
-            tied = near_ties(policy, manifest, inputs, outputs, margin=1e-3 * 0.7**attempt)
+            tied = near_ties(policy, manifest, inputs, outputs, margin=margin * 0.7**attempt)
             tied |= _ill_conditioned(policy, blueprint, inputs, outputs, rng)
             if not tied.any():
                 break
@@ -150,9 +151,11 @@ def near_ties(
     return tied
 
 
-def _tied_scores(action: Action, inputs: Mapping[str, Array], outputs: Mapping[str, Array], margin: float) -> Array:
+def _tied_scores(
+    action: Action, inputs: Mapping[str, Array], outputs: Mapping[str, Array], margin: float, step: float = 0.0
+) -> Array:
     scores, probs = outputs[PARAMS + action.tensor], outputs[PROBS + action.tensor]
-    slack = margin * np.abs(_without_vetoes(scores)).max(axis=1, keepdims=True)
+    slack = margin * np.abs(_without_vetoes(scores)).max(axis=1, keepdims=True) + step
     allowed, tied = np.where(inputs[MASK + action.tensor] > 0, scores, -np.inf), np.zeros(len(scores), np.bool_)
     for start, size in zip(action.branch_starts, action.sizes or (), strict=True):
         branch, chances = allowed[:, start : start + size], probs[:, start : start + size]
@@ -169,9 +172,9 @@ def _open_choices(
 
     Some ties exist for every observation, as between a bandit's untried arms. The scores must still match.
     """
-    names = []
+    names, step = [], 2 * _ONE_STEP * blueprint.quantisation_step
     for head in blueprint.heads:
-        if head.action.sizes and _tied_scores(head.action, inputs, outputs, _ROUNDING).any():
+        if head.action.sizes and _tied_scores(head.action, inputs, outputs, _ROUNDING, step).any():
             names += [ACTION + head.action.tensor, PROBS + head.action.tensor, "log_prob"]
             names += [NEXT_STATE + key for key in head.feedback]
     return {name: Expected(outputs[name], _ANY_GAP) for name in names}
@@ -208,7 +211,10 @@ def _with_tolerances(blueprint: Blueprint, outputs: Mapping[str, Array]) -> dict
     usual = {name: _without_vetoes(value) if name in scores else value for name, value in outputs.items()}
     # Rounding error is relative to the size of a head's parameters, and affects every output computed from them.
     inherited = {"log_prob": 0.0}
+    gains = {"log_prob": 0.0}  # How far one step of a quantised network can move an output, in steps.
     for head in blueprint.heads:
+        gains["log_prob"] += 4 * head.action.size
+        gains[ACTION + head.action.tensor] = float(np.abs(head.affine[0]).max())
         parameters = magnitude(usual[PARAMS + head.action.tensor])
         inherited["log_prob"] += parameters
         inherited |= dict.fromkeys(head.extras, parameters)
@@ -216,7 +222,8 @@ def _with_tolerances(blueprint: Blueprint, outputs: Mapping[str, Array]) -> dict
     expected = {name: Expected(value) for name, value in outputs.items()}
     for name, value in outputs.items():
         if value.dtype.kind == "f":
-            atol = float(f"{TOLERANCE * max(magnitude(usual[name]), inherited.get(name, 1.0)):.1e}")
+            rounding = TOLERANCE * max(magnitude(usual[name]), inherited.get(name, 1.0))
+            atol = float(f"{rounding + _ONE_STEP * blueprint.quantisation_step * gains.get(name, 1.0):.1e}")
             expected[name] = Expected(value, atol, 0.0 if np.array_equal(usual[name], value) else TOLERANCE)
     return expected
 

@@ -122,7 +122,7 @@ class ModelWiring:
 
     state: tuple[StateSpec, ...] = ()
     history: HistorySpec | None = None
-    constants: dict[str, float] = field(default_factory=dict)
+    constants: dict[str, float | bool] = field(default_factory=dict)
     noise: tuple[str, ...] = ()
     extra_sources: dict[str, str] = field(default_factory=dict)
 

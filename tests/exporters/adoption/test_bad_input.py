@@ -200,11 +200,17 @@ def test_a_score_of_minus_infinity_is_named_with_its_cure(adopt):
     assert set(policy.group(100, seed=0).act(np.zeros((100, 4))).action) == {0, 2}
 
 
-def test_a_float16_graph_that_fails_its_proof_is_told_why(adopt):
-    text = "g (float16[B,4] x) => (float16[B,3] y) { a = MatMul(x, w) b = Tanh(a) y = MatMul(b, v) }"
-    w, v = (np.random.default_rng(0).standard_normal(shape).astype(np.float16) for shape in ((4, 32), (32, 3)))
-    with pytest.raises(rlserve.InvalidModelError, match=r"is off by .* computes in float16"):
-        adopt(graph(text, w=w, v=v), {"actions": [{"distribution": "deterministic"}]})
+@pytest.mark.parametrize(
+    ("nodes", "weights", "message"),
+    [
+        ("y = MatMul(x, w)", {"w": np.full((3, 3), np.nan, "f")}, "faulty export: its weight 'w' holds NaN"),
+        ("y = Identity(w)", {"w": (1, 3)}, "faulty export: no output depends on any input"),
+        ("a = Sqrt(x) y = Tanh(a)", {}, "itself gives NaN .* first in its Sqrt"),
+        ("y = MatMul(x, w)", {"w": (4, 3)}, "Those are the file's own, so the export is broken"),
+    ],
+)
+def test_a_fault_of_the_file_is_not_blamed_on_the_spec(nodes, weights, message, refused):
+    refused(graph(f"g (float[N,3] x) => (float[N,3] y) {{ {nodes} }}", **weights), {"actions": [MEAN]}, message)
 
 
 def test_another_tools_file_is_not_written_over(tmp_path):

@@ -1,6 +1,9 @@
 """Forms of the recognised families that the real files do not show, and graphs that only resemble them."""
 
+import json
+import re
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -8,7 +11,7 @@ import pytest
 from scipy import special
 
 import rlserve
-from tests.support.originals import graph, plain_session, shared, weight
+from tests.support.originals import adopted, graph, plain_session, shared, weight
 
 OBS = np.array([0.3, -0.2, 0.5], "f")
 
@@ -104,3 +107,58 @@ def test_nodes_out_of_order_blind_no_input(adopt, cli):
     ]
     (expected,) = plain_session(onnx.load(path))(obs).values()
     np.testing.assert_allclose(policy.group(1).act(obs).action, expected, atol=2e-3)
+
+
+def test_rsl_rls_state_dependent_stddev_is_recognised(adopt):
+    path = Path(__file__).with_name("checkpoints") / "rsl_rl_state_dependent.onnx"
+    theirs, (policy, adoption) = json.loads(path.with_suffix(".json").read_text()), adopt(path)
+    assert adoption.family == "Isaac Lab or rsl_rl"
+    np.testing.assert_allclose(policy.group(12).act(theirs["obs"]).action, theirs["actions"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["isaaclab/aliengo_mlp.onnx", "playground/go1_joystick.onnx"])
+def test_a_family_stays_known_with_ordinary_ops_at_either_end(name, adopt):
+    model, make = onnx.load(shared(name)), onnx.helper.make_node
+    family, (given,), (result,) = adopted(name).family, model.graph.input, model.graph.output
+    for node in model.graph.node:
+        node.input[:] = ["clipped" if each == given.name else each for each in node.input]
+        node.output[:] = ["raw" if each == result.name else each for each in node.output]
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.float32(x), str(x)) for x in (-0.5, 0.5, 3))
+    model.graph.node.insert(0, make("Clip", [given.name, "-0.5", "3"], ["clipped"]))
+    model.graph.node.extend(
+        [make("Clip", ["raw", "-0.5", "0.5"], ["small"]), make("Mul", ["small", "3"], [result.name])]
+    )
+    policy, adoption = adopt(model)
+    (action,), (entry,) = policy.manifest["actions"], policy.manifest["observations"]
+    assert (adoption.family, action["low"], action["high"]) == (family, [-1.5] * 12, [1.5] * 12)
+    obs = np.random.default_rng(0).normal(0, 0.2, (1, *entry["shape"])).astype("f")
+    np.testing.assert_allclose(
+        policy.group(1).act(obs).action, plain_session(model)({given.name: obs})[result.name], atol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("weights", "hint"), [("model.a2c_network.mu.weight", "rl_games"), ("mu.weight", None)])
+def test_a_draft_names_no_family_on_thin_evidence(weights, hint, adopt):
+    with pytest.raises(rlserve.InputError) as raised:
+        adopt(godot(weights))
+    assert re.findall(r"named like those of ([\w-]+)", str(raised.value)) == [hint] * bool(hint)
+
+
+def test_godots_binary_action_is_one_column_above_zero(adopt):
+    model, obs = godot("action_net.weight"), np.random.default_rng(0).normal(0, 2, (200, 3)).astype("f")
+    actions = [
+        {"name": "move", "shape": 3, "distribution": "deterministic"},
+        {"name": "jump", "sizes": 2, "binary": True},
+    ]
+    action = adopt(model, {"actions": actions})[0].group(200).act(obs).action
+    np.testing.assert_array_equal(action["jump"], (obs @ weight(model, "action_net.weight"))[:, 3] > 0)
+
+
+@pytest.mark.parametrize("more", [{}, {"defaults": {"temperature": 1}}])
+def test_the_manuals_spec_for_rllibs_box_fits_its_file(more, adopt):
+    path, obs = shared("godot/multiagent_rllib.onnx"), np.random.default_rng(0).normal(size=(9, 48)).astype("f")
+    keys = {"distribution": "gaussian", "source": "output", "log_stddev": "output", "clip": 1}
+    policy, _ = adopt(path, {"actions": [keys | {"scale": [2, 3], "offset": 1}]} | more)
+    means = plain_session(onnx.load(path))({"obs": obs, "state_ins": np.zeros(9, "f")})["output"][:, :2]
+    ours = policy.group(9, deterministic=True).act(obs).action
+    np.testing.assert_allclose(ours, means.clip(-1, 1) * [2, 3] + 1, atol=1e-5)

@@ -53,3 +53,9 @@ def test_a_tflite_file_acts_as_its_keras_model_does(adopt, record_property):
     np.testing.assert_allclose(ours, actor(OBS), atol=1e-5)
     with pytest.raises(rlserve.InvalidModelError, match="TensorFlow Lite cannot load"):
         adopt(data[:100])
+
+
+def test_a_saved_model_with_no_signature_is_not_sent_to_a_spec(adopt, tmp_path):
+    tf.saved_model.save(tf.Module(), str(tmp_path / "agent"))
+    with pytest.raises(rlserve.InvalidModelError, match=r"no signature, .* no spec can help"):
+        adopt(tmp_path / "agent")

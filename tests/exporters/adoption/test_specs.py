@@ -147,3 +147,131 @@ def test_one_original_always_gives_the_same_bytes(adopt):
     spec = {"actions": [{"sizes": [2, 2]}]}
     first, second = (adopt(linear("y = Tanh(h)"), spec)[1].path.read_bytes() for _ in range(2))
     assert first == second
+
+
+MASKINGS = {
+    "where": "b = Cast<to=9>(m) s = Where(b, h, never)",
+    "added": "f = Cast<to=1>(m) l = Log(f) s = Add(h, l)",
+    "multiplied": "f = Cast<to=1>(m) a = Mul(h, f) b = Sub(one, f) c = Mul(b, low) s = Add(a, c)",
+    "minimum": "b = Cast<to=9>(m) top = Neg(never) c = Where(b, top, never) s = Min(h, c)",
+    "by hand": "f = Cast<to=1>(m) e = Exp(h) a = Mul(e, f) t = ReduceL1<axes=[1]>(a) p = Div(a, t) s = Log(p)",
+    "inverted": "b = Cast<to=9>(m) s = Where(b, never, h)",
+}
+CHOICES = {
+    "a draw": ("y = Multinomial<dtype=7>(s)", "int64[N,1] y", {}),
+    "gumbel": (
+        "u = RandomUniformLike(h) i = Log(u) j = Neg(i) k = Log(j) g = Sub(s, k) y = ArgMax<axis=1>(g)",
+        "int64[N,1] y",
+        {},
+    ),
+    "logits": ("y = Identity(s)", "float[N,4] y", {"sizes": 4}),
+    "softmax": ("y = Softmax(s)", "float[N,4] y", {"sizes": 4}),
+}
+
+
+@pytest.mark.parametrize(
+    ("masking", "choice", "dtype"),
+    [
+        (x, y, ("bool", "float", "int64", "uint8")[(i + j) % 4])
+        for i, x in enumerate(MASKINGS)
+        for j, y in enumerate(CHOICES)
+    ],
+)
+def test_a_categorical_is_recovered_however_it_is_masked(masking, choice, dtype, adopt):
+    nodes, output, keys = CHOICES[choice]
+    numbers = {"never": np.float32(-np.inf), "low": np.float32(-1e8), "one": np.float32(1)}
+    model = linear(f"{MASKINGS[masking]} {nodes}", f", {dtype}[N,4] m", output, **numbers)
+    agent, mask = adopt(model, {"actions": [{"mask": "m", **keys}]})[0].agent(extras=["probs__action"]), [1, 0, 1, 1]
+    expected = special.softmax(np.where(mask, OBS @ weight(model, "w"), -np.inf))
+    np.testing.assert_allclose(agent.act(OBS, mask).extras["probs__action"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "keys", "temperature"),
+    [
+        ("p = Sigmoid(h) y = Bernoulli(p)", {}, 1),
+        ("e = Exp(h) f = Add(e, one) p = Div(e, f) u = RandomUniformLike(p) b = Less(u, p) y = Cast<to=1>(b)", {}, 1),
+        ("z = Sub(one, one) b = Greater(h, z) y = Cast<to=1>(b)", {}, 0),
+        ("y = Identity(h)", {"sizes": [2] * 4, "binary": True}, 1),
+        ("y = Sigmoid(h)", {"sizes": [2] * 4, "binary": True, "probabilities": True}, 1),
+    ],
+    ids=["bernoulli", "uniform", "threshold", "logits", "probabilities"],
+)
+def test_a_bernoulli_has_one_column_for_each_element(nodes, keys, temperature, adopt):
+    model = linear(nodes, one=np.float32(1))
+    policy, _ = adopt(model, {"actions": [keys]})
+    decision, expected = draws(policy, temperature=1), stats.bernoulli(special.expit(OBS @ weight(model, "w")))
+    np.testing.assert_allclose(decision.log_prob, expected.logpmf(decision.action).sum(axis=1), atol=1e-5)
+    np.testing.assert_allclose(decision.action.mean(axis=0), expected.mean(), atol=0.04)
+    assert policy.manifest["defaults"]["temperature"] == temperature
+
+
+MEAN = {"distribution": "deterministic"}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "low", "high"),
+    [
+        ("t = Tanh(h) y = Mul(t, k)", -5, 7),
+        ("y = Sigmoid(h)", 1, 3),
+        ("y = Max(h, k)", -5, None),
+        ("y = Neg(h)", None, None),
+    ],
+)
+def test_the_bounds_that_a_graph_implies_reach_the_manifest(nodes, low, high, adopt):
+    policy, _ = adopt(linear(nodes, k=np.float32(-3)), {"actions": [MEAN | {"scale": 2, "offset": 1}]})
+    (action,) = policy.manifest["actions"]
+    assert [action.get(key, [None] * 4) for key in ("low", "high")] == [[low] * 4, [high] * 4]
+
+
+@pytest.mark.parametrize("shape", ["T,3", "T,1,3", "N,T,3"])
+def test_an_axis_that_varies_need_not_be_the_batch(shape, adopt):
+    axis = shape.split(",").index("T")
+    model = graph(f"g (float[{shape}] x) => (float y) {{ y = CumSum(x, axis) }}", axis=np.int64(axis))
+    policy, _ = adopt(model, {"observations": [{"shape": [5, 3]}], "actions": [MEAN | {"shape": [5, 3]}]})
+    obs = np.random.default_rng(0).normal(size=(2, 5, 3))
+    np.testing.assert_allclose(policy.group(2).act(obs).action, obs.cumsum(axis=1), atol=1e-5)
+
+
+def test_a_bool_input_takes_the_constant_false(adopt):
+    model = linear("n = Neg(h) y = Where(flip, n, h)", ", bool flip")
+    policy, _ = adopt(model, {"constants": {"flip": False}, "actions": [MEAN]})
+    np.testing.assert_allclose(policy.agent().act(OBS).action, OBS @ weight(model, "w"), atol=1e-6)
+
+
+@pytest.mark.parametrize("order", ["oldest_first", "newest_first"])
+def test_a_window_that_gains_one_row_a_step_is_state(order, adopt):
+    text = "g (float[8] x, float[6,8] window) => (float[1,8] y, float[8] row) { y = MatMul(w, window) row = Neg(x) }"
+    model, state = graph(text, w=(1, 6)), [{"name": "past", "source": "window", "next": "row", "initial": 2}]
+    agent = adopt(model, {"state": state, "history": {"order": order}, "actions": [MEAN]})[0].agent()
+    rows = [np.full(8, 2.0)] * 6
+    for obs in np.random.default_rng(0).normal(size=(9, 8)):
+        window = np.array(rows[-6:])[:: 1 if order == "oldest_first" else -1]
+        np.testing.assert_allclose(agent.act(obs).action, (weight(model, "w") @ window)[0], atol=1e-5)
+        rows.append(-obs)
+
+
+def test_a_decision_transformers_window_has_an_empty_slot(adopt):
+    nodes = "both = Concat<axis=2>(states, actions) flat = Flatten(both) y = MatMul(flat, w)"
+    model = graph(f"g (float[N,T,3] states, float[N,4,2] actions) => (float[N,2] y) {{ {nodes} }}", w=(20, 2))
+    observations = [
+        {"name": "state", "source": "states", "shape": [3], "history": 4},
+        {"name": "earlier", "source": "actions", "shape": [2], "history": 3, "feedback": "action"},
+        {"name": "empty", "source": "actions", "shape": [2], "value": 0},
+    ]
+    agent = adopt(model, {"observations": observations, "actions": [MEAN]})[0].agent()
+    states, actions = [np.zeros(3)] * 3, [np.zeros(2)] * 3
+    for obs in np.random.default_rng(0).normal(size=(6, 3)):
+        states.append(obs)
+        actions.append(np.hstack([states[-4:], [*actions[-3:], np.zeros(2)]]).ravel() @ weight(model, "w"))
+        np.testing.assert_allclose(agent.act(obs).action, actions[-1], atol=1e-5)
+
+
+def test_frames_as_first_channels_are_told_their_layout(adopt):
+    model = graph("g (float[N,6,4,5] x) => (float[N,120] y) { f = Flatten(x) y = Abs(f) }")
+    spec = {"observations": [{"shape": [3, 4, 5], "history": 2}], "actions": [MEAN]}
+    with pytest.raises(rlserve.InputError, match="layout = 'by_frame'"):
+        adopt(model, spec)
+    agent = adopt(model, spec | {"history": {"layout": "by_frame"}})[0].agent()
+    frames = np.random.default_rng(0).random((2, 3, 4, 5), "f")
+    np.testing.assert_array_equal([agent.act(frame).action for frame in frames][-1], frames.ravel())

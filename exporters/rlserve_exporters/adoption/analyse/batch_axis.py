@@ -33,10 +33,14 @@ def examine(original: Original, spec: Spec) -> tuple[Probe, str | None]:
         _ = probe.values
     except RunError as error:
         given = ", ".join(f"{name} {[size or 1 for size in shape]}" for name, shape in declared.items())
+        advice = "Those are the file's own, so the export is broken, unless an input needs a value under constants."
+        if any(None in shape[1:] for shape in declared.values()) or not all(declared.values()):
+            advice = (
+                "If the file leaves a size open, give that observation's source and shape in a spec; "
+                "if an input needs a certain value, give it under constants."
+            )
         raise InvalidModelError(
-            f"{original.name} does not run in onnxruntime on inputs of the shapes {given}: {error} "
-            "If the file leaves a size open, give that observation's source and shape in a spec; "
-            "if an input needs a certain value, give it under constants."
+            f"{original.name} does not run in onnxruntime on inputs of the shapes {given}: {error} {advice}"
         ) from error
     return probe, change
 
@@ -48,6 +52,9 @@ class _Trials:
 
     def find_batch(self, declared: _Declared) -> tuple[int, bool, str | None, _Declared]:
         """Returns the batch size to run at, whether there is a batch axis, a note for the user, and input shapes."""
+        if any(_has_no_batch(value, self._spec) for value in self._model.graph.input):
+            self._try(_at(declared, 1))
+            return 1, False, "Fixed the axis that varies, as the spec says, and added a batch axis.", _at(declared, 1)
         if any(None in shape for shape in declared.values()):
             return self._find_free_batch(declared)
         self._try(declared)
@@ -127,17 +134,43 @@ def _declared_shape(value: onnx.ValueInfoProto, spec: Spec, name: str) -> tuple[
     kind = value.type.tensor_type
     if kind.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
         raise InvalidModelError(f"{name} has the input {value.name!r}, which is not a tensor of numbers.")
-    shape = tuple(size.dim_value if size.dim_value > 0 else None for size in kind.shape.dim)
+    shape = _sizes(value)
     what = f"{name}, in its input {value.name!r},"
     limits.AXES.check(len(shape) - 1, what, InvalidModelError)
     limits.TENSOR.check(limits.size_of(size or 1 for size in shape), what, InvalidModelError)
-    entries = [each for each in spec.observations if each.source in (value.name, None)]
-    given = entries[0].shape if len(entries) == 1 and not entries[0].history else None
+    given = _given_shape(value, spec)
+    if given and _has_no_batch(value, spec):
+        return given if len(given) == len(shape) else (given[0], 1, *given[1:])
     if given is not None and not kind.HasField("shape"):
         return (None, *given)
     if given is not None and len(given) == len(shape) - 1:
         return (shape[0], *(size or wanted for size, wanted in zip(shape[1:], given, strict=True)))
     return shape
+
+
+def _sizes(value: onnx.ValueInfoProto) -> tuple[int | None, ...]:
+    return tuple(size.dim_value if size.dim_value > 0 else None for size in value.type.tensor_type.shape.dim)
+
+
+def _given_shape(value: onnx.ValueInfoProto, spec: Spec) -> tuple[int, ...] | None:
+    """Returns the shape that the spec gives an input. A history is a first axis, if the input has one to spare."""
+    entries = [each for each in spec.observations if each.source in (value.name, None)]
+    if len(entries) != 1 or (shape := entries[0].shape) is None:
+        return None
+    if frames := entries[0].history:
+        return (frames, *shape) if len(_sizes(value)) == len(shape) + 2 else None
+    return shape
+
+
+def _has_no_batch(value: onnx.ValueInfoProto, spec: Spec) -> bool:
+    """Whether the spec's shape accounts for an open first axis, as for `[entities, n]` or `[steps, 1, n]`."""
+    shape, given = _sizes(value), _given_shape(value, spec) or ()
+    if shape[:1] != (None,) or len(given) < 2 or given[0] == 1:
+        return False
+    rest = shape[2:] if len(shape) == len(given) + 1 and shape[1] == 1 else shape[1:]
+    return len(rest) == len(given) - 1 and all(
+        size in (None, wanted) for size, wanted in zip(rest, given[1:], strict=True)
+    )
 
 
 def _examples(model: onnx.ModelProto, shapes: _Declared, spec: Spec) -> dict[str, Array]:
@@ -147,5 +180,7 @@ def _examples(model: onnx.ModelProto, shapes: _Declared, spec: Spec) -> dict[str
         shape = tuple(size or 1 for size in shapes[value.name])
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
         drawn = rng.uniform(0.1, 0.9, shape) * (255 if dtype == np.uint8 else 1)
+        if any(each.mask == value.name for each in spec.actions):
+            drawn = np.ones(shape)
         examples[value.name] = np.full(shape, spec.constants.get(value.name, drawn)).astype(dtype)
     return examples

@@ -1,24 +1,21 @@
 """Finds from the graph alone which inputs are state, which are unused, and what values they expect."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
-import onnx
 
 from rlserve_exporters.adoption.analyse.probe import Probe, RunError, attribute, runner
-from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.support.arrays import Array
 
-_RECURRENT_OPS = ("LSTM", "GRU", "RNN")
+RECURRENT_OPS = ("LSTM", "GRU", "RNN")
 _MOVING_OPS = ("Concat", "Slice", "Split", "Gather", "Transpose")
 
 
 def recurrent_state(probe: Probe) -> tuple[StateSpec, ...]:
     """Pairs each recurrent layer's initial-state inputs with its final-state outputs, whatever their names."""
     entries: dict[tuple[str, ...], StateSpec] = {}
-    for node in (each for each in probe.model.graph.node if each.op_type in _RECURRENT_OPS):
+    for node in (each for each in probe.model.graph.node if each.op_type in RECURRENT_OPS):
         pairs = {}
         for start, ends in zip(node.input[5:7], [node.output[:2], node.output[2:]], strict=False):
             sources = [name for name in _moved_from(probe, start) if name in probe.inputs]
@@ -31,30 +28,6 @@ def recurrent_state(probe: Probe) -> tuple[StateSpec, ...]:
             name = f"memory_{len(entries) + 1}" if entries else "memory"
             entries[tuple(pairs)] = StateSpec(name=name, source=tuple(pairs), next=tuple(pairs.values()))
     return tuple(entries.values())
-
-
-def refuse_faulty_export(probe: Probe, tensors: Iterable[str], name: str) -> None:
-    """Raises for a graph that runs and would pass verification, but is not the policy that was trained."""
-    for node in probe.upstream(tensors):
-        if _has_frozen_state(probe, node):
-            raise InvalidModelError(
-                f"{name} is a faulty export: its {node.op_type} starts every step from constants, and not from "
-                "inputs, so the policy runs but remembers nothing. This happens when a module keeps its state in "
-                "an attribute or buffer. Export it again, with the state as an argument and a result of forward()."
-            )
-        if node.op_type == "BatchNormalization" and len(node.output) > 1:  # Only training updates the statistics.
-            raise InvalidModelError(
-                f"{name} is a faulty export: its batch normalisation is in training mode, so it uses the statistics "
-                "of each batch, and not those that it learned. Call eval() on the model, and export it again."
-            )
-
-
-def _has_frozen_state(probe: Probe, node: onnx.NodeProto) -> bool:
-    """Whether a recurrent layer takes one step from a constant state. Over a window of steps, that is allowed."""
-    if node.op_type not in _RECURRENT_OPS or len(probe.values[node.input[0]]) > 1:
-        return False
-    starts = [*node.input[5:7], "", ""][: 2 if node.op_type == "LSTM" else 1]
-    return not all(probe.origins(start) for start in starts)
 
 
 def idle_inputs(probe: Probe) -> list[str]:

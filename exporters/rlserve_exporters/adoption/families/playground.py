@@ -3,6 +3,7 @@
 import numpy as np
 
 from rlserve_exporters.adoption.analyse.probe import Probe
+from rlserve_exporters.adoption.heads.units import final_steps, units_of
 from rlserve_exporters.adoption.original import Family
 from rlserve_runtime.format.manifest import Defaults
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
@@ -14,12 +15,13 @@ _LEAST_STDDEV = np.float32(0.001)
 def recognise(probe: Probe) -> Family | None:
     if probe.model.producer_name not in _CONVERTERS or not len(probe.inputs) == len(probe.outputs) == 1:
         return None
-    tanh = probe.made_by(probe.behind_views(probe.outputs[0]), "Tanh")
-    split = probe.made_by(probe.behind_views(tanh.input[0]), "Split") if tanh else None
-    if not (tanh and split and len(split.output) == 2 and _uses_swish(probe)):
+    steps, start = final_steps(probe, probe.outputs[0])
+    split, size = probe.made_by(start, "Split"), probe.row_size(probe.outputs[0])
+    is_squashed = steps and steps[0].op_type == "Tanh" and units_of(probe, steps[1:], size)
+    if not (is_squashed and split and len(split.output) == 2 and _uses_swish(probe)):
         return None
     mean, scale = split.output
-    if mean != probe.behind_views(tanh.input[0]) or probe.row_size(mean) != probe.row_size(scale):
+    if mean != start or probe.row_size(mean) != probe.row_size(scale):
         return None
     stddev = probe.add("brax_stddev", "Add", probe.add("brax_softplus", "Softplus", scale), _LEAST_STDDEV)
     spec = Spec(

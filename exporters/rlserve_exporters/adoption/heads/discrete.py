@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlserve_exporters.adoption.analyse.probe import Probe, attribute
+from rlserve_exporters.adoption.analyse.probe import Probe, attribute, runner
 from rlserve_exporters.adoption.analyse.straighten import DRAWN
 from rlserve_exporters.adoption.heads.recovered import Recovered
 from rlserve_exporters.sampling.numpy import masked_softmax
@@ -17,6 +17,8 @@ from rlserve_runtime.format.spec import ActionSpec
 from rlserve_runtime.support.arrays import Array
 
 _NEGLIGIBLE = 1e-5  # Trainers add about 1e-7 to a probability, to keep its logarithm finite.
+_FORBIDDEN = np.float32(-1e9)
+_VETO = 1e3  # A mask lowers a score by more than this.
 _GUMBEL = [-math.log(-math.log(u)) for u in (DRAWN, 1 - DRAWN)]
 
 
@@ -45,7 +47,7 @@ def from_index(probe: Probe, action: ActionSpec, source: str) -> Recovered | Non
     peeled = [
         _peel(probe, pick.scores, action.mask, not pick.sampled and _is_softmax(probe, pick.scores)) for pick in found
     ]
-    scores = probe.side_by_side(f"{source}/scores", [tensor for tensor, _ in peeled])
+    scores = probe.side_by_side(f"{source}/scores", [_finite(probe, x, action.mask) for x, _ in peeled])
     sampled = all(pick.sampled for pick in found)
     greedy = not (sampled or all(normalised for _, normalised in peeled)) if action.greedy is None else action.greedy
     indices = np.concatenate([probe.values[pick.index].reshape(probe.rows, -1)[0] for pick in found])
@@ -69,14 +71,15 @@ def from_index(probe: Probe, action: ActionSpec, source: str) -> Recovered | Non
         )
     own_start = action.start or (tuple(start.tolist()) if start.any() else None)
     spec = dataclasses.replace(action, source=scores, sizes=sizes, start=own_start, greedy=greedy)
-    return Recovered(spec, change, sampled, (source, scores, *(pick.scores for pick in found)), holds)
+    tensors = (source, scores, *(pick.scores for pick in found))
+    return Recovered(spec, change, sampled, tensors, holds, _is_inverted(probe, found[0].scores, action.mask))
 
 
 def from_scores(probe: Probe, action: ActionSpec, source: str) -> Recovered | None:
     """Recovers the logits behind (log-)probabilities, masked or not. Returns None if they are plain scores already."""
     parts, sizes = pieces(probe, source), action.sizes or ()
     probabilities = bool(action.probabilities) or all(_is_softmax(probe, part) for part in parts)
-    peeled = [_peel(probe, part, action.mask, probabilities)[0] for part in parts]
+    peeled = [_finite(probe, _peel(probe, part, action.mask, probabilities)[0], action.mask) for part in parts]
     if "" in peeled or peeled == parts or sum(sizes) != probe.row_size(source):
         return None
     scores = probe.side_by_side(f"{source}/scores", peeled)
@@ -86,9 +89,11 @@ def from_scores(probe: Probe, action: ActionSpec, source: str) -> Recovered | No
         return _same(theirs, masked_softmax(values[scores], mask, sizes))
 
     change = f"Attached rlserve's sampler to the logits behind {source!r}."
-    return Recovered(
-        dataclasses.replace(action, source=scores, probabilities=None), change, True, (source, scores), holds
+    spec, inverted = (
+        dataclasses.replace(action, source=scores, probabilities=None),
+        _is_inverted(probe, parts[0], action.mask),
     )
+    return Recovered(spec, change, True, (source, scores), holds, inverted)
 
 
 def pieces(probe: Probe, tensor: str, through: tuple[str, ...] = ()) -> list[str]:
@@ -126,7 +131,8 @@ def _without_gumbel_noise(probe: Probe, scores: str) -> str | None:
     plain = [name for name in node.input if not probe.is_random(name)] if node else []
     if node is None or len(plain) != 1:
         return None
-    noise = probe.values[node.output[0]] - probe.values[plain[0]]
+    noisy, logits = np.broadcast_arrays(probe.values[node.output[0]], probe.values[plain[0]])
+    noise = noisy[logits > -_VETO] - logits[logits > -_VETO]
     return plain[0] if any(np.allclose(noise, value, atol=1e-3) for value in _GUMBEL) else None
 
 
@@ -158,6 +164,21 @@ def _peel(probe: Probe, tensor: str, mask: str | None, probabilities: bool) -> t
     if probabilities and masked:
         return probe.add(f"{tensor}/log", "Log", probe.add(f"{tensor}/floor", "Max", tensor, np.float32(1e-30))), True
     return logits, normalised
+
+
+def _finite(probe: Probe, scores: str, mask: str | None) -> str:
+    """Scores keep any masking that could not be peeled off. Masking twice does no harm, but -inf would."""
+    return probe.add(f"{scores}/finite", "Max", scores, _FORBIDDEN) if mask in probe.origins(scores) else scores
+
+
+def _is_inverted(probe: Probe, scores: str, mask: str | None) -> bool:
+    """Whether a 1 in the graph's mask forbids a choice, as in PyTorch's `masked_fill`. It tries the first choice."""
+    if mask is None or mask not in probe.origins(scores):
+        return False
+    example, run = probe.examples[mask], runner(probe.model, [scores])
+    is_even = np.resize(np.arange(probe.row_size(mask)) % 2 == 0, example.shape)
+    at_1, at_0 = (run(probe.examples | {mask: x.astype(example.dtype)})[scores].flat[0] for x in (is_even, ~is_even))
+    return bool(at_1 < at_0 - _VETO or (_is_softmax(probe, scores) and at_1 == 0 < at_0))
 
 
 def _is_softmax(probe: Probe, tensor: str) -> bool:

@@ -2,46 +2,25 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-import onnx
 
-from rlserve_exporters.adoption.analyse.probe import Probe, attribute
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.analyse.straighten import DRAWN
 from rlserve_exporters.adoption.heads.recovered import Recovered
+from rlserve_exporters.adoption.heads.units import AFFINE, constant_row, final_steps, in_units, units_of
 from rlserve_exporters.verification.trajectory import TOLERANCE
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.spec import ActionSpec
 from rlserve_runtime.support.arrays import Array
 
-_AFFINE = ("Add", "Sub", "Mul", "Div")
-_AFTER_THE_DRAW = ("Tanh", "Clip", "Min", "Max", *_AFFINE)
-
-
-@dataclass(frozen=True)
-class _Units:
-    """`clip(x * scale + offset, low, high)`, to which any chain of clips and affine steps reduces."""
-
-    scale: Array
-    offset: Array
-    low: Array
-    high: Array
-
-    def moved(self, scale: Array | float, offset: Array | float) -> "_Units":
-        ends = np.sort([self.low * scale + offset, self.high * scale + offset], axis=0)
-        return _Units(self.scale * scale, self.offset * scale + offset, *ends)
-
-    def clipped(self, low: Array | float, high: Array | float) -> "_Units":
-        return _Units(self.scale, self.offset, self.low.clip(low, high), self.high.clip(low, high))
-
 
 def from_sample(probe: Probe, action: ActionSpec, source: str, fed_back: bool) -> Recovered | None:
     """Recovers the parameters of an output `mean + stddev * normal`, which may then be squashed, clipped and scaled."""
-    steps, draw = _steps_after_the_draw(probe, source)
+    steps, draw = final_steps(probe, source)
     squashed = bool(steps) and steps[0].op_type == "Tanh"
-    parameters, units = _parameters(probe, draw), _units(probe, steps[squashed:], probe.row_size(source))
+    parameters, units = _parameters(probe, draw), units_of(probe, steps[squashed:], probe.row_size(source))
     if parameters is None or units is None:
         return None
     mean, stddev = parameters
@@ -51,16 +30,12 @@ def from_sample(probe: Probe, action: ActionSpec, source: str, fed_back: bool) -
             f"The output {source!r} is a draw from a {distribution} whose parameters are in the graph. "
             "Remove the action's sizes, distribution and stddev from the spec."
         )
-    spread = stddev if probe.origins(stddev) else tuple(_row(probe, stddev, probe.row_size(mean)).tolist())
+    spread = stddev if probe.origins(stddev) else tuple(constant_row(probe, stddev, probe.row_size(mean)).tolist())
     spec = dataclasses.replace(action, source=mean, distribution=distribution, stddev=spread)
     spec = dataclasses.replace(spec, shape=action.shape or probe.row_shape(source))
     if steps[squashed:]:
-        if fed_back:
-            raise InputError(
-                f"The graph scales or clips {source!r} after its draw, so rlserve cannot feed it back. "
-                "Pass the previous action as an ordinary observation."
-            )
-        spec = _in_units(spec, units)
+        _refuse_feedback(source, fed_back)
+        spec = in_units(spec, units)
 
     def holds(values: Mapping[str, Array], mask: Array) -> bool:
         drawn = values[mean] + DRAWN * (values[spread] if isinstance(spread, str) else np.array(spread))
@@ -71,24 +46,27 @@ def from_sample(probe: Probe, action: ActionSpec, source: str, fed_back: bool) -
     return Recovered(spec, change, True, (source, mean, *([spread] if isinstance(spread, str) else [])), holds)
 
 
-def from_mode(probe: Probe, action: ActionSpec, source: str) -> Recovered | None:
-    """Recovers the mean of a tanh_gaussian whose source is already squashed, as in deterministic exports."""
-    node = probe.made_by(probe.behind_views(source), "Tanh")
-    if node is None or action.distribution != "tanh_gaussian" or (action.stddev or action.log_stddev) in (None, source):
+def from_mode(probe: Probe, action: ActionSpec, source: str, fed_back: bool) -> Recovered | None:
+    """Recovers the mean of a tanh_gaussian whose source is already squashed, and perhaps scaled and clipped."""
+    steps = final_steps(probe, source)[0]
+    last = max((i for i, node in enumerate(steps) if node.op_type == "Tanh"), default=None)
+    if last is None or action.distribution != "tanh_gaussian" or (action.stddev or action.log_stddev) in (None, source):
         return None
-    spec = dataclasses.replace(action, source=node.input[0], shape=action.shape or probe.row_shape(source))
+    spec = dataclasses.replace(action, source=steps[last].input[0], shape=action.shape or probe.row_shape(source))
+    if later := steps[last + 1 :]:
+        if (units := units_of(probe, later, probe.row_size(source))) is None:
+            return None
+        _refuse_feedback(source, fed_back)
+        spec = in_units(spec, units)
     return Recovered(spec, f"Attached rlserve's sampler before the tanh behind {source!r}.", sampled=False)
 
 
-def _steps_after_the_draw(probe: Probe, tensor: str) -> tuple[list[onnx.NodeProto], str]:
-    steps: list[onnx.NodeProto] = []
-    while node := probe.made_by(tensor := probe.behind_views(tensor), *_AFTER_THE_DRAW):
-        varying = [name for name in node.input if probe.origins(name)]
-        if len(varying) != 1 or (node.op_type in ("Sub", "Div", "Clip") and varying[0] != node.input[0]):
-            break
-        steps.insert(0, node)
-        tensor = varying[0]
-    return steps, tensor
+def _refuse_feedback(source: str, fed_back: bool) -> None:
+    if fed_back:
+        raise InputError(
+            f"The graph scales or clips {source!r} after its draw, so rlserve cannot feed it back. "
+            "Pass the previous action as an ordinary observation."
+        )
 
 
 def _parameters(probe: Probe, draw: str) -> tuple[str, str] | None:
@@ -114,52 +92,9 @@ def _is_standard_normal(probe: Probe, noise: str) -> bool:
 
     The ops are checked too, since a clip may not alter the test value.
     """
-    steps, draw = _steps_after_the_draw(probe, noise)
+    steps, draw = final_steps(probe, noise)
     return (
         probe.draws.get(draw) == "normal"
-        and all(node.op_type in _AFFINE for node in steps)
+        and all(node.op_type in AFFINE for node in steps)
         and all(np.allclose(probe.values[name], DRAWN) for name in (draw, *(node.output[0] for node in steps)))
     )
-
-
-def _row(probe: Probe, constant: str, size: int) -> Array:
-    """Returns a constant's value for each element of one row."""
-    return np.resize(probe.values[constant].astype(np.float64).ravel(), size)
-
-
-def _units(probe: Probe, steps: list[onnx.NodeProto], size: int) -> _Units | None:
-    units = _Units(np.ones(size), np.zeros(size), np.full(size, -np.inf), np.full(size, np.inf))
-    for node in steps:
-        op, others = node.op_type, [_row(probe, name, size) for name in node.input if name and not probe.origins(name)]
-        if op == "Tanh" or (op in ("Mul", "Div") and not others[0].all()):
-            return None
-        if op == "Clip":
-            low, high = [*node.input[1:], "", ""][:2]
-            units = units.clipped(
-                _row(probe, low, size) if low else attribute(node, "min", -np.inf),
-                _row(probe, high, size) if high else attribute(node, "max", np.inf),
-            )
-        elif op in ("Min", "Max"):
-            units = units.clipped(-np.inf, others[0]) if op == "Min" else units.clipped(others[0], np.inf)
-        elif op in ("Add", "Sub"):
-            units = units.moved(1.0, others[0] if op == "Add" else -others[0])
-        else:
-            units = units.moved(others[0] if op == "Mul" else 1 / others[0], 0.0)
-    return units
-
-
-def _in_units(spec: ActionSpec, units: _Units) -> ActionSpec:
-    """Combines the graph's own scaling and clipping with the spec's, which come afterwards."""
-    size = len(units.scale)
-
-    def given(key: str, default: float) -> Array:
-        values = getattr(spec, key) or (default,)
-        if len(values) not in (1, size):
-            raise InputError(f"In the spec, {key} has {len(values)} values. Give one, or one for each of {size}.")
-        return np.array([default if value is None else value for value in values])
-
-    limit = spec.clip or np.inf
-    units = units.clipped(-limit, limit).moved(given("scale", 1.0), given("offset", 0.0))
-    units = units.clipped(given("low", -np.inf), given("high", np.inf))
-    keys: dict[str, Any] = {key: tuple(value.tolist()) for key, value in vars(units).items()}
-    return dataclasses.replace(spec, clip=None, **keys)

@@ -17,6 +17,7 @@ class Recovered:
         sampled: Whether the original samples. If so, the policy also samples by default.
         holds: Whether the original's own output follows from the parameters. It gets `tensors`, each
             `[B, n]`, and the mask that the graph was given.
+        inverts_mask: Whether the graph's mask has 1 for a forbidden choice.
     """
 
     spec: ActionSpec
@@ -24,3 +25,4 @@ class Recovered:
     sampled: bool
     tensors: tuple[str, ...] = ()
     holds: Callable[[Mapping[str, Array], Array], bool] = lambda values, mask: True
+    inverts_mask: bool = False

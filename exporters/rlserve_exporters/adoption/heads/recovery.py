@@ -3,8 +3,9 @@
 import dataclasses
 
 from rlserve_exporters.adoption.analyse.probe import Probe
-from rlserve_exporters.adoption.heads import discrete, gaussian
+from rlserve_exporters.adoption.heads import bernoulli, discrete, gaussian
 from rlserve_exporters.adoption.heads.recovered import Recovered
+from rlserve_exporters.adoption.heads.units import with_implied_bounds
 from rlserve_runtime.format.spec import ActionSpec, Spec
 
 
@@ -18,6 +19,7 @@ def recover_actions(probe: Probe, spec: Spec) -> tuple[Spec, dict[int, Recovered
         if sources.count(each.source) == 1 and (recovered := recover(probe, each, (each.name or "action") in fed_back))
     }
     actions = tuple(found[i].spec if i in found else each for i, each in enumerate(spec.actions))
+    actions = tuple(with_implied_bounds(probe, x) if sources.count(x.source) == 1 else x for x in actions)
     defaults = spec.defaults
     if defaults.temperature is None and all(i in found and not found[i].sampled for i in range(len(actions))):
         # The original never samples, so by default the policy does not either.
@@ -30,11 +32,13 @@ def recover(probe: Probe, action: ActionSpec, fed_back: bool = False) -> Recover
     source = action.source or ""
     if action.distribution == "implicit":
         return None
-    if recovered := discrete.from_index(probe, action, source):
+    if recovered := discrete.from_index(probe, action, source) or bernoulli.from_comparison(probe, action, source):
         return recovered
     if probe.is_random(source):
         return gaussian.from_sample(probe, action, source, fed_back) or _as_implicit(probe, action, source)
-    return discrete.from_scores(probe, action, source) if action.sizes else gaussian.from_mode(probe, action, source)
+    if action.sizes:
+        return None if action.binary else discrete.from_scores(probe, action, source)
+    return gaussian.from_mode(probe, action, source, fed_back)
 
 
 def _as_implicit(probe: Probe, action: ActionSpec, source: str) -> Recovered | None:

@@ -70,6 +70,11 @@ def read_saved_model(folder: Path) -> Original:
 
 def _signature(meta_graph: Any, key: str, folder: Path) -> Any:
     known = sorted(name for name in meta_graph.signature_def if not name.startswith("__"))
+    if not known:
+        raise InvalidModelError(
+            f"{folder} was saved with no signature, so nothing in it can be called, and no spec can help. Tensorforce "
+            "does that for an agent with internals. Save it again, with one step of the policy as 'serving_default'."
+        )
     if key not in known and len(known) != 1:
         raise InvalidModelError(
             f"{folder} has no signature {key!r}, only {known}. Save it again, with one step of the policy as that."

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper
 
 from rlserve_exporters.adoption.analyse.probe import attribute
+from rlserve_exporters.adoption.rebatch.quantised import QUANTISED
 from rlserve_exporters.adoption.rebatch.recurrent import recurrent
 from rlserve_exporters.adoption.rebatch.tensors import BatchedTensors, NoRule, Shape
 
@@ -254,6 +255,7 @@ RULES: dict[str, Callable[[BatchedTensors, Node], None]] = {
     **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], _softmax),
     **dict.fromkeys(["Cast", "CastLike"], _cast),
     **dict.fromkeys(["LSTM", "GRU"], recurrent),
+    **QUANTISED,
     "Concat": _concat,
     "CumSum": _cumulative_sum,
     "Expand": _expand,

@@ -10,6 +10,7 @@ from rlserve_exporters.adoption.analyse import input_roles
 from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.heads import discrete
 from rlserve_exporters.adoption.heads.recovery import recover
+from rlserve_exporters.adoption.heads.units import reach
 from rlserve_exporters.adoption.original import Family
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
@@ -17,7 +18,8 @@ from rlserve_runtime.support import schema
 
 # The names that trainers give their weights, and what their exports usually hold. Used only for hints in the draft.
 _HINTS = {
-    r"\bmu\.weight": "Stable-Baselines3's SAC or TD3, whose output is an action in [-1, 1]",
+    r"a2c_network\.": "rl_games: logits if discrete, unclipped means if not",
+    r"\blatent_pi\.\d|\bactor\.mu\.0\.": "Stable-Baselines3's SAC or TD3",
     r"action_net\.|mlp_extractor\.": "Stable-Baselines3's PPO or A2C: logits if discrete, unclipped means if not",
     r"_hidden_layers|_model\.0": "RLlib: logits if discrete, or else the means and then the log-stddevs",
 }
@@ -132,6 +134,8 @@ def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
         yield f"sizes = {_toml([probe.row_size(part) for part in parts])}"
         yield "# Traced from the graph, which ends in a softmax."
         return
+    if bounds := reach(probe, source):
+        yield f"# The graph keeps this output within [{bounds.low.min():g}, {bounds.high.max():g}]."
     yield f"# TODO: say what this output of size {width} holds, with one of these:"
     yield f"# sizes = [{width}]   # Logits or Q-values. For several branches, list each one's size."
     yield '# distribution = "deterministic"   # The action itself, or a Gaussian\'s mean.'

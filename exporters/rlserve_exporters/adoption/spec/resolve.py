@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rlserve_exporters.adoption.analyse import input_roles, straighten
+from rlserve_exporters.adoption.analyse import faults, input_roles, straighten
 from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.heads.recovered import Recovered
 from rlserve_exporters.adoption.heads.recovery import recover_actions
 from rlserve_exporters.adoption.original import Family
+from rlserve_exporters.adoption.precision import quantisation_step
 from rlserve_exporters.description import io_map, io_ops, latent
 from rlserve_exporters.description.blueprint import Blueprint, Head
 from rlserve_exporters.description.ops import Ops
@@ -46,6 +47,8 @@ class ResolvedSpec:
         theirs, kept = io_ops.model_inputs(ops, self.inputs, ours, self.declared)
         for source, parts in _masks(self.outputs).items():
             theirs[source] = ops.concat([ours[MASK + output_slice.head.action.tensor] for output_slice in parts])
+            if any(each.inverts_mask and each.spec.mask == source for each in self.recovered.values()):
+                theirs[source] = ops("Sub", 1.0, theirs[source])
         if self.noise:
             draws = latent.normal_draws(ops, self.blueprint.heads, ours, list(self.noise.values()))
             theirs |= dict(zip(self.noise, draws, strict=True))
@@ -67,7 +70,7 @@ def resolve_spec(probe: Probe, spec: Spec, family: Family, name: str) -> Resolve
     stated = _with_sources(probe, spec)
     spec, recovered = recover_actions(probe, stated)
     tensors = list(dict.fromkeys(_tensors_read(spec)))
-    input_roles.refuse_faulty_export(probe, tensors, name)
+    faults.refuse_faulty_export(probe, tensors, name)
     noise = _network_noise(probe, spec, tensors, name)
     state = {key for each in spec.state for key in each.source}
     masks = {each.mask for each in spec.actions if each.mask}
@@ -103,6 +106,7 @@ def resolve_spec(probe: Probe, spec: Spec, family: Family, name: str) -> Resolve
         observations=tuple(_marked_if_learnt(entry, family) for entry in blueprint.observations),
         heads=_with_draws(map(_as_stated, blueprint.heads, stated.in_callers_order().actions), sum(noise.values())),
         typical={**blueprint.typical, **_typical(probe, inputs, family)},
+        quantisation_step=quantisation_step(probe, tensors),
         source=family.source,
         trainer_version=family.trainer_version,
     )
