@@ -91,11 +91,11 @@ def read_sources(
             raise InputError(
                 "--encoder needs a spec with an observation from = 'encoder', to say where its output goes."
             )
-        return original, given
+        return pipeline.prepared(original), given
     if not (encoder or isinstance(source, Path)):
         raise InputError("An observation is from = 'encoder'. Pass that ONNX file as encoder.")
     first = read_original(Path(encoder or source.with_name(folder.ENCODER_FILE)), ReadOptions())
-    return with_encoder(original, first, given.alone(original.model.graph.input[0].name)), given
+    return pipeline.prepared(with_encoder(original, first, given.alone(original.model.graph.input[0].name))), given
 
 
 def _given(spec: SpecSource | None, named: PathLike | None, found: Path | None, model: PathLike | None) -> Given:

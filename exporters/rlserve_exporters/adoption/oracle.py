@@ -45,14 +45,18 @@ class Oracle:
         self._original, self._plan, self._probe = original, plan, plan.probe
         claimed = [name for each in plan.recovered.values() for name in each.tensors]
         self._tensors = list(dict.fromkeys([*plan.tensors, *claimed]))
-        self._run = runner(plan.probe.model, [*self._tensors, *(plan.probe.outputs if original.framework_run else ())])
+        self._run = plan.probe.runner([*self._tensors, *(plan.probe.outputs if original.framework_run else ())])
+        self._last_run: tuple[list[bytes], dict[str, Array]] = [], {}
         self._check_float16 = self._float16_check(original.in_float16) if original.in_float16 else None
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         plan = self._plan
         with np.errstate(all="ignore"):  # `trajectory.record` reports any output that is not finite.
             theirs, kept = plan.model_inputs(NUMPY, inputs)
-            results = self._run_rows(theirs)
+            # Verification often changes only the sampler's noise, and the network need not run again for that.
+            if (key := [each.tobytes() for each in theirs.values()]) != self._last_run[0]:
+                self._last_run = key, self._run_rows(theirs)
+            results = {name: each.copy() for name, each in self._last_run[1].items()}
             self._check_what_was_recovered(results, inputs)
             network = io_ops.network_outputs(NUMPY, plan.inputs, plan.outputs, inputs, results)
             sampled = sample(plan.blueprint.heads, network, inputs)

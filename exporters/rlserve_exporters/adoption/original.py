@@ -59,6 +59,7 @@ class Original:
         changes: The changes that were already made while reading it.
         family: Describes the graph, if its container (such as an archive) has more information than the graph.
         framework_run: Runs the model in its source framework, with the graph's input and output names.
+        weights: Those that were set aside from a large model, which then only names them.
         in_float16: The graph as it was, if `model` is that widened to float32.
         final_check: Raises unless the finished policy acts as the framework's own prediction call does.
     """
@@ -69,5 +70,6 @@ class Original:
     changes: tuple[str, ...] = ()
     family: Callable[[Probe], Family] | None = None
     framework_run: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
+    weights: Mapping[str, Array] = field(default_factory=dict)
     in_float16: onnx.ModelProto | None = None
     final_check: Callable[[Policy], None] | None = None

@@ -27,6 +27,7 @@ from rlserve_exporters.adoption.spec.merge import overlay
 from rlserve_exporters.adoption.spec.resolve import ResolvedSpec, apply_settings, resolve_spec
 from rlserve_exporters.description import io_ops
 from rlserve_exporters.onnx_graph.builder import GraphBuilder
+from rlserve_exporters.onnx_graph.large_weights import Weights, set_aside
 from rlserve_exporters.onnx_graph.write import OPSET, policy_model, seal
 from rlserve_exporters.verification import trajectory
 from rlserve_exporters.verification.verify import verify_export
@@ -60,20 +61,27 @@ class Adoption:
         return str(self.path)
 
 
+def prepared(original: Original) -> Original:
+    """Returns the original as `adopt` and `draft` take it. Drop the argument: a large one has lost its weights."""
+    with _blaming(original):
+        original = widened(original)
+        model, weights = set_aside(original.model)
+    return dataclasses.replace(original, model=model, weights=weights)
+
+
 def adopt(original: Original, given: Given, out: Path) -> Adoption:
     """Writes `out` only if the file acts as the original does."""
     if out.exists() and any(out.samefile(each) for each in original.files):
         raise InputError(f"{out} is the original, which adopt never changes. Choose another name for the policy.")
     with _blaming(original):
-        original = widened(original)
         probe, family, batch_change = _understand(original, given)
         if family.needs_spec and given.spec is None:
             faults.refuse_faulty_export(probe, probe.outputs[:1], original.name)
             raise SpecNeeded(original.name, family, draft_spec(probe, family, given.notes))
         merged, notes = given.over(family)
         plan = resolve_spec(probe, merged, family, original.name)
-        model, looped = _build(plan)
-        data = _write(model, original, plan, out)
+        model, large, looped = _build(plan)
+        _write(model, large, original, plan, out)
     changes = [
         *given.notes,
         *original.changes,
@@ -82,13 +90,13 @@ def adopt(original: Original, given: Given, out: Path) -> Adoption:
         *(each.change for each in plan.recovered.values()),
     ]
     changes += filter(None, [batch_change, *_changes(plan, looped)])
-    return Adoption(out, family.title, tuple(dict.fromkeys(changes)), forecast(data))
+    return Adoption(out, family.title, tuple(dict.fromkeys(changes)), forecast(out.read_bytes()))
 
 
 def draft(original: Original, given: Given) -> str:
     """Returns a draft spec, whether or not the original needs one."""
     with _blaming(original):
-        probe, family, _ = _understand(widened(original), given)
+        probe, family, _ = _understand(original, given)
         if not family.needs_spec and (given.config or given.robot or given.spec):
             family = dataclasses.replace(family, spec=given.over(family)[0])
         return draft_spec(probe, family, given.notes)
@@ -118,9 +126,9 @@ def _understand(original: Original, given: Given) -> tuple[Probe, Family, str | 
     return probe, family, batch_change
 
 
-def _build(plan: ResolvedSpec) -> tuple[onnx.ModelProto, list[str]]:
-    """Returns the policy's graph, and the ops that force it to loop over rows."""
-    graph = GraphBuilder()
+def _build(plan: ResolvedSpec) -> tuple[onnx.ModelProto, Weights, list[str]]:
+    """Returns the policy's graph, the weights that it takes as inputs, and the ops that force it to loop over rows."""
+    graph = GraphBuilder(sets_aside=bool(plan.probe.weights))
     ours = {name: name for name in plan.blueprint.manifest().inputs}
     theirs, kept = plan.model_inputs(graph, ours)
     for source in dict.fromkeys(f.source for f in plan.inputs.fed if f.entry.tensor_type.dtype != "float32"):
@@ -128,24 +136,25 @@ def _build(plan: ResolvedSpec) -> tuple[onnx.ModelProto, list[str]]:
     shaped = {name: (tensor, plan.declared.get(name, (plan.probe.row_size(name),))) for name, tensor in theirs.items()}
     results, looped = add_batched(graph, opsets.extract(plan.probe, plan.tensors), shaped)
     network = kept | io_ops.network_outputs(graph, plan.inputs, plan.outputs, ours, results)
-    return policy_model(graph, network, plan.blueprint), looped
+    return policy_model(graph, network, plan.blueprint), graph.large, looped
 
 
-def _write(model: onnx.ModelProto, original: Original, plan: ResolvedSpec, out: Path) -> bytes:
-    stored = (tensor for tensor in stored_tensors(original.model) if tensor.data_type != onnx.TensorProto.INT64)
-    blueprint, oracle = plan.blueprint.with_weights(map(numpy_helper.to_array, stored)), Oracle(original, plan)
-    described = blueprint.manifest().to_json().encode() + model.SerializeToString(deterministic=True)
-    manifest = blueprint.manifest(hashlib.sha256(described).hexdigest()[:16])
+def _write(model: onnx.ModelProto, large: Weights, original: Original, plan: ResolvedSpec, out: Path) -> None:
+    given, aside = (original.in_float16, {}) if original.in_float16 else (original.model, original.weights)
+    stored = (tensor for tensor in stored_tensors(given) if tensor.data_type != onnx.TensorProto.INT64)
+    blueprint = plan.blueprint.with_weights([*map(numpy_helper.to_array, stored), *aside.values()])
+    oracle, graph = Oracle(original, plan), model.SerializeToString(deterministic=True)
+    manifest = blueprint.manifest(hashlib.sha256(blueprint.manifest().to_json().encode() + graph).hexdigest()[:16])
     steps = trajectory.record_reference(oracle, blueprint)
-    data = seal(model, dataclasses.replace(manifest, reference=reference.encode(steps)))
     with atomic.staging(out) as folder:
         staged = folder / "partial"
-        staged.write_bytes(data)
-        verify_export(staged, oracle, blueprint, "export it without that op", _OUR_FAULT)
+        staged.write_bytes(seal(model, dataclasses.replace(manifest, reference=reference.encode(steps)), large))
+        verify_export(
+            staged, oracle, blueprint, "export it without that op", _OUR_FAULT, (graph, large) if large else None
+        )
         if original.final_check:
             original.final_check(load(staged))
         atomic.commit(staged, out)
-    return data
 
 
 def _changes(plan: ResolvedSpec, looped: list[str]) -> list[str]:

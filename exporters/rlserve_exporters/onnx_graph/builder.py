@@ -7,19 +7,29 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from rlserve_exporters.onnx_graph import large_weights
 from rlserve_runtime.format.shortcuts import Shortcut
+from rlserve_runtime.support.arrays import Array
 
 VIEW_OPS = frozenset({"Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"})
 """The ops that keep their first input's elements, in the same order."""
+
+_WORTH_SHARING = 128
 
 
 class GraphBuilder:
     """Collects nodes in order: `y = graph("Mul", x, 2.0)`.
 
     A tensor is its name. Any other operand becomes a constant: floats as float32, integers as int64.
+
+    Attributes:
+        large: With `sets_aside`, the large constants, which are then not among the initializers.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, sets_aside: bool = False) -> None:
+        self.large: dict[str, Array] = {}
+        self._sets_aside = sets_aside
+        self._weights: dict[tuple[Any, ...], list[tuple[str, Array]]] = {}
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.shortcuts: list[Shortcut] = []
@@ -39,8 +49,18 @@ class GraphBuilder:
         array = np.asarray(value)
         if array.dtype == np.float64:
             array = array.astype(np.float32)
-        self.initializers.append(numpy_helper.from_array(array, self.new_name()))
-        return self.initializers[-1].name
+        if array.size >= _WORTH_SHARING:  # A diffusion policy uses each layer many times.
+            alike = self._weights.setdefault((array.shape, array.dtype, array.flat[:_WORTH_SHARING].tobytes()), [])
+            if known := next((name for name, each in alike if np.array_equal(each, array)), None):
+                return known
+            alike.append((name := self.new_name(), array))
+        else:
+            name = self.new_name()
+        if self._sets_aside and array.size >= large_weights.LARGE_TENSOR:
+            self.large[name] = np.ascontiguousarray(array)
+        else:
+            self.initializers.append(numpy_helper.from_array(array, name))
+        return name
 
     def shortcut(self, tensor: str, use: str, when: Mapping[str, float]) -> str:
         """Records that `use` can replace `tensor` when the inputs in `when` have those values."""

@@ -1,6 +1,7 @@
 """Turns a builder's nodes into an ONNX model, and a model into a policy file's bytes."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,9 +11,9 @@ from onnx import helper, numpy_helper
 from rlserve_exporters.description import after_sampling
 from rlserve_exporters.description.blueprint import Blueprint
 from rlserve_exporters.onnx_graph.builder import VIEW_OPS, GraphBuilder
+from rlserve_exporters.onnx_graph.large_weights import Weights, as_inputs, serialized
 from rlserve_exporters.sampling.onnx.sampler import add_sampler
 from rlserve_runtime.errors import InvalidModelError
-from rlserve_runtime.format import checksum
 from rlserve_runtime.format.manifest import Manifest, TensorType
 from rlserve_runtime.format.onnx_proto import IR_VERSION, drop_dead_nodes, readers
 from rlserve_runtime.format.policy_file import MANIFEST_KEY, PRODUCER
@@ -29,7 +30,7 @@ def policy_model(
     more_inputs: Sequence[onnx.ValueInfoProto] = (),
     more_outputs: Mapping[str, TensorType] | None = None,
 ) -> onnx.ModelProto:
-    """Attaches the sampler to a network that is already in `graph`.
+    """Attaches the sampler to a network that is already in `graph`. The weights in `graph.large` become inputs.
 
     Args:
         network: The tensor for each of the network's outputs.
@@ -41,13 +42,14 @@ def policy_model(
     types = manifest.outputs | blueprint.all_extras | dict(more_outputs or {})
     _publish(graph, {name: tensors[name] for name in types})
     needed = drop_dead_nodes(graph.nodes, set(types))
+    graph.large = {name: each for name, each in graph.large.items() if name in needed}
     # The versions stand apart from the network, so that no optimiser can merge them with its constants.
     versions = version_values(manifest.trainer_version)
     model = helper.make_model(
         helper.make_graph(
             graph.nodes,
             "policy",
-            [*(_batched(name, kind) for name, kind in manifest.inputs.items()), *more_inputs],
+            [*(_batched(name, kind) for name, kind in manifest.inputs.items()), *more_inputs, *as_inputs(graph.large)],
             [_batched(name, kind) for name, kind in types.items()]
             + [helper.make_tensor_value_info(name, onnx.TensorProto.INT32, []) for name in versions],
             [tensor for tensor in graph.initializers if tensor.name in needed]
@@ -68,12 +70,13 @@ def policy_model(
     return model
 
 
-def seal(model: onnx.ModelProto, manifest: Manifest) -> bytes:
-    """Returns the file's bytes: the model with its manifest last, and the checksum filled in."""
-    entry = model.metadata_props.add(key=MANIFEST_KEY, value=manifest.to_json())
-    sha256 = checksum.digest([model.SerializeToString(deterministic=True)])
-    entry.value = dataclasses.replace(manifest, sha256=sha256).to_json()
-    return bytes(model.SerializeToString(deterministic=True))
+def seal(model: onnx.ModelProto, manifest: Manifest, weights: Weights | None = None) -> bytes:
+    """Returns the file's bytes: the model with any weights that were set aside, its manifest last, and the checksum."""
+    entry, sha256 = model.metadata_props.add(key=MANIFEST_KEY, value=manifest.to_json()), hashlib.sha256()
+    for part in serialized(model, weights or {}):
+        sha256.update(part)
+    entry.value = dataclasses.replace(manifest, sha256=sha256.hexdigest()).to_json()
+    return b"".join(serialized(model, weights or {}))
 
 
 def _publish(graph: GraphBuilder, outputs: Mapping[str, str]) -> None:

@@ -11,10 +11,9 @@ def digest(parts: Iterable[bytes], recorded: str = BLANK) -> str:
     """Hashes an ONNX file's bytes, or a SavedModel's files one after another."""
     sha256 = hashlib.sha256()
     for part in parts:
-        before, found, after = part.rpartition(recorded.encode())
-        sha256.update(before)
-        sha256.update(BLANK.encode() if found else b"")
-        sha256.update(after)
+        view, start = memoryview(part), part.rfind(recorded.encode())
+        for piece in (view,) if start < 0 else (view[:start], BLANK.encode(), view[start + len(recorded) :]):
+            sha256.update(piece)
     return sha256.hexdigest()
 
 

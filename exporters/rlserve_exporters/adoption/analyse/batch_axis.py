@@ -27,8 +27,8 @@ def examine(original: Original, spec: Spec) -> tuple[Probe, str | None]:
     draws = stand_in_for_draws(model.graph)
     declared = {value.name: _declared_shape(value, spec, original.name) for value in model.graph.input}
     try:
-        rows, batched, change, shapes = _Trials(model, spec, original.name).find_batch(declared)
-        probe = Probe(model, _examples(model, shapes, spec), rows, batched)
+        rows, batched, change, shapes = _Trials(model, spec, original).find_batch(declared)
+        probe = Probe(model, _examples(model, shapes, spec), rows, batched, original.weights)
         probe.draws |= draws
         _ = probe.values
     except RunError as error:
@@ -46,9 +46,9 @@ def examine(original: Original, spec: Spec) -> tuple[Probe, str | None]:
 
 
 class _Trials:
-    def __init__(self, model: onnx.ModelProto, spec: Spec, name: str) -> None:
-        self._model, self._spec, self._name = model, spec, name
-        self._run = runner(model, [value.name for value in model.graph.output])
+    def __init__(self, model: onnx.ModelProto, spec: Spec, original: Original) -> None:
+        self._model, self._spec, self._original = model, spec, original
+        self._run = runner(model, [value.name for value in model.graph.output], original.weights)
 
     def find_batch(self, declared: _Declared) -> tuple[int, bool, str | None, _Declared]:
         """Returns the batch size to run at, whether there is a batch axis, a note for the user, and input shapes."""
@@ -90,7 +90,7 @@ class _Trials:
 
     def _try(self, shapes: _Declared) -> None:
         examples = _examples(self._model, shapes, self._spec)
-        dry_run(self._model, examples, self._name)
+        dry_run(self._model, examples, self._original.name, self._original.weights)
         self._run(examples)
 
     def _independent(self, declared: _Declared, rows: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from rlserve_exporters.adoption.analyse.input_roles import RECURRENT_OPS
-from rlserve_exporters.adoption.analyse.probe import Probe, runner
+from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.support.arrays import Array
 
@@ -52,7 +52,7 @@ def _has_frozen_state(probe: Probe, node: onnx.NodeProto) -> bool:
 def why_nan(probe: Probe, feeds: Mapping[str, Array], tensor: str, name: str) -> str:
     """Returns an error message that names the first op to give NaN for these inputs."""
     nodes = probe.upstream([tensor])
-    values = runner(probe.model, [node.output[0] for node in nodes if node.output[0]])(feeds)
+    values = probe.runner([node.output[0] for node in nodes if node.output[0]])(feeds)
     op = next((f", first in its {node.op_type}" for node in nodes if _has_nan(values.get(node.output[0]))), "")
     return (
         f"{name} itself gives NaN or infinity in {tensor!r} for ordinary observations{op}. If it takes only certain "

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from rlserve_exporters.adoption.analyse.probe import Probe, RunError, attribute, runner
+from rlserve_exporters.adoption.analyse.probe import Probe, RunError, attribute
 from rlserve_runtime.format.processing import StateSpec
 from rlserve_runtime.support.arrays import Array
 
@@ -42,7 +42,7 @@ def has_effect(probe: Probe, name: str, tensors: list[str]) -> bool:
     example = probe.examples[name]
     varied = np.asarray(~example if example.dtype == np.bool_ else example + 1, example.dtype)
     try:
-        results = runner(probe.model, tensors)(probe.examples | {name: varied}) if tensors else {}
+        results = probe.runner(tensors)(probe.examples | {name: varied}) if tensors else {}
     except RunError:
         return True
     return not all(np.array_equal(value, probe.values[key], equal_nan=True) for key, value in results.items())

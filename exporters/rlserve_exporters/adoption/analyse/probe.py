@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from rlserve_exporters.onnx_graph.builder import VIEW_OPS
+from rlserve_exporters.onnx_graph.large_weights import Weights, as_inputs
 from rlserve_runtime.engines.onnxruntime.engine import cpu_session, session_options
 from rlserve_runtime.format.onnx_proto import readers
 from rlserve_runtime.support.arrays import Array
@@ -28,13 +29,22 @@ class Probe:
         examples: A value for every input.
         rows: How many rows the examples hold: 1, unless the graph runs at no other batch size.
         batched: Whether the graph has a batch axis.
+        weights: Those that the model names, but does not hold.
         fixed: The inputs that always keep their example value.
         draws: The tensors that were random, each with its kind: "normal", "uniform" or "choice".
         lifted: The inputs that the original draws itself.
     """
 
-    def __init__(self, model: onnx.ModelProto, examples: Mapping[str, Array], rows: int = 1, batched: bool = True):
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        examples: Mapping[str, Array],
+        rows: int = 1,
+        batched: bool = True,
+        weights: Weights | None = None,
+    ):
         self.model, self.examples, self.rows, self.batched = model, dict(examples), rows, batched
+        self.weights = weights or {}
         self.fixed: set[str] = set()
         self.draws: dict[str, str] = {}
         self.lifted: set[str] = set()
@@ -56,7 +66,14 @@ class Probe:
     def values(self) -> dict[str, Any]:
         """The value of every tensor for the example inputs."""
         weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.model.graph.initializer}
-        return weights | self.examples | runner(self.model, self.producers)(self.examples)
+        return {**weights, **self.weights, **self.examples, **self.runner(self.producers)(self.examples)}
+
+    @property
+    def weight_names(self) -> list[str]:
+        return [*(tensor.name for tensor in self.model.graph.initializer), *self.weights]
+
+    def runner(self, tensors: Iterable[str]) -> Callable[[Mapping[str, Array]], dict[str, Any]]:
+        return runner(self.model, tensors, self.weights)
 
     @functools.cached_property
     def _origins(self) -> dict[str, frozenset[str]]:
@@ -141,7 +158,7 @@ class Probe:
     def add(self, name: str, op: str, *operands: Any, **attributes: Any) -> str:
         """Appends a node and returns its output's name. An operand that is not a tensor name becomes a constant."""
         graph = self.model.graph
-        taken = {*self.producers, *self.examples, *(tensor.name for tensor in graph.initializer)}
+        taken = {*self.producers, *self.examples, *self.weight_names}
         while name in taken:
             name += "'"
         names = [each if isinstance(each, str) else f"{name}#{i}" for i, each in enumerate(operands)]
@@ -175,7 +192,9 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
     return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
-def runner(model: onnx.ModelProto, tensors: Iterable[str]) -> Callable[[Mapping[str, Array]], dict[str, Any]]:
+def runner(
+    model: onnx.ModelProto, tensors: Iterable[str], weights: Weights | None = None
+) -> Callable[[Mapping[str, Array]], dict[str, Any]]:
     """Returns a function that runs the graph with no optimisation, ignoring the shapes that it declares."""
     import onnxruntime as ort  # After rlserve_runtime, which turns its telemetry off.
 
@@ -185,6 +204,7 @@ def runner(model: onnx.ModelProto, tensors: Iterable[str]) -> Callable[[Mapping[
     unshaped.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     for value in unshaped.graph.input:
         value.type.tensor_type.ClearField("shape")
+    unshaped.graph.input.extend(as_inputs(weights or {}))
     options = session_options(1)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
@@ -194,7 +214,7 @@ def runner(model: onnx.ModelProto, tensors: Iterable[str]) -> Callable[[Mapping[
 
     def run(inputs: Mapping[str, Array]) -> dict[str, Any]:
         try:
-            return dict(zip(names, session.run(names, dict(inputs)), strict=True))
+            return dict(zip(names, session.run(names, {**inputs, **(weights or {})}), strict=True))
         except Exception as error:
             raise RunError(str(error).strip()) from error
 

@@ -15,7 +15,7 @@ def recognise(probe: Probe) -> Family | None:
     if input_roles.idle_inputs(probe) != ["state_ins"]:
         return None
     # Godot took this signature from RLlib, so a file that RLlib wrote may be meant for either.
-    is_rllib = any("_model.0." in tensor.name for tensor in probe.model.graph.initializer)
+    is_rllib = any("_model.0." in name for name in probe.weight_names)
     return Family(
         title="RLlib or Godot RL Agents" if is_rllib else "Godot RL Agents",
         spec=Spec(constants={"state_ins": 0.0}),

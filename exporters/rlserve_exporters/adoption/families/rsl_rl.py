@@ -21,7 +21,7 @@ def recognise(probe: Probe) -> Family | None:
         probe.model.producer_name == "pytorch"
         and (set(probe.inputs), set(probe.outputs)) in _SIGNATURES
         and all(size.dim_value for value in graph.input for size in value.type.tensor_type.shape.dim)
-        and any(tensor.name.startswith(_NETWORKS) for tensor in graph.initializer)
+        and any(name.startswith(_NETWORKS) for name in probe.weight_names)
         and _comes_from_a_dense_layer(probe, "actions")
         and not probe.is_random("actions")
     ):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlserve_exporters.adoption.analyse.probe import Probe, attribute, runner
+from rlserve_exporters.adoption.analyse.probe import Probe, attribute
 from rlserve_exporters.adoption.analyse.straighten import DRAWN
 from rlserve_exporters.adoption.heads.recovered import Recovered
 from rlserve_exporters.sampling.numpy import masked_softmax
@@ -175,7 +175,7 @@ def _is_inverted(probe: Probe, scores: str, mask: str | None) -> bool:
     """Whether a 1 in the graph's mask forbids a choice, as in PyTorch's `masked_fill`. It tries the first choice."""
     if mask is None or mask not in probe.origins(scores):
         return False
-    example, run = probe.examples[mask], runner(probe.model, [scores])
+    example, run = probe.examples[mask], probe.runner([scores])
     is_even = np.resize(np.arange(probe.row_size(mask)) % 2 == 0, example.shape)
     at_1, at_0 = (run(probe.examples | {mask: x.astype(example.dtype)})[scores].flat[0] for x in (is_even, ~is_even))
     return bool(at_1 < at_0 - _VETO or (_is_softmax(probe, scores) and at_1 == 0 < at_0))

@@ -9,6 +9,7 @@ import onnx.version_converter
 from onnx import helper, numpy_helper
 
 from rlserve_exporters.adoption.analyse.probe import Probe
+from rlserve_exporters.onnx_graph import large_weights
 from rlserve_exporters.onnx_graph.write import OPSET
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.format.onnx_proto import IR_VERSION, readers
@@ -31,12 +32,20 @@ def extract(probe: Probe, tensors: Sequence[str]) -> Probe:
         value = probe.values[name]
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
-    weights = [numpy_helper.from_array(probe.values[name], name) for name in constants]
-    graph = helper.make_graph(nodes, "network", [*map(described, inputs)], [*map(described, tensors)], weights)
+    large = {
+        name: probe.values[name]
+        for name in constants
+        if probe.weights and probe.values[name].size >= large_weights.LARGE_TENSOR
+    }
+    weights = [numpy_helper.from_array(probe.values[name], name) for name in constants if name not in large]
+    graph = helper.make_graph(
+        nodes, "network", [*map(described, [*inputs, *large])], [*map(described, tensors)], weights
+    )
     model = helper.make_model(graph, opset_imports=probe.model.opset_import, ir_version=IR_VERSION)
     if opset_of(probe) != OPSET:
         model = _raised(model) if opset_of(probe) < OPSET else _lowered(model)
-    return Probe(model, {name: probe.examples[name] for name in inputs}, probe.rows, probe.batched)
+    large_weights.drop_inputs(model.graph, large)
+    return Probe(model, {name: probe.examples[name] for name in inputs}, probe.rows, probe.batched, large)
 
 
 def _raised(model: onnx.ModelProto) -> onnx.ModelProto:

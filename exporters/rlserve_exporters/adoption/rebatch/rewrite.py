@@ -65,7 +65,7 @@ def _for_one_row(network: Probe) -> tuple[Probe, dict[str, str]]:
         nodes.append(helper.make_node("Expand", [value.name, shape.name], [full]))
     for node in reversed(nodes):
         model.graph.node.insert(0, node)
-    one_row, ends = Probe(model, examples), {}
+    one_row, ends = Probe(model, examples, weights=network.weights), {}
     for name in network.outputs:
         axis = network.batch_axis(network.values[name].shape)
         ends[name] = name if axis is None else one_row.add(f"{name}#row", "Gather", name, [0], axis=axis)
@@ -84,7 +84,8 @@ def _scan(rows: BatchedTensors, outputs: list[str]) -> None:
     varying = [name for name in outputs if probe.origins(name)]
     source = probe.model.graph
     ends = [*map(described, probe.inputs)], [*map(described, varying)]
-    body = helper.make_graph(source.node, "row", *ends, source.initializer)
+    large = [onnx.numpy_helper.from_array(each, name) for name, each in probe.weights.items()]
+    body = helper.make_graph(source.node, "row", *ends, [*source.initializer, *large])
     scanned = {f"in{i}": graph("Cast", rows.whole(name), to=element(name)) for i, name in enumerate(probe.inputs)}
     results = [f"out{i}" for i in range(len(varying))]
     loop = helper.make_node("Scan", list(scanned), results, body=body, num_scan_inputs=len(scanned))

@@ -72,7 +72,7 @@ def draft_spec(probe: Probe, family: Family, notes: Sequence[str] = ()) -> str:
 
 
 def _hints(probe: Probe, family: Family) -> Iterator[str]:
-    names = " ".join(tensor.name for tensor in probe.model.graph.initializer)
+    names = " ".join(probe.weight_names)
     hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, names)), None)
     if hint and family.needs_spec:
         yield f"# Its weights are named like those of {hint}."

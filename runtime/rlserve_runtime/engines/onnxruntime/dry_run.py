@@ -31,12 +31,17 @@ _VALUE_COST = 256  # Writing a value to new memory takes about as long as this m
 _BROKEN_RULE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
-def dry_run(model: Any, inputs: Mapping[str, Array], name: str) -> _Values:
-    """Returns the model's outputs. Raises InvalidModelError if one run on these inputs exceeds a limit."""
+def dry_run(model: Any, inputs: Mapping[str, Array], name: str, weights: Mapping[str, Array] | None = None) -> _Values:
+    """Returns the model's outputs. Raises InvalidModelError if one run on these inputs exceeds a limit.
+
+    Args:
+        weights: Those that the model names, but does not hold.
+    """
     try:
         schedule = _Schedule(model.graph)
     except graphlib.CycleError:
         raise InvalidModelError(f"{name} is damaged: its nodes form a cycle. Export it again.") from None
+    schedule.stored |= weights or {}
     stored = sum(each.size for each in schedule.stored.values() if each is not None)
     return _DryRun(name, Sessions(model.opset_import), stored).run(schedule, {}, inputs)
 
