@@ -21,12 +21,15 @@ from rlserve_runtime.support.arrays import Array
 _FORBIDDING = 1e4  # A logit of this magnitude acts as a mask, so it is left out when the tolerance is scaled.
 
 
-def check_conversion(model: str, output: str, converted: Array, expected: Array) -> None:
+def check_conversion(model: str, output: str, converted: Array, expected: Array, tolerance: float = TOLERANCE) -> None:
     """Raises unless a converted output matches the output of the model's own framework."""
-    if gap := _gap_beyond(TOLERANCE, converted, expected):
+    if gap := _gap_beyond(tolerance, converted, expected):
+        advice = "Look for Python branches on a tensor's value, or for state that the model keeps between calls."
+        if tolerance > TOLERANCE:
+            advice = "Its quantisation is too coarse. Convert it again in float32."
         raise InvalidModelError(
             f"{model} does not convert faithfully to ONNX: its output {output!r} is off by {gap:.3g}. Nothing was "
-            "written. Look for Python branches on a tensor's value, or for state that the model keeps between calls."
+            f"written. {advice}"
         )
 
 
@@ -96,7 +99,7 @@ class Oracle:
             ) from error
         for name, expected in framework_run.items():
             if name in results and not self._probe.is_random(name):
-                check_conversion(self._original.name, name, results[name], expected)
+                check_conversion(self._original.name, name, results[name], expected, self._original.framework_tolerance)
         for name in (name for name in self._plan.tensors if np.isnan(results[name]).any()):
             raise InvalidModelError(faults.why_nan(self._probe, feeds, name, self._original.name))
         if self._check_float16:

@@ -10,6 +10,7 @@ import onnx
 from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.configs.config import Config
 from rlserve_exporters.adoption.robot import Robot
+from rlserve_exporters.verification.trajectory import TOLERANCE
 from rlserve_runtime.acting.policy import Policy
 from rlserve_runtime.format.spec import ObservationSpec, Spec
 from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
@@ -59,6 +60,7 @@ class Original:
         changes: The changes that were already made while reading it.
         family: Describes the graph, if its container (such as an archive) has more information than the graph.
         framework_run: Runs the model in its source framework, with the graph's input and output names.
+        framework_tolerance: How far that may be from the graph, relative to an output's magnitude.
         weights: Those that were set aside from a large model, which then only names them.
         in_float16: The graph as it was, if `model` is that widened to float32.
         final_check: Raises unless the finished policy acts as the framework's own prediction call does.
@@ -70,6 +72,7 @@ class Original:
     changes: tuple[str, ...] = ()
     family: Callable[[Probe], Family] | None = None
     framework_run: Callable[[Mapping[str, Array]], Mapping[str, Array]] | None = None
+    framework_tolerance: float = TOLERANCE
     weights: Mapping[str, Array] = field(default_factory=dict)
     in_float16: onnx.ModelProto | None = None
     final_check: Callable[[Policy], None] | None = None

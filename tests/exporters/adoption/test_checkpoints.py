@@ -183,6 +183,11 @@ def test_two_normalisers_are_not_chosen_between(cli, tmp_path):
     assert "vecnormalize_old.pkl into the graph" in cli(*command, "--vec-normalize", tmp_path / name).out
 
 
+def test_a_specs_own_normaliser_takes_the_place_of_the_file(adopt):
+    _, adoption = adopt(STORED / "sb3_1_dqn.zip", {"observations": [{"mean": 3, "stddev": 2}]})
+    assert "vecnormalize.pkl" not in " ".join(adoption.changes)
+
+
 def test_a_checkpoint_needs_no_framework(tmp_path):
     code = "import rlserve, sys; rlserve.adopt(*sys.argv[1:]); print(*sys.modules)"
     loaded = python(code, STORED / "sb3_1_ppo.zip", tmp_path / "p.onnx").split()

@@ -145,13 +145,15 @@ def test_a_draft_names_no_family_on_thin_evidence(weights, hint, adopt):
 
 
 def test_godots_binary_action_is_one_column_above_zero(adopt):
-    model, obs = godot("action_net.weight"), np.random.default_rng(0).normal(0, 2, (200, 3)).astype("f")
+    path = Path(__file__).with_name("checkpoints") / "godot.onnx"
     actions = [
-        {"name": "move", "shape": 3, "distribution": "deterministic"},
+        {"name": "move", "shape": 2, "distribution": "deterministic"},
         {"name": "jump", "sizes": 2, "binary": True},
     ]
-    action = adopt(model, {"actions": actions})[0].group(200).act(obs).action
-    np.testing.assert_array_equal(action["jump"], (obs @ weight(model, "action_net.weight"))[:, 3] > 0)
+    theirs, (policy, adoption) = json.loads(path.with_suffix(".json").read_text()), adopt(path, {"actions": actions})
+    action = policy.group(12).act(theirs["obs"]).action
+    assert (adoption.family, set(action["jump"])) == ("Godot RL Agents", {0, 1})
+    np.testing.assert_allclose(np.column_stack([action["move"], action["jump"]]), theirs["actions"], atol=1e-5)
 
 
 @pytest.mark.parametrize("more", [{}, {"defaults": {"temperature": 1}}])

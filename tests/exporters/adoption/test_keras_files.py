@@ -55,6 +55,20 @@ def test_a_tflite_file_acts_as_its_keras_model_does(adopt, record_property):
         adopt(data[:100])
 
 
+@pytest.mark.parametrize("calibrated", [False, True], ids=["weights", "weights and activations"])
+def test_a_quantised_tflite_file_is_held_to_its_own_precision(calibrated, adopt, record_property):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(64, "relu"), keras.layers.Dense(3)]
+    converter = tf.lite.TFLiteConverter.from_keras_model(keras.Sequential([keras.Input((4,)), *layers]))
+    converter.optimizations = [tf.lite.Optimize.DEFAULT]
+    converter.representative_dataset = (lambda: ([row[None]] for row in OBS)) if calibrated else None
+    policy, adoption = adopt(data := converter.convert(), {"actions": [{"distribution": "deterministic"}]})
+    run = tf.lite.Interpreter(model_content=data).get_signature_runner()
+    (theirs,) = run(**dict.fromkeys(run.get_input_details(), OBS)).values()
+    record_property("worst", gap := np.abs(policy.group(20).act(OBS).action - theirs).max() / np.abs(theirs).max())
+    assert (gap < 4 / 127, "It is quantised" in " ".join(adoption.changes)) == (True, True)
+
+
 def test_a_saved_model_with_no_signature_is_not_sent_to_a_spec(adopt, tmp_path):
     tf.saved_model.save(tf.Module(), str(tmp_path / "agent"))
     with pytest.raises(rlserve.InvalidModelError, match=r"no signature, .* no spec can help"):

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -25,6 +26,9 @@ def examine(original: Original, spec: Spec) -> tuple[Probe, str | None]:
     model = onnx.ModelProto()
     model.CopyFrom(original.model)
     draws = stand_in_for_draws(model.graph)
+    if len(model.graph.input) == 1:
+        placed = (replace(each, source=each.source or model.graph.input[0].name) for each in spec.observations)
+        spec = replace(spec, observations=tuple(placed))
     declared = {value.name: _declared_shape(value, spec, original.name) for value in model.graph.input}
     try:
         rows, batched, change, shapes = _Trials(model, spec, original).find_batch(declared)
@@ -165,7 +169,8 @@ def _given_shape(value: onnx.ValueInfoProto, spec: Spec) -> tuple[int, ...] | No
 def _has_no_batch(value: onnx.ValueInfoProto, spec: Spec) -> bool:
     """Whether the spec's shape accounts for an open first axis, as for `[entities, n]` or `[steps, 1, n]`."""
     shape, given = _sizes(value), _given_shape(value, spec) or ()
-    if shape[:1] != (None,) or len(given) < 2 or given[0] == 1:
+    is_named = any(each.source == value.name for each in spec.observations)
+    if not is_named or shape[:1] != (None,) or len(given) < 2 or given[0] == 1:
         return False
     rest = shape[2:] if len(shape) == len(given) + 1 and shape[1] == 1 else shape[1:]
     return len(rest) == len(given) - 1 and all(

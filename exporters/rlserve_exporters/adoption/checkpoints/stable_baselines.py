@@ -133,18 +133,17 @@ def _normaliser_file(
 ) -> tuple[Path | None, list[str]]:
     """An on-policy model that has run has `_last_original_obs` only if it had a VecNormalize. No other model tells."""
     tells = algorithm not in _ACTORS and "_last_original_obs" in settings.plain and _steps(settings) > 0
-    if not given and tells and settings.plain["_last_original_obs"] is None:
+    had_none = tells and settings.plain["_last_original_obs"] is None
+    if not given and (had_none or any(each.mean or each.stddev for each in spec().observations)):
         return None, []
     if found := given or (path and find_vec_normalize(path)):
         return found, [f"Put the normaliser of {found} into the graph, so pass raw observations."]
-    if not tells:
-        return None, ["No VecNormalize file is beside it. If it was trained with one, pass that as --vec-normalize."]
-    if not any(each.mean or each.stddev for each in spec().observations):
+    if tells:
         raise InputError(
             f"{name} was trained with VecNormalize, without which it would misread every observation. "
             "Pass the file that VecNormalize.save wrote as --vec-normalize."
         )
-    return None, []
+    return None, ["No VecNormalize file is beside it. If it was trained with one, pass that as --vec-normalize."]
 
 
 def _features(

@@ -15,6 +15,8 @@ from rlserve_exporters.from_tensorflow.to_onnx import convert_tflite
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.support.arrays import Array
 
+_QUANTISED_TOLERANCE = 4 / 127  # Four steps of 8 bits. Its kernels round inside each layer, which ONNX's do not.
+
 
 def read_tflite(data: bytes, name: str) -> Original:
     # The reference kernels compute what the file says. The others round as each processor's library does.
@@ -42,4 +44,8 @@ def read_tflite(data: bytes, name: str) -> Original:
 
     original = read_onnx(model.SerializeToString(), name)
     changes = ("Converted the TensorFlow Lite model to ONNX.", *original.changes)
-    return dataclasses.replace(original, changes=changes, framework_run=framework_run)
+    original = dataclasses.replace(original, changes=changes, framework_run=framework_run)
+    if not any(each["quantization_parameters"]["scales"].size for each in interpreter.get_tensor_details()):
+        return original
+    change = f"It is quantised. TensorFlow Lite's own results are within {_QUANTISED_TOLERANCE:.0%} of their size."
+    return dataclasses.replace(original, changes=(*changes, change), framework_tolerance=_QUANTISED_TOLERANCE)

@@ -1,7 +1,7 @@
 """Writes the stored checkpoints, each with its own trainer's classes, and what that trainer computes from them.
 
-    pip install rsl-rl-lib==6.1.0 rl-games==1.6.5 skrl==2.1.1 safetensors
-    python make.py rsl_rl rl_games skrl safetensors
+    pip install rsl-rl-lib==6.1.0 rl-games==1.6.5 skrl==2.1.1 godot-rl==0.8.2 safetensors
+    python make.py rsl_rl rl_games skrl godot safetensors
 
 `old_rsl_rl` needs rsl-rl-lib 2.3.3 instead, and `old_stable_baselines` needs stable-baselines3 1.3.0 with gym 0.23.1.
 Rows of the observations are successive steps of one agent.
@@ -115,6 +115,29 @@ def skrl():
     agent.save(str(HERE / "skrl.pt"))
     _, outputs = agent.policy.act({"observations": agent._observation_preprocessor(OBS)}, role="policy")
     record("skrl", outputs["mean_actions"], outputs["log_std"].exp())
+
+
+def godot():
+    """Godot RL Agents' own exporter, and its own reading of the output, for a move and a jump."""
+    import onnx
+    from godot_rl.core.utils import ActionSpaceProcessor
+    from godot_rl.wrappers.onnx.stable_baselines_export import export_model_as_onnx
+    from gymnasium import Env, spaces
+    from stable_baselines3 import PPO
+
+    env, reader = Env(), ActionSpaceProcessor(spaces.Tuple([spaces.Box(-1, 1, (2,)), spaces.Discrete(2)]), convert=True)
+    env.observation_space, env.action_space = spaces.Dict(obs=spaces.Box(-99, 99, (5,))), reader.action_space
+    model = PPO("MultiInputPolicy", env, policy_kwargs={"net_arch": [8]})
+    shaken(model.policy)
+    export_model_as_onnx(model, str(HERE / "godot.onnx"))
+    exported = onnx.load(HERE / "godot.onnx")
+    for node in exported.graph.node:
+        node.ClearField("metadata_props")  # Stack traces, with this machine's paths.
+    onnx.save(exported, HERE / "godot.onnx")
+    (HERE / "godot.onnx.data").unlink()
+    record(
+        "godot", np.column_stack(reader.to_original_dist(model.predict({"obs": OBS.numpy()}, deterministic=True)[0]))
+    )
 
 
 def safetensors():
