@@ -1,5 +1,6 @@
 """Trains PPO, SAC and DQN in Stable-Baselines3, and scores each beside the policy that is adopted from its `.zip`."""
 
+import copy
 import tempfile
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def main():
     for algorithm, env_id, steps, options in RUNS:
         with tempfile.TemporaryDirectory() as name:
             folder, env = Path(name), VecNormalize(make_vec_env(env_id, seed=0), norm_reward=False)
-            model = algorithm("MlpPolicy", env, seed=0, **options).learn(steps)
+            model = algorithm("MlpPolicy", env, seed=0, **copy.deepcopy(options)).learn(steps)
             model.save(folder / "model.zip")
             env.save(folder / "vecnormalize.pkl")
             frozen = VecNormalize.load(folder / "vecnormalize.pkl", make_vec_env(env_id, 10, seed=1))

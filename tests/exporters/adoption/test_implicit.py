@@ -1,6 +1,7 @@
 """Diffusion and flow policies, against the same arithmetic in numpy or PyTorch on the documented noise."""
 
 import json
+import tomllib
 
 import numpy as np
 import pytest
@@ -78,6 +79,13 @@ def test_its_log_has_no_log_prob_and_replays(adopt, cli, tmp_path):
     assert "none: hosts give NaN" in cli("inspect", adoption.path).out
     assert cli("vectors", adoption.path, "-o", tmp_path / "vectors", "--steps", 2).status == 0
     assert json.loads((tmp_path / "vectors/default.json").read_text())["steps"][0]["log_prob"] == [None] * 3
+
+
+def test_the_draft_of_a_flow_that_draws_its_own_noise_needs_only_its_chunk(adopt):
+    with pytest.raises(rlserve.InputError) as raised:
+        adopt(flow(draws_inside=True))
+    policy, _ = adopt(flow(draws_inside=True), tomllib.loads(raised.value.draft.replace("# chunk", "chunk")))
+    assert [policy.manifest["actions"][0][key] for key in ("distribution", "chunk", "shape")] == ["implicit", 4, [2]]
 
 
 def test_noise_and_an_implicit_action_go_together(adopt):

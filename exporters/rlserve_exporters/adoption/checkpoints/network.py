@@ -166,5 +166,5 @@ class Network:
         outputs = [onnx.ValueInfoProto(name=name) for name in self._outputs]
         graph = helper.make_graph(nodes, "checkpoint", self._inputs, outputs, self.graph.initializers)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
-        changes = ("Rebuilt the network from its weights.",)
+        changes = ("Rebuilt the network from its weights. The policy was verified against that network.",)
         return Original(name=self.name, model=model, family=lambda probe: family, changes=changes)

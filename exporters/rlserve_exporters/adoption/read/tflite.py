@@ -15,7 +15,7 @@ from rlserve_exporters.from_tensorflow.to_onnx import convert_tflite
 from rlserve_runtime.errors import InvalidModelError
 from rlserve_runtime.support.arrays import Array
 
-_QUANTISED_TOLERANCE = 4 / 127  # Four steps of 8 bits. Its kernels round inside each layer, which ONNX's do not.
+_QUANTISED_TOLERANCE = 4 / 127  # Four steps of 8 bits. In each layer, a value may round the other way than in ONNX.
 
 
 def read_tflite(data: bytes, name: str) -> Original:

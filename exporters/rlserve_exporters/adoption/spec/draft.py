@@ -125,9 +125,7 @@ def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
         found = recovered.spec
         yield f"sizes = {_toml(found.sizes)}" if found.sizes else f"distribution = {_toml(found.distribution)}"
         yield "# Traced from the graph, which makes the choice itself."
-        if found.distribution == "implicit" and len(shape := probe.row_shape(source)) > 1:
-            yield f"# TODO: if this output of shape {_toml(shape)} is several steps, uncomment the next line."
-            yield f"# chunk = {shape[0]}"
+        yield from _chunk(probe, source) if found.distribution == "implicit" else ()
         return
     width, parts = probe.row_size(source), discrete.pieces(probe, source)
     if all(probe.made_by(part, "Softmax", "LogSoftmax") for part in parts):
@@ -149,6 +147,13 @@ def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
         yield '# distribution = "gaussian"   # Half are means, and the rest log-stddevs. With the next line:'
         yield f"# log_stddev = {_toml(source)}"
     yield "# A continuous action may also have clip, scale, offset, low and high, applied in that order."
+    yield from _chunk(probe, source)
+
+
+def _chunk(probe: Probe, source: str) -> Iterator[str]:
+    if len(shape := [size for size in probe.row_shape(source) if size > 1]) > 1:
+        yield f"# TODO: if this output of shape {_toml(shape)} is several steps, uncomment the next line."
+        yield f"# chunk = {shape[0]}"
 
 
 def _unused_stddev(probe: Probe, source: str) -> str | None:

@@ -129,6 +129,8 @@ def godot():
     env.observation_space, env.action_space = spaces.Dict(obs=spaces.Box(-99, 99, (5,))), reader.action_space
     model = PPO("MultiInputPolicy", env, policy_kwargs={"net_arch": [8]})
     shaken(model.policy)
+    means = model.policy.get_distribution({"obs": OBS}).mode()
+    model.policy.action_net.bias -= means.mean(0)  # So that it sometimes jumps, and sometimes does not.
     export_model_as_onnx(model, str(HERE / "godot.onnx"))
     exported = onnx.load(HERE / "godot.onnx")
     for node in exported.graph.node:
