@@ -89,6 +89,10 @@ class StateBinding:
     entry: State
     shape: tuple[int, ...]
 
+    def is_window(self, given: tuple[int, ...]) -> bool:
+        """Whether an output of this shape is only the state's newest row, which replaces the oldest."""
+        return len(self.shape) > 1 and self.shape[0] > 1 and math.prod(given) == math.prod(self.shape[1:])
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -205,9 +209,12 @@ def require_fit(key: str, declared: tuple[int, ...], given: tuple[int, ...], ter
     if math.prod(declared) != math.prod(given) or (len(layout) > 1 and layout != wanted):
         sizes = [f"{x.entry.name} {x.entry.size}" + f" x {x.spec.history}" * bool(x.spec.history) for x in terms]
         parts = f": {', '.join(sizes)}" if len(terms) > 1 else ""
+        advice = "Correct the shapes of the entries with that source, or check that the two come from the same run."
+        if math.prod(declared) == math.prod(given) and any(each.spec.history for each in terms):
+            advice = "Its frames are joined along the last axis. For the first, write layout = 'by_frame' in [history]."
         raise InputError(
             f"The model's input {key!r} has shape {list(declared)}, but the spec gives it {list(given)}{parts}. "
-            "Correct the shapes of the entries with that source, or check that the two come from the same run."
+            + advice
         )
 
 
@@ -330,8 +337,9 @@ def _plan_slices(spec: Spec, terms: Sequence[InputTerm], outputs: Shapes) -> lis
         feedback = tuple(term.entry.tensor for term in fed_back)
         head = Head(action, each.clip, each.scale, each.offset, feedback, bool(each.greedy))
         head = head if action.sizes else head.with_true_bounds()
-        slices.append(OutputSlice(each, head, source, used[source], blocks * head.width))
-        used[source] += blocks * head.width
+        count = action.size if each.binary else blocks * head.width
+        slices.append(OutputSlice(each, head, source, used[source], count))
+        used[source] += count
     for source, count in used.items():
         count *= next(each.spec.chunk or 1 for each in slices if each.source == source)
         if count != math.prod(outputs[source]):
@@ -400,8 +408,10 @@ def _blocks(spec: ActionSpec, name: str, source: str) -> int:
         if spec.kind == "continuous" or misplaced or spreads:
             key = [*misplaced, *spreads, "kind = 'continuous'"][0]
             raise InputError(f"Action {name!r} has sizes, so it is discrete and cannot have {key}. Remove one.")
+        if spec.binary and set(spec.sizes) != {2}:
+            raise InputError(f"Action {name!r} is binary, so each of its sizes must be 2.")
         return 1
-    for key in ("probabilities", "greedy", "mask"):
+    for key in ("probabilities", "binary", "greedy", "mask"):
         if getattr(spec, key):
             raise InputError(f"Action {name!r} has {key}, so the spec must give its sizes, such as sizes = [4].")
     if spec.distribution is None:
@@ -415,7 +425,7 @@ def _blocks(spec: ActionSpec, name: str, source: str) -> int:
         raise InputError(f"Action {name!r} has a scale of 0, which has no density. For a constant, use low and high.")
     if source in (spec.stddev, spec.log_stddev):
         return 2
-    return 1 if spreads or spec.distribution == "deterministic" else 2
+    return 1 if spreads or len(PARAMETERS[spec.distribution]) == 1 else 2
 
 
 def _entry(

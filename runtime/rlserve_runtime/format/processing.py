@@ -67,6 +67,7 @@ class ActionProcessing:
     ensemble: Constant | None = field(default=None, repr=False)
     mask: str | None = None
     probabilities: bool | None = None
+    binary: bool | None = field(default=None, repr=False)
     greedy: bool | None = None
     stddev: tuple[Spread, ...] | str | None = None
     log_stddev: tuple[Constant, ...] | str | None = None
@@ -121,7 +122,7 @@ class ModelWiring:
 
     state: tuple[StateSpec, ...] = ()
     history: HistorySpec | None = None
-    constants: dict[str, float] = field(default_factory=dict)
+    constants: dict[str, float | bool] = field(default_factory=dict)
     noise: tuple[str, ...] = ()
     extra_sources: dict[str, str] = field(default_factory=dict)
 

@@ -10,6 +10,7 @@ from rlserve_exporters.adoption.analyse import input_roles
 from rlserve_exporters.adoption.analyse.probe import Probe
 from rlserve_exporters.adoption.heads import discrete
 from rlserve_exporters.adoption.heads.recovery import recover
+from rlserve_exporters.adoption.heads.units import reach
 from rlserve_exporters.adoption.original import Family
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.spec import ActionSpec, ObservationSpec, Spec
@@ -17,7 +18,8 @@ from rlserve_runtime.support import schema
 
 # The names that trainers give their weights, and what their exports usually hold. Used only for hints in the draft.
 _HINTS = {
-    r"\bmu\.weight": "Stable-Baselines3's SAC or TD3, whose output is an action in [-1, 1]",
+    r"a2c_network\.": "rl_games: logits if discrete, unclipped means if not",
+    r"\blatent_pi\.\d|\bactor\.mu\.0\.": "Stable-Baselines3's SAC or TD3",
     r"action_net\.|mlp_extractor\.": "Stable-Baselines3's PPO or A2C: logits if discrete, unclipped means if not",
     r"_hidden_layers|_model\.0": "RLlib: logits if discrete, or else the means and then the log-stddevs",
 }
@@ -70,7 +72,7 @@ def draft_spec(probe: Probe, family: Family, notes: Sequence[str] = ()) -> str:
 
 
 def _hints(probe: Probe, family: Family) -> Iterator[str]:
-    names = " ".join(tensor.name for tensor in probe.model.graph.initializer)
+    names = " ".join(probe.weight_names)
     hint = next((hint for pattern, hint in _HINTS.items() if re.search(pattern, names)), None)
     if hint and family.needs_spec:
         yield f"# Its weights are named like those of {hint}."
@@ -123,15 +125,20 @@ def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
         found = recovered.spec
         yield f"sizes = {_toml(found.sizes)}" if found.sizes else f"distribution = {_toml(found.distribution)}"
         yield "# Traced from the graph, which makes the choice itself."
+        yield from _chunk(probe, source) if found.distribution == "implicit" else ()
         return
     width, parts = probe.row_size(source), discrete.pieces(probe, source)
     if all(probe.made_by(part, "Softmax", "LogSoftmax") for part in parts):
         yield f"sizes = {_toml([probe.row_size(part) for part in parts])}"
         yield "# Traced from the graph, which ends in a softmax."
         return
+    if bounds := reach(probe, source):
+        yield f"# The graph keeps this output within [{bounds.low.min():g}, {bounds.high.max():g}]."
     yield f"# TODO: say what this output of size {width} holds, with one of these:"
     yield f"# sizes = [{width}]   # Logits or Q-values. For several branches, list each one's size."
     yield '# distribution = "deterministic"   # The action itself, or a Gaussian\'s mean.'
+    if len(probe.origins(source)) > 1:
+        yield '# distribution = "implicit"   # A diffusion or flow policy\'s sample. Name its noise input at the top.'
     if stddev := _unused_stddev(probe, source):
         squashed = probe.made_by(probe.behind_views(source), "Tanh")
         yield f'# distribution = "{"tanh_gaussian" if squashed else "gaussian"}"   # With the next line:'
@@ -140,6 +147,13 @@ def _action(probe: Probe, source: str, several: bool) -> Iterator[str]:
         yield '# distribution = "gaussian"   # Half are means, and the rest log-stddevs. With the next line:'
         yield f"# log_stddev = {_toml(source)}"
     yield "# A continuous action may also have clip, scale, offset, low and high, applied in that order."
+    yield from _chunk(probe, source)
+
+
+def _chunk(probe: Probe, source: str) -> Iterator[str]:
+    if len(shape := [size for size in probe.row_shape(source) if size > 1]) > 1:
+        yield f"# TODO: if this output of shape {_toml(shape)} is several steps, uncomment the next line."
+        yield f"# chunk = {shape[0]}"
 
 
 def _unused_stddev(probe: Probe, source: str) -> str | None:
