@@ -61,7 +61,9 @@ def test_a_checkpoint_acts_as_its_trainer_does(name, adopt, record_property):
     theirs = json.loads((STORED / name).with_suffix(".json").read_text())
     agent = policy.agent(deterministic=True, extras=["params__action"])
     decisions = [agent.act(obs) for obs in theirs["obs"]]
-    record_property("worst", worst := np.abs(np.subtract([x.action for x in decisions], theirs["actions"])).max())
+    record_property(
+        "worst", worst := float(np.abs(np.subtract([x.action for x in decisions], theirs["actions"])).max())
+    )
     assert worst <= 1e-5
     if "stddev" in theirs:
         np.testing.assert_allclose(decisions[-1].extras["params__action"][1], theirs["stddev"], rtol=1e-5)

@@ -24,7 +24,7 @@ def test_a_flow_replays_from_its_seed_alone_and_in_a_group(draws_inside, engine,
     together, alone = [group.act(each) for each in OBS], [agent.act(each[3]) for each in OBS]
     actions = np.array([each.action for each in alone])
     expected = np.vstack([chunk_for(OBS[t, 3], normals(7, 3, t, 8)) for t in range(0, len(OBS), CHUNK)])
-    record_property("worst", np.abs(actions - expected).max())
+    record_property("worst", float(np.abs(actions - expected).max()))
     np.testing.assert_allclose(actions, expected, atol=1e-5)
     np.testing.assert_allclose([each.action[3] for each in together], actions, rtol=0, atol=1e-5 * (engine != "native"))
     assert np.isnan([alone[0].log_prob, *together[0].log_prob]).all()

@@ -29,7 +29,7 @@ def test_a_keras_file_with_a_list_of_outputs_is_exported(cli, tmp_path, record_p
     assert "Pass it to `rlserve export`" in cli("adopt", path, "-o", tmp_path / "p.onnx").err
     assert cli("export", path, "-o", tmp_path / "p.onnx", "--spec", spec).status == 0
     decision, (actions, values) = rlserve.load(tmp_path / "p.onnx").group(20, extras=["value"]).act(OBS), model(OBS)
-    record_property("worst", np.abs(decision.action - actions).max())
+    record_property("worst", float(np.abs(decision.action - actions).max()))
     np.testing.assert_allclose(decision.action, actions, atol=1e-5)
     np.testing.assert_allclose(decision.extras["value"], values[:, 0], atol=1e-5)
 
@@ -49,7 +49,7 @@ def test_a_tflite_file_acts_as_its_keras_model_does(adopt, record_property):
     actor = keras.Model(model.input, model.output[0])
     data = tf.lite.TFLiteConverter.from_keras_model(actor).convert()
     ours = adopt(data, {"actions": [{"distribution": "deterministic"}]})[0].group(20).act(OBS).action
-    record_property("worst", np.abs(ours - actor(OBS)).max())
+    record_property("worst", float(np.abs(ours - actor(OBS)).max()))
     np.testing.assert_allclose(ours, actor(OBS), atol=1e-5)
     with pytest.raises(rlserve.InvalidModelError, match="TensorFlow Lite cannot load"):
         adopt(data[:100])
@@ -65,7 +65,9 @@ def test_a_quantised_tflite_file_is_held_to_its_own_precision(calibrated, adopt,
     policy, adoption = adopt(data := converter.convert(), {"actions": [{"distribution": "deterministic"}]})
     run = tf.lite.Interpreter(model_content=data).get_signature_runner()
     (theirs,) = run(**dict.fromkeys(run.get_input_details(), OBS)).values()
-    record_property("worst", gap := np.abs(policy.group(20).act(OBS).action - theirs).max() / np.abs(theirs).max())
+    record_property(
+        "worst", gap := float(np.abs(policy.group(20).act(OBS).action - theirs).max() / np.abs(theirs).max())
+    )
     assert (gap < 4 / 127, "It is quantised" in " ".join(adoption.changes)) == (True, True)
 
 

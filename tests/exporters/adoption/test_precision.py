@@ -25,7 +25,7 @@ def test_a_statically_quantised_graph_is_within_one_step(engine, adopt, record_p
     model = onnx.load(shared("../cases/static_int8.onnx"))
     _, adoption = adopt(model, MEAN)
     gap = np.abs(rlserve.load(adoption, engine=engine).group(300).act(OBS).action - row_by_row(model)).max()
-    record_property("worst", gap / weight(model, "actions_scale"))
+    record_property("worst", float(gap / weight(model, "actions_scale")))
     assert gap <= 1.001 * weight(model, "actions_scale")
     assert "verified within one step" in " ".join(adoption.changes)
 
@@ -57,7 +57,7 @@ def test_each_way_of_quantising_is_within_one_step_and_runs_natively(way, adopt,
     model = quantised(way, tmp_path)
     policy, theirs = adopt(model, MEAN)[0], row_by_row(model)
     step = np.abs(theirs).max() / 127 if way == "dynamic" else weight(model, "y_scale")
-    record_property("worst", gap := np.abs(policy.group(300).act(OBS).action - theirs).max() / step)
+    record_property("worst", gap := float(np.abs(policy.group(300).act(OBS).action - theirs).max() / step))
     assert (gap <= 1.001, policy.engine) == (True, "native")
     best = adopt(model, {"actions": [{"sizes": 3}]})[0].group(300, deterministic=True).act(OBS).action
     assert (theirs[np.arange(300), best] >= theirs.max(axis=1) - 1.001 * step).all()
@@ -75,7 +75,7 @@ def test_a_float16_graph_is_widened_and_runs_natively(adopt, record_property):
     policy, _ = adopt(model := graph(text, w=w, v=v), MEAN)
     ours, theirs = policy.group(300).act(OBS).action, row_by_row(model, np.float16)
     np.testing.assert_allclose(ours, np.tanh(OBS @ w.astype(float)) @ v.astype(float), atol=1e-5)
-    record_property("worst", gap := np.abs(ours - theirs).max() / np.abs(theirs).max())
+    record_property("worst", gap := float(np.abs(ours - theirs).max() / np.abs(theirs).max()))
     assert (gap < 1e-2, policy.engine) == (True, "native")
 
 
