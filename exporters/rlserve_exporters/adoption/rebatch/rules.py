@@ -228,6 +228,7 @@ def _one_hot(rows: BatchedTensors, node: Node) -> None:
     kept = _Axes(shape, [axis])
     index = rows.as_float(node.input[0], kept.of((*shape[:axis], 1, *shape[axis + 1 :])))
     choices = np.arange(shape[axis], dtype=np.float32).reshape(-1, *[1] * (len(kept.of(shape)) - kept.along[0]))
+    index = graph("Where", graph("Less", index, 0.0), graph("Add", index, float(shape[axis])), index)
     result = graph("Where", graph("Equal", index, choices), on, off)
     rows.put(node.output[0], result, kept.of(shape), np.dtype(np.float32))
 
