@@ -44,7 +44,7 @@ def test_those_graphs_use_nearly_every_op():
     compilers = [Compiler(draw(seed)[0]) for seed in range(30) for draw in (random_graph, random_image_graph)]
     compilers += [Compiler(random_graph(seed)[0]) for seed in SEEDS[30:]]
     used = {node.op for each in compilers for node in each.graph({}, list(each.outputs)).nodes}
-    assert OPS.keys() - used == {"check_finite", "check_true"}  # Which other tests have.
+    assert OPS.keys() - used == {"check_finite", "check_true", "sin"}  # Which other tests have.
 
 
 @pytest.mark.parametrize(
