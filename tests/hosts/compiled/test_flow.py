@@ -1,4 +1,4 @@
-"""A flow policy as C, against the native engine."""
+"""A flow policy as C and in JavaScript, against the native engine."""
 
 import numpy as np
 
@@ -18,3 +18,14 @@ def test_a_flow_policy_replays_alone_and_in_a_group_with_no_log_prob(tmp_path):
         np.testing.assert_array_equal(one["action"]["action"], many["action"]["action"][:1])
         assert np.isnan(many["log_prob"]).all()
     assert in_c.self_test() == 0
+
+
+def test_javascript_gives_a_flows_actions_with_no_log_prob(tmp_path, node):
+    path = rlserve.adopt(flow().SerializeToString(), tmp_path / "flow.onnx", SPEC).path
+    (module,), obs = rlserve.compile(path, tmp_path, target="wasm").files, [[0.5, -1, 0.25]]
+    vectors = {"seed": 7, "ids": [0], "steps": [{"obs": {"obs": obs}, "mask": {}, "reset": [False]}] * (CHUNK + 1)}
+    group = rlserve.load(path).group(1, seed=7)
+    expected = [group.act(obs).action for _ in vectors["steps"]]
+    for played in node(*({"policy": each, "vectors": vectors} for each in (path, module))):
+        np.testing.assert_allclose([each["action"]["action"] for each in played["results"]], expected, atol=1e-5)
+        assert {each["log_prob"][0] for each in played["results"]} == {None}  # JSON's NaN.
