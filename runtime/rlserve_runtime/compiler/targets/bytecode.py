@@ -162,9 +162,8 @@ class Plan:
         (n, width), (x, *residual) = node.data.shape, node.inputs
         if (key := ("conv", id(node.data), node.bias.tobytes())) not in self._made:
             bias = np.pad(node.bias, (0, -width % PANEL))
-            panels = padded_panels(
-                node.data.astype(np.float32), PANEL
-            )  # Each weight is used often, so size is no gain.
+            # Each weight is used often, so a smaller one would be no faster.
+            panels = padded_panels(node.data.astype(np.float32), PANEL)
             self._made[key] = self._constant(np.concatenate([bias, panels.ravel()]))
         first, parts, taps = windows_of(node)
         operands = (self._run(x.node.result()) + first, None, *map(self._run, residual))

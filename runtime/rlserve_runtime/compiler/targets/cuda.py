@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import textwrap
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,16 @@ from rlserve_runtime.compiler.ops import Flag
 from rlserve_runtime.compiler.passes.schedule import Phase, Schedule
 from rlserve_runtime.compiler.pipeline import Compiler
 from rlserve_runtime.compiler.targets.c_source import FLAGS, index_of, kernel_text, loop_body, sum_of
-from rlserve_runtime.compiler.targets.cuda_tiles import CARDS, Card, Tile, choose_cut, choose_tile, wanted_rows
+from rlserve_runtime.compiler.targets.cuda_tiles import (
+    CARDS,
+    THREADS,
+    Card,
+    Cut,
+    Tile,
+    choose_cut,
+    choose_tile,
+    wanted_rows,
+)
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.arrays import Array
 
@@ -59,15 +68,13 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
         raise UnsupportedError("it has too many ops for one kernel, once its loops are unrolled")
     schedule = Schedule(graph)
     tile = choose_tile(schedule, card, most_rows)
-    renderer = _Renderer(graph, schedule, tile)
+    cuts = {layer: choose_cut(tile, layer) for layer in graph.layers}
+    renderer = _Renderer(graph, schedule, tile, cuts)
     parts = [list(run) for _, run in itertools.groupby(schedule.phases, lambda phase: tile.is_split and phase.layer)]
     names = [f"step_{number}" for number in range(len(parts))] if tile.is_split else ["step"]
     # Without launch bounds, the assembler may spill registers to fit more blocks. With two blocks, a thread has 128
     # registers.
-    cuts = [choose_cut(tile, layer) for layer in graph.layers]
-    is_light = (
-        tile.threads <= 256 and tile.fits_twice(card) and all(cut.rows * cut.columns <= _LIGHT_SUMS for cut in cuts)
-    )
+    is_light = tile.fits_twice(card) and all(cut.rows * cut.columns <= _LIGHT_SUMS for cut in cuts.values())
     bounds = f"__launch_bounds__(THREADS, {1 + is_light})"
     kernels = [
         f'extern "C" __global__ void {bounds} {name}(const Call call) {{\n{_indented(renderer.kernel(phases))}\n}}\n'
@@ -76,10 +83,10 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
     weights, ports = renderer.weights(), len(graph.inputs) + len(graph.outputs)
     if 64 + 16 * ports + 8 * len(weights) > PARAMETER_BYTES:
         raise UnsupportedError("it has too many tensors for one kernel")
-    sizes = {"THREADS": tile.threads, "ROWS": tile.rows, "STRIDE": tile.stride, "SLOTS": tile.slots, "SLAB": tile.slab}
+    sizes = {"THREADS": THREADS, "ROWS": tile.rows, "STRIDE": tile.stride, "SLOTS": tile.slots, "SLAB": tile.slab}
     sizes |= {"IS_SPLIT": int(tile.is_split), "PORTS": ports, "WEIGHTS": len(weights)}
     text = [
-        f"/* Written by rlserve. Launch {tile.threads} threads for each {tile.rows} rows, "
+        f"/* Written by rlserve. Launch {THREADS} threads for each {tile.rows} rows, "
         f"with {tile.shared_bytes} bytes of dynamic shared memory. */\nnamespace rlserve {{\n",
         "".join(f"constexpr int {name} = {value};\n" for name, value in sizes.items()),
         FLAGS,
@@ -87,10 +94,7 @@ def render(graph: Graph, card: Card, most_rows: int) -> CudaSource:
         *kernels,
         "}\n",
     ]
-    blocks = [
-        choose_cut(tile, phases[0].layer).pieces(phases[0].layer) if tile.is_split and phases[0].layer else 1
-        for phases in parts
-    ]
+    blocks = [cuts[layer].pieces(layer) if tile.is_split and (layer := phases[0].layer) else 1 for phases in parts]
     if max(blocks) > _MOST_BLOCKS:
         raise UnsupportedError("one of its layers is too large for a launch")
     return CudaSource(
@@ -107,8 +111,8 @@ def launches_for(data: bytes, manifest: Manifest) -> int:
 class _Renderer:
     """The CUDA dialect, and the code around the loops."""
 
-    def __init__(self, graph: Graph, schedule: Schedule, tile: Tile) -> None:
-        self._schedule, self._tile = schedule, tile
+    def __init__(self, graph: Graph, schedule: Schedule, tile: Tile, cuts: Mapping[Node, Cut]) -> None:
+        self._schedule, self._tile, self._cuts = schedule, tile, cuts
         self._ports = {port: index for index, port in enumerate([*graph.inputs, *graph.outputs])}
         self._small: list[Array] = []  # The small constants share the first array.
         self._large: list[Array] = []
@@ -134,7 +138,7 @@ class _Renderer:
                 yield "__syncthreads();"
             yield from map(self._input, phase.inputs)
             for length, nodes in phase.loops.items():
-                is_long = length * self._tile.rows >= 8 * self._tile.threads and len(nodes) <= _SHORT_LOOP
+                is_long = length * self._tile.rows >= 8 * THREADS and len(nodes) <= _SHORT_LOOP
                 yield f"#pragma unroll {1 + is_long}"
                 yield f"FOR_EACH({length}, {_together(length) if any(node.port for node in nodes) else 1}) {{"
                 yield _indented(loop_body(nodes, self._schedule, self))
@@ -184,13 +188,13 @@ class _Renderer:
 
     def _type_of(self, layer: Node) -> str:
         sizes = (*layer.data.shape, layer.size // len(layer.bias), int(layer.op == "depthwise"))
-        return f"Layer<{', '.join(map(str, sizes + dataclasses.astuple(choose_cut(self._tile, layer))))}>"
+        return f"Layer<{', '.join(map(str, sizes + dataclasses.astuple(self._cuts[layer])))}>"
 
     def _first_slab(self, layer: Node) -> str:
         return f"{self._type_of(layer)}::first_slab({self._panels_of(layer)})"
 
     def _panels_of(self, layer: Node) -> str:
-        panel = choose_cut(self._tile, layer).panel
+        panel = self._cuts[layer].panel
         if (key := (id(layer.data), layer.bias.tobytes(), panel)) not in self._names:
             self._names[key] = self._own_array(padded_panels(np.vstack([layer.bias, layer.data]), panel).ravel())
         return self._names[key]

@@ -62,7 +62,6 @@ class Tile:
     slots: int
     slab: int
     is_split: bool = False
-    threads: int = THREADS
 
     @property
     def stride(self) -> int:
@@ -118,7 +117,7 @@ def _cuts(tile: Tile, layer: Node) -> Iterator[Cut]:
     n, width = layer.data.shape
     counts = [2**power for power in range((layer.size // width - 1).bit_length() + 1)]
     for (rows, columns), parts in itertools.product([(8, 8), (8, 4), (4, 4), (4, 1), (1, 4), (1, 1)], counts):
-        widest = min(tile.threads * rows // (tile.rows * parts) * columns, tile.slab // 2)
+        widest = min(THREADS * rows // (tile.rows * parts) * columns, tile.slab // 2)
         if rows > tile.rows or widest < 4 or (layer.op == "depthwise" and columns > 1):
             continue
         even = math.ceil(width / math.ceil(width / widest))

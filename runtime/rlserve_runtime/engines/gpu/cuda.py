@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from rlserve_runtime.compiler.targets.cuda_tiles import Card
+from rlserve_runtime.compiler.targets.cuda_tiles import THREADS, Card
 from rlserve_runtime.engines.gpu.process import claim_gpus, owns_gpus
 from rlserve_runtime.errors import DeviceError
 from rlserve_runtime.support.arrays import Array
@@ -121,9 +121,7 @@ class Cuda:
             _call(driver.cuFuncSetAttribute, kernel, limit, shared_bytes)
         return held, kernels
 
-    def launch(
-        self, kernel: Any, across: int, down: int, threads: int, shared_bytes: int, stream: int, parameters: int
-    ) -> None:
+    def launch(self, kernel: Any, across: int, down: int, shared_bytes: int, stream: int, parameters: int) -> None:
         """Launches a kernel. `parameters` points to a list of parameter addresses, which the driver reads at once."""
         _call(
             driver.cuLaunchKernel,
@@ -131,7 +129,7 @@ class Cuda:
             across,
             down,
             1,
-            threads,
+            THREADS,
             1,
             1,
             shared_bytes,

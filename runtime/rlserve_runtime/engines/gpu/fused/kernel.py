@@ -61,22 +61,14 @@ class Kernel(Program):
         if not tiles:
             return
         if not tile.is_split:
-            launch(self._launches[0][0], tiles, 1, tile.threads, self._shared_bytes, stream, transfers.parameters)
+            launch(self._launches[0][0], tiles, 1, self._shared_bytes, stream, transfers.parameters)
             return
         at_once = min(tiles, max(1, _MOST_WORKSPACE_BYTES // tile.slot_bytes))
         call[_WORKSPACE] = transfers.workspace(at_once * tile.slot_bytes)
         for first in range(0, tiles, at_once):
             call[_FIRST_ROW] = first * tile.rows
             for function, blocks in self._launches:
-                launch(
-                    function,
-                    min(at_once, tiles - first),
-                    blocks,
-                    tile.threads,
-                    self._shared_bytes,
-                    stream,
-                    transfers.parameters,
-                )
+                launch(function, min(at_once, tiles - first), blocks, self._shared_bytes, stream, transfers.parameters)
 
     def bind(self, arrays: Mapping[str, Array]) -> Callable[[], None]:
         return lambda: self._run(arrays)
