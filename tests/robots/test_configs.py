@@ -178,21 +178,6 @@ def test_a_reading_is_clipped_to_the_bounds_that_a_spec_gives(tmp_path):
     assert (entry["outside"], entry["low"][0], entry["high"][0]) == ("clip", -200, 50)
 
 
-@pytest.mark.parametrize(
-    ("text", "changed", "message"),
-    [
-        ("offset: [0.4, 0.4, -0.4, -0.4]", "", "offset"),
-        ("joint_ids_map:", "joint_ids:", "joint_ids_map"),
-        ("offset: [0.4,", "offset: [3,", "default pose has leg_bl at 3"),
-    ],
-)
-def test_a_config_that_would_topple_the_robot_is_refused(tmp_path, text, changed, message):
-    config = rover.trained(tmp_path) / "params/deploy.yaml"
-    config.write_text(config.read_text().replace(text, changed))
-    with pytest.raises(rlserve.InputError, match=message):
-        adopted(tmp_path)
-
-
 def test_readings_follow_the_order_of_the_actions_labels(tmp_path):
     joints = [*rover.LEGS, *rover.WHEELS]
     onnx.save(graph("g (float[B, 8] x) => (float[B, 8] y) { y = Tanh(x) }"), tmp_path / "policy.onnx")
@@ -271,6 +256,9 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" f
         ("joint_ids: [0, 1, 2, 3]", "joint_ids: [0, 1, 2, 8]", "must list joints from 0 to 7"),
         ("step_dt", ALIASES + "step_dt", "values, but the limit is"),
         ("step_dt", "a: &a [*a]\nstep_dt", "levels of nesting"),
+        ("offset: [0.4, 0.4, -0.4, -0.4]", "", "offset"),
+        ("joint_ids_map:", "joint_ids:", "joint_ids_map"),
+        ("offset: [0.4,", "offset: [3,", "default pose has leg_bl at 3"),
     ],
 )
 def test_a_wrong_config_is_named_and_nothing_is_written(tmp_path, old, new, message):
