@@ -20,6 +20,7 @@ def export(
     *,
     format: Format = "onnx",
     checkpoint: Any = None,
+    unwrap: bool = False,
 ) -> Path:
     """Writes a policy file, after verifying that it acts as the TensorFlow policy does. Returns its path.
 
@@ -30,6 +31,7 @@ def export(
         format: "onnx" for one file, or "savedmodel" for a folder.
         checkpoint: For a run: "last" (the default), "best" or a step number. For your own model: the
             `rlserve.Checkpoint` that holds it, whose trainer and version the file will carry.
+        unwrap: Fold the standard wrappers that a run was trained under into the file.
 
     Raises:
         InputError: An argument or the spec is wrong.
@@ -37,17 +39,18 @@ def export(
     """
     path = checked_destination(out, format)
     parsed = None if spec is None else read_spec(spec)
-    if isinstance(source, str | os.PathLike) and Path(source).suffix == ".keras":
-        step, blueprint = _describe_model(Path(source), parsed, checkpoint)
-    elif isinstance(source, str | os.PathLike):
-        prefix = find_checkpoint(Path(source), checkpoint)
-        if prefix.name == "ckpt-0" and Path(source).is_dir() and checkpoint != 0:
+    source = Path(source) if isinstance(source, str | os.PathLike) else source
+    if isinstance(source, Path) and source.suffix != ".keras":
+        prefix = find_checkpoint(source, checkpoint)
+        if prefix.name == "ckpt-0" and source.is_dir() and checkpoint != 0:
             raise InputError(f"{source} is untrained. Go on with --resume, or name {prefix} to export it as it is.")
         prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
         from rlserve.training.checkpoints.stored_run import restore_network
 
-        step, blueprint = restore_network(prefix)
+        step, blueprint = restore_network(prefix, unwrapped=unwrap)
         blueprint = annotate(blueprint, parsed) if parsed else blueprint
+    elif unwrap:
+        raise InputError("Only a training run knows its wrappers. For your own model, say what they do in the spec.")
     else:
         step, blueprint = _describe_model(source, parsed, checkpoint)
     from rlserve_exporters.from_tensorflow.export import export_network

@@ -145,7 +145,7 @@ def test_the_recipes_name_files_that_exist():
     assert [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "bandit"])
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "dqn", "bandit"])
 def test_every_setting_is_documented_with_its_default(algorithm):
     shown = {}
     for table in re.findall(r"^\| key .*?\n\n", text_of("docs/training.md"), re.MULTILINE | re.DOTALL):
@@ -159,7 +159,8 @@ def test_every_setting_is_documented_with_its_default(algorithm):
 
 def test_every_statistic_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "rlserve/training").rglob("*.py"))
-    tags = set(re.findall(r'"([A-Z][a-z]+/[A-Z][\w ]+)"', source))
+    tags = set(re.findall(r'"([A-Z][a-z]+/(?:[A-Z][\w ]+|{name}))"', source))
+    tags = {tag.replace("{name}", "NAME") for tag in tags}
     assert tags == set(re.findall(r"^\| `(.+?)`", text_of("docs/statistics.md"), re.MULTILINE))
 
 

@@ -66,6 +66,13 @@ def test_a_checkpoint_exports_and_resumes_with_its_config(release, algorithm, tm
     assert (run / "ckpt-96.index").exists()
 
 
+def test_a_beta_run_exports_what_it_did_and_resumes(release, tmp_path):
+    run = shutil.copytree(release / "beta", tmp_path / "models/ppo")
+    agent = rlserve.load(rlserve.export(run, tmp_path / "p.onnx")).agent(extras="params__action")
+    np.testing.assert_allclose(agent.act([0.1] * 3).extras["params__action"], read(run / "expected.json"), atol=1e-5)
+    assert (rlserve.train("ppo", dir=tmp_path, resume=True, steps=96) / "ckpt-96.index").exists()
+
+
 @algorithms
 def test_a_runs_own_config_is_a_config(release, algorithm):
     config = build_config(config_class(algorithm), read_settings(release / "models" / algorithm / "config.json"))

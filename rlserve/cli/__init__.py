@@ -11,9 +11,10 @@ import typer
 from typer.core import TyperGroup
 
 from rlserve.cli import adopt, bench, check, compile, devices, eval, export, inspect, replay, serve, train, vectors
-from rlserve.cli.output import COULD_NOT_RUN, print_error, printable
+from rlserve.cli.output import COULD_NOT_RUN, print_error
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format.versions import READABLE_FORMATS, RELEASE
+from rlserve_runtime.support.messages import printable
 
 _COMMANDS_BY_JOB = {
     "Make a policy": {"train": train, "export": export, "adopt": adopt},

@@ -7,9 +7,10 @@ from rlserve.cli.arguments import (
     path_argument,
     path_option,
 )
-from rlserve.cli.output import file_size, printable
+from rlserve.cli.output import file_size
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.policy_file import read_policy_file
+from rlserve_runtime.support.messages import printable
 
 _DEVICES = {"cuda": "CUDA", "webgpu": "WebGPU"}
 

@@ -6,12 +6,13 @@ import typer
 
 from rlserve.cli import completion
 from rlserve.cli.arguments import AsJson, PolicyPath
-from rlserve.cli.output import print_json, printable, table
+from rlserve.cli.output import print_json, table
 from rlserve_runtime.acting.policy import Policy, file_of, load
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format import reference
 from rlserve_runtime.format.manifest import OBSERVATION, Manifest
 from rlserve_runtime.format.nesting import layout_of, pack
+from rlserve_runtime.support.messages import printable
 
 _BATCHES = [1, 64, 4096]
 

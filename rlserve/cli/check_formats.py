@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 
-from rlserve.cli.output import print_json, printable
+from rlserve.cli.output import print_json
 from rlserve_runtime.compatibility.report import Finding, Report
+from rlserve_runtime.support.messages import printable
 
 
 def print_text(reports: Sequence[Report]) -> None:

@@ -5,7 +5,8 @@ import typer
 
 from rlserve.cli import completion
 from rlserve.cli.arguments import OutFolder, PolicyPath, find_local_modules, path_option
-from rlserve.cli.output import file_size, printable
+from rlserve.cli.output import file_size
+from rlserve_runtime.support.messages import printable
 
 
 def command(

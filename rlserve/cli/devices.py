@@ -1,7 +1,8 @@
 import dataclasses
 
 from rlserve.cli.arguments import AsJson
-from rlserve.cli.output import print_json, printable, table
+from rlserve.cli.output import print_json, table
+from rlserve_runtime.support.messages import printable
 
 
 def command(as_json: AsJson = False) -> None:

@@ -19,12 +19,13 @@ from rlserve.cli.arguments import (
     path_option,
     refuse_given,
 )
-from rlserve.cli.output import FOUND_A_FAULT, print_json, printable, table
+from rlserve.cli.output import FOUND_A_FAULT, print_json, table
 from rlserve_runtime.acting.policy import file_of, load
 from rlserve_runtime.engines.options import requested_options, resolve
 from rlserve_runtime.format.policy_file import read_policy_file
 from rlserve_runtime.format.snapshot import RequestedOptions
 from rlserve_runtime.support.extras import require_extra
+from rlserve_runtime.support.messages import printable
 
 if TYPE_CHECKING:
     from rlserve.logs.rewards import Rewards
@@ -157,6 +158,7 @@ def _play(
 ) -> None:
     require_extra("gym", "rlserve eval")
     from rlserve.environments import policy_env
+    from rlserve.environments.statistics import mean_statistics
     from rlserve.evaluation.episodes import play, play_on_ray, require_playable
     from rlserve.evaluation.video import Recorder
     from rlserve.ray_cluster import connected
@@ -181,6 +183,7 @@ def _play(
         warnings.warn(f"{cut} episodes were cut off at {max_steps:,} steps. Raise --max-steps.", stacklevel=1)
 
     returns = [episode.total_reward for episode in played]
+    own = mean_statistics(episode.statistics for episode in played)
     result = {
         "env": env_id,
         "episodes": episodes,
@@ -192,6 +195,7 @@ def _play(
         "min_return": min(returns),
         "max_return": max(returns),
         "mean_length": statistics.fmean(episode.length for episode in played),
+        "statistics": {name: {"mean": mean, "episodes": count} for name, (mean, count) in own.items()},
         "returns": returns,
     }
     if as_json:
@@ -202,3 +206,5 @@ def _play(
         "(min {min_return:.5g}, max {max_return:.5g}, mean length {mean_length:.5g})"
     )
     print(printable(summary.format(**result)))
+    for name, (mean, count) in own.items():
+        print(printable(f"  {name}: mean {mean:.5g}" + f", in the {count} that report it" * (count < episodes)))

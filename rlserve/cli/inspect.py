@@ -9,14 +9,14 @@ from rlserve.cli.arguments import (
     PolicyPath,
 )
 from rlserve.cli.inspect_network import network_tables
-from rlserve.cli.output import file_size, print_json, printable, table
+from rlserve.cli.output import file_size, print_json, table
 from rlserve_runtime.compiler import UnsupportedError
 from rlserve_runtime.engines.select import open_native
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, PARAMS, PROBS, STATE, Entry, Manifest
 from rlserve_runtime.format.policy_file import PolicyFile, read_policy_file
 from rlserve_runtime.format.versions import UNKNOWN_TRAINER_VERSION
 from rlserve_runtime.support import schema
-from rlserve_runtime.support.messages import brief
+from rlserve_runtime.support.messages import brief, printable
 
 _CONTRACT_KEYS = (
     "formats", "control_period", "observations", "terms", "history", "actions", "wrappers", "extras", "defaults",

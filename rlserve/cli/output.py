@@ -5,14 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from rlserve_runtime.support.messages import printable
+
 FOUND_A_FAULT, COULD_NOT_RUN = 1, 2
 """Exit statuses."""
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that text from a file cannot forge a line or control the terminal."""
-    escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    return escaped.replace("##[", r"##\x5b")  # CI runners treat this as a command anywhere in a line.
 
 
 def print_error(message: str) -> None:

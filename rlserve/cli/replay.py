@@ -11,7 +11,8 @@ from rlserve.cli.arguments import (
     PolicyPath,
     path_argument,
 )
-from rlserve.cli.output import FOUND_A_FAULT, print_json, printable
+from rlserve.cli.output import FOUND_A_FAULT, print_json
+from rlserve_runtime.support.messages import printable
 
 
 def command(

@@ -15,12 +15,12 @@ from rlserve.cli.arguments import (
     SamplingSetting,
     path_option,
 )
-from rlserve.cli.output import printable
 from rlserve.serving.settings import Settings
 from rlserve_runtime.engines.options import requested_options
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.noise import LIMIT
 from rlserve_runtime.support.extras import require_extra
+from rlserve_runtime.support.messages import printable
 
 _DAY = 86400
 _TOKEN = "RLSERVE_TOKEN"

@@ -6,15 +6,15 @@ import typer
 
 from rlserve.cli import completion, log_options
 from rlserve.cli.arguments import RayAddress, find_local_modules, path_option, refuse_given
-from rlserve.cli.output import printable
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.support.config_files import parse_toml
+from rlserve_runtime.support.messages import printable
 
 
 def command(
     context: typer.Context,
     algorithm: Annotated[
-        str, typer.Argument(metavar="ppo|dqn|bandit", help="The algorithm.", autocompletion=completion.algorithms)
+        str, typer.Argument(metavar="ppo|sac|dqn|bandit", help="The algorithm.", autocompletion=completion.algorithms)
     ],
     env: Annotated[
         str | None,

@@ -6,7 +6,8 @@ from rlserve.cli.arguments import (
     OutFolder,
     PolicyPath,
 )
-from rlserve.cli.output import file_size, printable
+from rlserve.cli.output import file_size
+from rlserve_runtime.support.messages import printable
 
 
 def command(

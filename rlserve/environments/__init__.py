@@ -1,6 +1,7 @@
 """Gymnasium environments, as training and evaluation see them. Importing this registers the built-in ones."""
 
 import contextlib
+import functools
 import os
 import traceback
 import warnings
@@ -9,12 +10,14 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import gymnasium as gym
+from gymnasium.wrappers import vector as vector_wrappers
 
 from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.format.manifest import Manifest
 from rlserve_runtime.support.messages import brief
 
 Env: TypeAlias = gym.Env[Any, Any]
+VectorEnv: TypeAlias = "gym.vector.VectorEnv[Any, Any, Any]"
 
 _INTERFACE = (
     "reset(*, seed, options) must return (obs, info), and step(action) must return "
@@ -70,11 +73,24 @@ def explained(error: Exception) -> str:
     return f"{type(error).__name__}: {error}. {advice}"
 
 
-def layers(env: Env) -> Iterator[Env]:
-    """Yields each wrapper, outermost first, and then the environment itself."""
-    yield env
-    if isinstance(env, gym.Wrapper):
+def layers(env: "Env | VectorEnv") -> Iterator[Any]:
+    """Yields each wrapper, outermost first, and then the environment itself. Of a batch, it follows the first."""
+    is_vectorized = isinstance(
+        env, vector_wrappers.VectorizeTransformObservation | vector_wrappers.VectorizeTransformAction
+    )
+    yield vars(env)["wrapper"] if is_vectorized else env
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from layers(env.env)
+    elif isinstance(env, gym.vector.SyncVectorEnv):
+        yield from layers(env.envs[0])
+    elif isinstance(env, gym.vector.AsyncVectorEnv):
+        yield from layers(_closed_copy(env.env_fns[0]))
+
+
+@functools.lru_cache(maxsize=1)
+def _closed_copy(factory: Callable[[], Env]) -> Env:
+    with contextlib.closing(factory()) as env:
+        return env
 
 
 def from_factory(factory: Callable[[], Any]) -> Env:
@@ -99,9 +115,11 @@ def policy_env(manifest: Manifest, name: str, env_id: str | None, *, render: boo
         raise
     if manifest.wrappers is None:
         return env_id, env
+    from rlserve.environments.unwrapping import unwrapped
     from rlserve.environments.wrappers import without_normalizers
 
-    return env_id, without_normalizers(env)  # As in training.
+    env = without_normalizers(env)  # As in training.
+    return env_id, unwrapped(env) if manifest.source.get("unwrapped") else env
 
 
 def stored_env_id(env_id: object, holder: str) -> str:

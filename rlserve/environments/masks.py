@@ -2,35 +2,56 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from gymnasium import vector
 
-from rlserve.environments import Env, blaming_env
-from rlserve.environments.spaces import describe_actions
+from rlserve.environments import Env, VectorEnv, blaming_env, layers
+from rlserve.environments.spaces import describe_actions, spaces_of
+from rlserve.environments.statistics import info_of
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action
 from rlserve_runtime.support.arrays import Array
 
 
-def masked_actions(env: Env) -> tuple[Action, ...]:
+def masked_actions(env: "Env | VectorEnv") -> tuple[Action, ...]:
     """Returns the environment's actions, each with `masked` set if a reset gives a mask for it."""
-    actions = describe_actions(env.action_space)
+    actions = describe_actions(spaces_of(env)[1])
     with blaming_env("At its first reset"):
         _, info = env.reset(seed=0)
-        masks = read_masks(env, info, actions)
+        given = given_masks(env, info)[0] if isinstance(env, vector.VectorEnv) else given_mask(env, info)
+        masks = masks_of(given, actions)
     return tuple(dataclasses.replace(action, masked=action.name in masks) for action in actions)
 
 
 def read_masks(env: Env, info: Mapping[str, Any], actions: Sequence[Action]) -> dict[str, Array]:
-    """Returns flat boolean masks by action name, from `info["action_mask"]` or else `action_masks()`.
+    return masks_of(given_mask(env, info), actions)
+
+
+def given_mask(env: Env, info: Mapping[str, Any]) -> Any:
+    """Returns `info["action_mask"]`, or else what `action_masks()` gives, or None."""
+    given = info.get("action_mask")
+    return env.get_wrapper_attr("action_masks")() if given is None and env.has_wrapper_attr("action_masks") else given
+
+
+def given_masks(envs: VectorEnv, info: Any) -> Sequence[Any]:
+    """Returns `given_mask` for each environment of a batch."""
+    given = [info_of(info, row, envs.num_envs).get("action_mask") for row in range(envs.num_envs)]
+    if all(each is None for each in given):
+        for layer in layers(envs):
+            if hasattr(layer, "action_masks"):
+                is_batched, inner = isinstance(layer, vector.VectorEnv), cast(Any, envs.unwrapped)
+                return list(layer.action_masks() if is_batched else inner.call("action_masks"))
+    return given
+
+
+def masks_of(given: Any, actions: Sequence[Action]) -> dict[str, Array]:
+    """Returns flat boolean masks by action name.
 
     The environment may give one array over all its discrete choices, a dict by action name, or the action's
     own dict or tuple with None where there is no mask. A branch may have an array of its own.
     """
-    given = info.get("action_mask")
-    if given is None and env.has_wrapper_attr("action_masks"):
-        given = env.get_wrapper_attr("action_masks")()
     discrete = [action for action in actions if action.sizes]
     if given is None or not discrete:
         return {}

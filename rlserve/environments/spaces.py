@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Space, spaces, vector
 
-from rlserve.environments import Env, layers
+from rlserve.environments import Env, VectorEnv, layers
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Observation, tensor_keys
 from rlserve_runtime.format.nesting import Path
@@ -16,6 +16,13 @@ from rlserve_runtime.support.schema import SchemaError
 _MOST_OBSERVATION_BOUNDS = 1024  # Beyond this, a bound for each element would bloat the manifest.
 # Gymnasium's wrappers that take several steps for one action, and where each keeps the count.
 _REPEATS = {"RepeatAction": "num_repeats", "MaxAndSkipObservation": "_skip"}
+
+
+def spaces_of(env: "Env | VectorEnv") -> tuple[Space[Any], Space[Any]]:
+    """Returns the observation space and the action space. For a batch, they are those of one environment."""
+    if isinstance(env, vector.VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
 
 
 def describe_observations(space: Space[Any]) -> tuple[Observation, ...]:
@@ -40,7 +47,7 @@ def describe_actions(space: Space[Any]) -> tuple[Action, ...]:
     return tuple(actions)
 
 
-def control_period(env: Env) -> float | None:
+def control_period(env: "Env | VectorEnv") -> float | None:
     """Returns the seconds between decisions, if the environment or a wrapper has the usual `dt` attribute."""
     repeats = 1
     for layer in layers(env):
@@ -51,7 +58,7 @@ def control_period(env: Env) -> float | None:
 
 
 def _entries(space: Space[Any], default_name: str, role: str) -> list[dict[str, Any]]:
-    leaves = list(_leaves(space, (), role))
+    leaves = list(leaves_of(space, role))
     # A Dict's leaves are named by their keys. A Tuple's have only indices, which need a word in front.
     names = [".".join(map(str, p if p and isinstance(p[0], str) else (default_name, *p))) for p, _ in leaves]
     if len(set(names)) < len(names):
@@ -62,7 +69,7 @@ def _entries(space: Space[Any], default_name: str, role: str) -> list[dict[str, 
     ]
 
 
-def _leaves(space: Space[Any], path: Path, role: str) -> Iterator[tuple[Path, Space[Any]]]:
+def leaves_of(space: Space[Any], role: str, path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         yield path, space
         return
@@ -70,7 +77,7 @@ def _leaves(space: Space[Any], path: Path, role: str) -> Iterator[tuple[Path, Sp
         raise InputError(f"The {role} space holds {space}. A Dict needs string keys, and none may be empty.")
     children = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
     for key, child in children:
-        yield from _leaves(child, (*path, key), role)
+        yield from leaves_of(child, role, (*path, key))
 
 
 def _leaf(space: Space[Any], what: str) -> dict[str, Any]:

@@ -1,28 +1,42 @@
 """Handles Gymnasium wrappers: removes the normalisers, and lists those that a policy's caller must also apply."""
 
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
-from rlserve.environments import Env, layers
+from rlserve.environments import Env, VectorEnv, layers
 from rlserve_runtime.errors import InputError
 
-_CHANGING = (gym.ObservationWrapper, gym.ActionWrapper, wrappers.FrameStackObservation, wrappers.AtariPreprocessing)
+ON_OBSERVATIONS = (gym.ObservationWrapper, gym.vector.VectorObservationWrapper, wrappers.FrameStackObservation)
+ON_ACTIONS = (gym.ActionWrapper, gym.vector.VectorActionWrapper)
+_CHANGING = (*ON_OBSERVATIONS, *ON_ACTIONS, wrappers.AtariPreprocessing)
 # These wrappers' effects are visible in the spaces, or only make training harder.
 _HARMLESS = (wrappers.ClipAction, wrappers.DtypeObservation, wrappers.StickyAction, wrappers.DelayObservation)
 _REARRANGING = (wrappers.FlattenObservation, wrappers.ReshapeObservation, wrappers.FilterObservation)
 
 
-def describe_wrappers(env: Env) -> tuple[str, ...]:
+def describe_wrappers(env: "Env | VectorEnv", without: Collection[Any] = ()) -> tuple[str, ...]:
     """Describes the wrappers that change what an observation or action means, innermost first, with their settings."""
-    changing = (each for each in layers(env) if isinstance(each, _CHANGING))
+    changing = (each for each in layers(env) if isinstance(each, _CHANGING) and each not in without)
     return tuple(_described(each) for each in changing if not isinstance(each, _HARMLESS + _REARRANGING))[::-1]
 
 
 def normalizes_observations(env: Env) -> bool:
     return any(isinstance(each, wrappers.NormalizeObservation) for each in layers(env))
+
+
+def refuse_normalizers(envs: VectorEnv) -> None:
+    """Raises for a normaliser in a vector environment, from which it cannot be removed."""
+    kinds = [getattr(each, f"Normalize{x}") for each in (wrappers, wrappers.vector) for x in ("Observation", "Reward")]
+    for each in layers(envs):
+        if isinstance(each, tuple(kinds)):
+            raise InputError(
+                f"The vector environment has {type(each).__name__}, whose statistics no policy file could hold. "
+                "Remove it: the trainer normalises inside the policy."
+            )
 
 
 def without_normalizers(env: Env) -> Env:

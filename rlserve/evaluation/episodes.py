@@ -9,6 +9,7 @@ from typing import Any
 from rlserve.environments import Env, blaming_env, policy_env
 from rlserve.environments.contract import against_env
 from rlserve.environments.masks import read_masks
+from rlserve.environments.statistics import episode_statistics
 from rlserve.ray_cluster import gather, sendable, shares
 from rlserve_runtime.acting.policy import Policy, file_of, load
 from rlserve_runtime.compatibility.compare import require_fit
@@ -18,9 +19,12 @@ from rlserve_runtime.errors import InputError
 
 @dataclass(frozen=True)
 class Episode:
+    """`statistics` is what the environment says of the episode at its end."""
+
     total_reward: float
     length: int
     cut_short: bool
+    statistics: dict[str, float]
 
 
 def play(
@@ -55,7 +59,7 @@ def play(
                 total, length, done = total + float(reward), length + 1, bool(terminated or truncated)
             if not math.isfinite(total):
                 raise InputError(f"Its rewards add up to {total}. They must be finite.")
-        yield Episode(total, length, cut_short=not done)
+        yield Episode(total, length, cut_short=not done, statistics=episode_statistics(info))
 
 
 def play_on_ray(policy: Policy, env_id: str, *, episodes: int, **options: Any) -> list[Episode]:

@@ -141,6 +141,7 @@ class DQNConfig(Config):
     rollout_steps: Count = 32
     updates: Count = 32
     replay_size: Count = 100_000
+    save_replay: bool = True
     warmup_steps: Natural = 1_000
     target_sync: Count = 250
     gamma: Fraction = 0.99
@@ -164,6 +165,29 @@ class DQNConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SACConfig(Config):
+    algorithm: ClassVar[str] = "sac"
+
+    envs: Envs = 4
+    eval_freq: Natural = 5_000
+    hidden: tuple[Count, ...] = (128, 128)
+    activation: Activation = "relu"
+    batch_size: Count = 128
+    learning_rate_schedule: Schedule = "constant"
+    max_grad_norm: Positive = 10_000.0
+
+    rollout_steps: Count = 8
+    updates: Count = 32
+    replay_size: Count = 1_000_000
+    save_replay: bool = True
+    warmup_steps: Natural = 1_000
+    gamma: Fraction = 0.99
+    tau: Annotated[float, Range(0, 1, open_below=True)] = 0.005
+    initial_temperature: Positive = 1.0
+    target_entropy: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class BanditConfig(Config):
     algorithm: ClassVar[str] = "bandit"
 
@@ -183,6 +207,7 @@ class BanditConfig(Config):
     temperature: Positive = 0.1
     updates: Count = 8
     replay_size: Count = 100_000
+    save_replay: bool = True
     warmup_steps: Natural = 1_000
 
     @property
@@ -190,7 +215,7 @@ class BanditConfig(Config):
         return self.agent in ("linucb", "thompson")
 
 
-AnyConfig = PPOConfig | DQNConfig | BanditConfig
+AnyConfig = PPOConfig | SACConfig | DQNConfig | BanditConfig
 
 
 # The keys that give the weights their meaning, beyond their shapes. A resumed run cannot change them.

@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from rlserve.training.checkpoints import run_folder
-from rlserve.training.checkpoints.checkpoint import opened, stored_value
 from rlserve.training.checkpoints.run_state import RunState
 from rlserve.training.checkpoints.run_writer import Job, RunWriter
+from rlserve.training.checkpoints.stored_run import stored_weights
 from rlserve.training.config import AnyConfig
 from rlserve.training.monitoring.interrupts import Stopped, deferred_interrupt
 from rlserve.training.monitoring.progress import Display
@@ -16,47 +16,38 @@ from rlserve.training.nn.optimizer import LOSS
 from rlserve.training.rollout import curriculum
 from rlserve.training.rollout.actor import Actor
 from rlserve.training.rollout.collector import Collector, naming_step
-from rlserve.training.rollout.evaluator import Evaluator
-from rlserve.training.rollout.flat_env import FlatEnv
-from rlserve.training.rollout.vector_envs import EnvFactory, distinct, vectorize
+from rlserve.training.rollout.evaluator import RETURN, Evaluator
+from rlserve.training.rollout.sources import EnvSource
 from rlserve_runtime.errors import Error
 
 
-def run(job: Job, make_env: EnvFactory, on_ray: bool) -> None:
+def run(job: Job, source: EnvSource) -> None:
     config = job.config
     state = RunState(config, job.spaces, job.resume_from)
-    start = int(state.step)
+    start, replay = int(state.step), state.learner.replay
     if start >= config.steps:
         return
+    if replay is not None and job.resume_from and run_folder.replay_of(job.resume_from).exists():
+        replay.restore(run_folder.replay_of(job.resume_from))
     actor = Actor(state.network, state.variables, config.threads)
-    rng = np.random.default_rng([config.seed, start])
     with contextlib.ExitStack() as stack:
-        factory = distinct(make_env)
         with naming_step(start):
-            if on_ray:
-                from rlserve.training.rollout.ray_envs import RayEnvs
+            envs, eval_envs = source.open(config, job.spaces, stack)
+        envs.configure(curriculum.parameters(config.lessons, int(state.lesson)))
+        evaluator = Evaluator(eval_envs, actor, config) if eval_envs else None
+        if evaluator and job.resume_from and (best := run_folder.checkpoint_at(job.folder / run_folder.BEST)):
+            weights = stored_weights(best)
+            with naming_step(start):
+                state.best_return = evaluator.evaluate(weights)[RETURN]
 
-                envs = RayEnvs(make_env, job.spaces, config.envs)
-            else:
-                envs = vectorize(make_env if config.subprocess else factory, job.spaces, config.envs, config.subprocess)
-        stack.callback(envs.close)
-        envs.call("configure", curriculum.parameters(config.lessons, int(state.lesson)))
-        evaluator = None
-        if config.eval_freq:
-            evaluator = Evaluator(stack.enter_context(FlatEnv(factory(), job.spaces)), actor, config)
-            if job.resume_from and (best := run_folder.checkpoint_at(job.folder / run_folder.BEST)):
-                with opened(best) as (_, stored):
-                    weights = {name: stored_value(stored, f"weights/{name}") for name in state.variables}
-                with naming_step(start):
-                    state.best_return = evaluator.mean_return(weights)
-
-        stop_if_asked, writer = stack.enter_context(deferred_interrupt()), RunWriter(job, state)
+        stop_if_asked = stack.enter_context(deferred_interrupt())
+        writer = RunWriter(job, state, replay if getattr(config, "save_replay", False) else None)
         display = stack.enter_context(contextlib.closing(Display(job.folder.name, start, config.steps)))
-        collector, has_learnt = Collector(envs, actor, writer.statistics, rng, start, stop_if_asked), False
+        collector, has_learnt = Collector(envs, actor, writer.statistics, config.seed, start, stop_if_asked), False
         try:
             try:
                 while collector.step < config.steps:
-                    has_learnt |= _iterate(config, state, collector, evaluator, writer, display, rng)
+                    has_learnt |= _iterate(config, state, collector, evaluator, writer, display)
             except Error:
                 stop_if_asked()  # The same signal may have ended the workers.
                 raise
@@ -80,11 +71,11 @@ def _iterate(
     evaluator: Evaluator | None,
     writer: RunWriter,
     display: Display,
-    rng: np.random.Generator,
 ) -> bool:
     """Runs one iteration, and returns whether it updated the weights. Saving waits for that, as in DQN's warm-up."""
     statistics, before = writer.statistics, collector.step
-    metrics = state.learner.iterate(collector, rng)
+    # The numbers depend on the step alone, so a resumed run draws those that it would have drawn.
+    metrics = state.learner.iterate(collector, np.random.default_rng([config.seed, before]))
     step = collector.step
     if bad := [tag for tag, value in metrics.items() if not math.isfinite(value)]:
         raise Error(
@@ -108,10 +99,10 @@ def _iterate(
         statistics.set("Environment/Lesson", lesson)
     if evaluator and is_worth_saving and due(config.eval_freq):
         with naming_step(step):
-            score = evaluator.mean_return(state.read_weights())
-        statistics.add({"Evaluation/Return": score})
-        if score >= state.best_return:
-            state.best_return = score
+            scores = evaluator.evaluate(state.read_weights())
+        statistics.add(scores)
+        if scores[RETURN] >= state.best_return:
+            state.best_return = scores[RETURN]
             writer.save_as_best(step)
     if is_worth_saving and due(config.save_freq):
         writer.save(step)

@@ -15,6 +15,7 @@ from rlserve.training.config import (
     BanditConfig,
     ConfigSource,
     DQNConfig,
+    SACConfig,
     build_config,
     config_class,
     merged,
@@ -29,13 +30,14 @@ from rlserve_runtime.support.extras import prepare_tensorflow
 from rlserve_runtime.support.messages import brief
 
 if TYPE_CHECKING:
+    from rlserve.environments import VectorEnv
     from rlserve.logs.rewards import Rewards
     from rlserve.training.checkpoints.run_writer import Job
 
 
 def train(
     algorithm: str,
-    env: str | Callable[[], Any] | None = None,
+    env: "str | Callable[[], Any] | VectorEnv | None" = None,
     *,
     config: ConfigSource | None = None,
     run_id: str | None = None,
@@ -50,8 +52,9 @@ def train(
     Ctrl-C saves a checkpoint, and then raises `KeyboardInterrupt`. SIGTERM does the same with `SystemExit`.
 
     Args:
-        algorithm: "ppo", "dqn" or "bandit".
-        env: A Gymnasium id, `module:Id`, or a function that makes one new environment at each call.
+        algorithm: "ppo", "sac", "dqn" or "bandit".
+        env: A Gymnasium id, `module:Id`, a vector environment, or a function that makes a new environment, single or
+            vector, at each call.
         config: A TOML or JSON file, or a dict, of the keys in docs/training.md.
         run_id: The default is the algorithm's name.
         resume: Continue from the run's last checkpoint. Settings given here override the stored ones.
@@ -60,19 +63,26 @@ def train(
         settings: Config keys, such as `steps` and `seed`. They override `config`.
     """
     kind = config_class(algorithm)
-    if env is not None and not isinstance(env, str) and not callable(env):
-        raise InputError("env must be a Gymnasium id, or a function that makes a new environment at each call.")
+    is_named = env is None or isinstance(env, str)
+    if not (is_named or callable(env) or hasattr(env, "single_action_space")):
+        raise InputError(
+            "env must be a Gymnasium id, a vector environment, or a function that makes a new environment."
+        )
     if ray is not None and not isinstance(ray, str):
         raise InputError(f"ray is {brief(ray)}, but must be a cluster's address or 'local'.")
     place = Place.of(algorithm, run_id, Path(dir), resume, force)
     given = merged(read_settings(config), settings, {"env": env} if isinstance(env, str) else {})
-    given |= {"env": None} if callable(env) else {}
+    given |= {} if is_named else {"env": None}
     resolved, trained_on = _resolved(kind, given, place)
-    if callable(env) and given.get("env_args"):
+    if not is_named and given.get("env_args"):
         raise InputError("env_args are for a Gymnasium id. With an env function, pass them inside it.")
-    factory = env if callable(env) else _factory(resolved, given, place.folder if resume else None)
-    spaces, is_normalized = _probe(factory, resolved)
-    if is_normalized:
+    from rlserve.training.rollout.sources import EnvSource
+
+    if env is None or isinstance(env, str):
+        env = _factory(resolved, given, place.folder if resume else None)
+    source = EnvSource(env, resolved, given, on_ray=ray is not None)
+    resolved, spaces = source.config, source.spaces
+    if source.is_normalized:
         resolved = _normalizing(resolved, trained_on, place)
     _require_learning(resolved)
     _require_trainable(resolved, spaces, trained_on, place)
@@ -80,7 +90,7 @@ def train(
     from rlserve.training import loop
 
     with contextlib.nullcontext() if ray is None else connected(ray), _job(resolved, spaces, place) as job:
-        loop.run(job, functools.partial(_raw_env, factory), on_ray=ray is not None)
+        loop.run(job, source)
     return place.folder
 
 
@@ -182,7 +192,7 @@ def _normalizing(config: AnyConfig, trained_on: Spaces | None, place: Place) -> 
 
 
 def _require_learning(config: AnyConfig) -> None:
-    if isinstance(config, DQNConfig) and config.steps < min(config.warmup_steps, config.replay_size // 2):
+    if isinstance(config, DQNConfig | SACConfig) and config.steps < min(config.warmup_steps, config.replay_size // 2):
         raise InputError(f"The run would end within its {config.warmup_steps:,} warmup_steps, untrained. Raise steps.")
 
 
@@ -226,23 +236,6 @@ def _factory(config: AnyConfig, given: Mapping[str, Any], resumed: Path | None) 
     if not config.env:
         raise InputError("No environment was named. Pass a Gymnasium id, as in --env CartPole-v1.")
     return functools.partial(make_env, config.env, config.env_args)
-
-
-def _probe(factory: Callable[[], Any], config: AnyConfig) -> tuple[Spaces, bool]:
-    """Returns the spaces, and whether the environment normalises its observations."""
-    from rlserve.environments import from_factory
-    from rlserve.environments.wrappers import normalizes_observations, without_normalizers
-    from rlserve.training.rollout.flat_env import probe
-
-    with contextlib.closing(from_factory(factory)) as env:
-        is_normalized = normalizes_observations(env)
-        return probe(without_normalizers(env), config), is_normalized
-
-
-def _raw_env(factory: Callable[[], Any]) -> Any:
-    from rlserve.environments.wrappers import without_normalizers
-
-    return without_normalizers(factory())
 
 
 def _pin_threads(threads: int) -> None:

@@ -53,6 +53,11 @@ CASES = {
     ),
     "masked lstm": ("ppo", (VECTOR, ARMS, 5, two_of_four), {"memory": "lstm", "sequence_length": 4}),
     "sequences": ("ppo", (WINDOWS, ARMS, 5, two_of_four), {"sequences": SEQUENCES, "activation": "silu"}),
+    "sac": (
+        "sac",
+        (Dict({"now": NESTED, **WINDOWS}), Dict({"grip": Box(-2, 2, ()), "turn": MIXED["turn"]})),
+        {"sequences": SEQUENCES, **OFF_POLICY},
+    ),
     "stacked frames": ("dqn", (Box(0, 255, (2, 40, 40), np.uint8), ARMS), OFF_POLICY),
     "c51": ("dqn", (NESTED, ARMS, 5, two_of_four), {"distributional": True, "exploration": "soft_q", **OFF_POLICY}),
     "noisy": (

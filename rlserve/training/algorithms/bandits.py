@@ -19,7 +19,7 @@ from rlserve.training.nn.compiled import compiled
 from rlserve.training.nn.encoder import encode, is_image
 from rlserve.training.nn.heads import single_discrete_head
 from rlserve.training.nn.network import Network
-from rlserve.training.nn.optimizer import LOSS, Adam, Metrics, scheduled
+from rlserve.training.nn.optimizer import LEARNING_RATE, LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import STATISTIC, Variables, Weights, constant, lookup, reader
 from rlserve.training.rollout.collector import Collector, Rollout, as_rows
 from rlserve.training.rollout.spaces import Spaces
@@ -103,8 +103,10 @@ def _scaled_rewards(
     return layers.dense(w, "arms", x, blueprint.heads[0].width, gain=0.1)
 
 
-def _play(collector: Collector, config: BanditConfig, blueprint: Blueprint, epsilon: float) -> Rollout:
-    rollout = collector.collect(config.rollout_steps, temperature=blueprint.temperature, epsilon=epsilon)
+def _play(
+    collector: Collector, rng: np.random.Generator, config: BanditConfig, blueprint: Blueprint, epsilon: float
+) -> Rollout:
+    rollout = collector.collect(rng, config.rollout_steps, temperature=blueprint.temperature, epsilon=epsilon)
     if not rollout.ended.all():
         raise InputError(f"At step {collector.step:,} an episode went on past one step. A bandit's episodes must not.")
     return rollout
@@ -112,6 +114,8 @@ def _play(collector: Collector, config: BanditConfig, blueprint: Blueprint, epsi
 
 class LinearLearner:
     """A ridge regression for each arm: LinUCB (Li et al., 2010) or Thompson sampling (Agrawal and Goyal, 2013)."""
+
+    replay = None
 
     def __init__(self, config: BanditConfig, network: Network, variables: Variables) -> None:
         self._config, self._blueprint, self._variables = config, network.blueprint, variables
@@ -123,11 +127,11 @@ class LinearLearner:
         floats = [OBSERVATION + x.tensor for x in self._blueprint.observations if x.tensor_type.dtype == "float32"]
         self._limits = {name: normalizer.OutlierLimit() for name in (*floats, "rewards")}
         self._held_back: dict[str, Array] = {}
-        self._update_for = functools.cache(lambda _: compiled(self._regress, jit=False))  # A log's last batch is short.
+        self._update_for = functools.cache(lambda _: compiled(self._regress))  # A log's last batch is short.
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         collector.actor.use(self._read())
-        return self.learn(_play(collector, self._config, self._blueprint, self._blueprint.epsilon))
+        return self.learn(_play(collector, rng, self._config, self._blueprint, self._blueprint.epsilon))
 
     def learn(self, rollout: Rollout) -> dict[str, float]:
         """Holds an outlier back until others like it have come. Clipping it would bias the regression for good."""
@@ -164,18 +168,17 @@ class NeuralLearner:
 
     def __init__(self, config: BanditConfig, network: Network, variables: Variables) -> None:
         self._config, self._blueprint, self._variables = config, network.blueprint, variables
-        self._optimizer = Adam(variables, config.max_grad_norm)
+        self._optimizer = Adam(variables, config.max_grad_norm, config.jit)
         self.saved: dict[str, Any] = {"optimizer": self._optimizer}
-        self._replay = ReplayBuffer(config.replay_size, config.envs)
-        self._read, self._limit = reader(variables), normalizer.OutlierLimit()
-        self._observe = compiled(self._observe_warmup, jit=False)
-        self._update = compiled(self._update_on_batches, config.jit)
+        self.replay = ReplayBuffer(config.replay_size, config.envs)
+        self._read = reader(variables)
+        self._observe, self._update = compiled(self._observe_warmup), compiled(self._update_on_batches)
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         config, before = self._config, collector.step
         collector.actor.use(self._read())
         epsilon = 1.0 if before < config.warmup_steps else self._blueprint.epsilon
-        rollout = _play(collector, config, self._blueprint, epsilon)
+        rollout = _play(collector, rng, config, self._blueprint, epsilon)
         return self.learn(rollout, rng, before, before / config.steps) | {"Policy/Epsilon": epsilon}
 
     def learn(self, rollout: Rollout, rng: np.random.Generator, before: int, progress: float) -> dict[str, float]:
@@ -183,24 +186,24 @@ class NeuralLearner:
 
         `before` is the number of earlier steps, and `progress` their share of the schedule.
         """
-        config, rollout = self._config, dataclasses.replace(rollout, rewards=self._limit.clipped(rollout.rewards))
+        config, rewards = self._config, self.replay.reward_limit.clipped(rollout.rewards)
         # Statistics are updated only in warm-up, so that the network's units stay fixed afterwards.
         if before < config.warmup_steps:
-            self._observe(rollout.inputs, rollout.rewards)
-        self._replay.add(rollout)
+            self._observe(rollout.inputs | {"rewards": rewards})
+        self.replay.add(dataclasses.replace(rollout, rewards=rewards, next_inputs={}))
         learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, progress)
-        metrics = self._update(self._replay.sample(rng, (config.updates, config.batch_size)), np.float32(learning_rate))
-        return dict(metrics) | {"Policy/Learning Rate": learning_rate}
+        batches = self.replay.sample(rng, (config.updates, config.batch_size))
+        return {**self._update(batches | {LEARNING_RATE: np.float32(learning_rate)}), LEARNING_RATE: learning_rate}
 
-    def _observe_warmup(self, inputs: Mapping[str, Tensor], rewards: Tensor) -> None:
-        normalizer.observe_inputs(self._variables, inputs)
-        normalizer.observe(self._variables, "reward", rewards)
+    def _observe_warmup(self, steps: Mapping[str, Tensor]) -> None:
+        normalizer.observe_inputs(self._variables, steps)
+        normalizer.observe(self._variables, "reward", steps["rewards"])
 
-    def _update_on_batches(self, batches: Mapping[str, Tensor], learning_rate: Tensor) -> Metrics:
-        w, head = lookup(self._variables), self._blueprint.heads[0]
+    def _update_on_batches(self, batches: dict[str, Tensor]) -> Metrics:
+        head, learning_rate = self._blueprint.heads[0], batches.pop(LEARNING_RATE)
 
-        def objective(index: Tensor) -> Metrics:
-            batch = {name: x[index] for name, x in batches.items()}
+        def objective(weights: Variables, index: Tensor) -> Metrics:
+            w, batch = lookup(weights), {name: x[index] for name, x in batches.items()}
             mean, stddev = normalizer.moments(w, "reward", ())
             predicted = _scaled_rewards(w, self._config, self._blueprint, batch, learning=True)
             pulled = tf.reduce_sum(predicted * tf.one_hot(batch[DRAW + head.action.tensor][:, 0], head.width), axis=1)

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from rlserve.training.config import PPOConfig
 from rlserve.training.nn import layers
-from rlserve.training.nn.encoder import encode, one_hot
+from rlserve.training.nn.encoder import encode
 from rlserve.training.nn.weights import Weights
 from rlserve_exporters.description.blueprint import Blueprint
 from rlserve_exporters.sampling.onnx.sampler import DRAW
-from rlserve_exporters.sampling.tensorflow.distributions import Categorical, Tensor
+from rlserve_exporters.sampling.tensorflow.distributions import Categorical, Tensor, one_hot
 
 _FEATURES = 32
 

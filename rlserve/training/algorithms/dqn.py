@@ -14,7 +14,7 @@ from rlserve.training.nn.compiled import compiled
 from rlserve.training.nn.encoder import encode
 from rlserve.training.nn.heads import single_discrete_head
 from rlserve.training.nn.network import Network
-from rlserve.training.nn.optimizer import LOSS, Adam, Metrics, scheduled
+from rlserve.training.nn.optimizer import LEARNING_RATE, LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import Variables, Weights, lookup, reader
 from rlserve.training.rollout.collector import Collector, next_inputs
 from rlserve.training.rollout.spaces import Spaces
@@ -83,7 +83,7 @@ class DQN:
     def __init__(self, config: DQNConfig, network: Network, variables: Variables) -> None:
         self._config, self._blueprint, self._variables = config, network.blueprint, variables
         self._action = network.blueprint.heads[0].action
-        self._optimizer = Adam(variables, config.max_grad_norm)
+        self._optimizer = Adam(variables, config.max_grad_norm, config.jit)
         self._target = {name: tf.Variable(v, trainable=False) for name, v in variables.items() if v.trainable}
         self._noise = ParameterNoise(variables, self._action)
         self.saved: dict[str, Any] = {
@@ -91,11 +91,11 @@ class DQN:
             "target": self._target,
             "noise_scale": self._noise.scale,
         }
-        self._replay = ReplayBuffer(config.replay_size, config.envs)
+        self.replay = ReplayBuffer(config.replay_size, config.envs)
         self._read = reader(variables)
-        self._observe = compiled(lambda inputs: normalizer.observe_inputs(variables, inputs), jit=False)
-        self._sync = compiled(self._copy_to_target, jit=False)
-        self._update = compiled(self._update_on_batches, config.jit)
+        self._observe = compiled(lambda inputs: normalizer.observe_inputs(variables, inputs))
+        self._sync = compiled(lambda _: self._copy_to_target())
+        self._update = compiled(self._update_on_batches)
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         config, before = self._config, collector.step
@@ -104,36 +104,36 @@ class DQN:
         weights, metrics = self._read(), {}
         collector.actor.use(weights)
         if before < config.warmup_steps:
-            rollout = collector.collect(config.rollout_steps, temperature=0.0, epsilon=1.0)
+            rollout = collector.collect(rng, config.rollout_steps, temperature=0.0, epsilon=1.0)
         elif config.exploration == "soft_q":
-            rollout = collector.collect(config.rollout_steps, temperature=config.temperature)
+            rollout = collector.collect(rng, config.rollout_steps, temperature=config.temperature)
         elif config.exploration == "parameter_noise":
             collector.actor.use(self._noise.perturbed(weights, rng))
-            rollout = collector.collect(config.rollout_steps, temperature=0.0)
+            rollout = collector.collect(rng, config.rollout_steps, temperature=0.0)
             metrics["Policy/Parameter Noise"] = self._noise.adapt(collector.actor, weights, rollout, epsilon)
         else:
-            rollout = collector.collect(config.rollout_steps, temperature=0.0, epsilon=epsilon)
+            rollout = collector.collect(rng, config.rollout_steps, temperature=0.0, epsilon=epsilon)
             metrics["Policy/Epsilon"] = epsilon
         self._observe(rollout.inputs)
-        self._replay.add(rollout)
-        if len(self._replay) < min(config.warmup_steps, config.replay_size // 2):
+        self.replay.add(rollout)
+        if not self.replay.is_past(config.warmup_steps):
             return metrics
 
-        batches = self._replay.sample(rng, (config.updates, config.batch_size), config.n_steps, config.gamma)
+        batches = self.replay.sample(rng, (config.updates, config.batch_size), config.n_steps, config.gamma)
         learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, before / config.steps)
-        metrics |= self._update(batches, np.float32(learning_rate))
+        metrics |= self._update(batches | {LEARNING_RATE: np.float32(learning_rate)})
         if collector.step // config.target_sync > before // config.target_sync:
-            self._sync()
-        return metrics | {"Policy/Learning Rate": learning_rate}
+            self._sync({})
+        return metrics | {LEARNING_RATE: learning_rate}
 
-    def _update_on_batches(self, batches: Mapping[str, Tensor], learning_rate: Tensor) -> Metrics:
-        config = self._config
+    def _update_on_batches(self, batches: dict[str, Tensor]) -> Metrics:
+        config, learning_rate = self._config, batches.pop(LEARNING_RATE)
 
-        def objective(index: Tensor) -> Metrics:
+        def objective(weights: Variables, index: Tensor) -> Metrics:
             batch = {name: x[index] for name, x in batches.items()}
-            outputs = _outputs(lookup(self._variables), config, self._blueprint, batch, learning=True)
+            outputs = _outputs(lookup(weights), config, self._blueprint, batch, learning=True)
             taken = self._pick(outputs, batch[DRAW + self._action.tensor][:, 0])
-            target = tf.stop_gradient(self.targets(batch))
+            target = self._targets({name: tf.stop_gradient(x) for name, x in weights.items()}, batch)
             if config.distributional:
                 losses = -tf.reduce_sum(target * tf.nn.log_softmax(taken), axis=1)
             else:  # Huber's loss.
@@ -144,14 +144,14 @@ class DQN:
 
         return self._optimizer.minimize(objective, config.updates, learning_rate)
 
-    def targets(self, batch: Mapping[str, Tensor]) -> Tensor:
+    def _targets(self, weights: Variables, batch: Mapping[str, Tensor]) -> Tensor:
         """Returns targets `[B, atoms]`: the rewards, plus the discounted value of the best allowed next action."""
         config = self._config
         following = next_inputs(batch)
-        judged = _outputs(lookup(self._variables | self._target), config, self._blueprint, following, learning=True)
+        judged = _outputs(lookup(weights | self._target), config, self._blueprint, following, learning=True)
         chooser = judged
         if config.double:  # One network selects the action and the other evaluates it, which reduces overestimation.
-            chooser = _outputs(lookup(self._variables), config, self._blueprint, following, learning=True)
+            chooser = _outputs(lookup(weights), config, self._blueprint, following, learning=True)
         q = _q_values(config, chooser)
         if self._action.masked:
             q = tf.where(following[MASK + self._action.tensor] > 0, q, -np.inf)

@@ -4,8 +4,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rlserve.training.algorithms import bandits, dqn, ppo
-from rlserve.training.config import AnyConfig, BanditConfig, DQNConfig, PPOConfig
+from rlserve.training.algorithms import bandits, dqn, ppo, sac
+from rlserve.training.algorithms.replay_buffer import ReplayBuffer
+from rlserve.training.config import AnyConfig, BanditConfig, DQNConfig, PPOConfig, SACConfig
 from rlserve.training.nn.encoder import check_sequences
 from rlserve.training.nn.network import Network
 from rlserve.training.nn.weights import Variables
@@ -22,6 +23,10 @@ class Learner(Protocol):
 
     saved: dict[str, Any]
 
+    @property
+    def replay(self) -> ReplayBuffer | None:
+        """The past steps that it learns from, if it keeps any."""
+
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         """Collects some steps, learns from them, and returns statistics by tag."""
 
@@ -32,6 +37,8 @@ def build_network(config: AnyConfig, spaces: Spaces) -> Network:
     match config:
         case PPOConfig():
             return ppo.network(config, spaces)
+        case SACConfig():
+            return sac.network(config, spaces)
         case DQNConfig():
             return dqn.network(config, spaces)
         case BanditConfig():
@@ -42,6 +49,8 @@ def build_learner(config: AnyConfig, network: Network, variables: Variables) -> 
     match config:
         case PPOConfig():
             return ppo.PPO(config, network, variables)
+        case SACConfig():
+            return sac.SAC(config, network, variables)
         case DQNConfig():
             return dqn.DQN(config, network, variables)
         case BanditConfig():

@@ -43,8 +43,7 @@ class ParameterNoise:
         """
         taken = rollout.draws[DRAW + self._action.tensor].ravel()
         actor.use(weights)
-        greedy = actor.bind(len(taken), {"temperature": 0.0, "epsilon": 0.0})
-        clean = greedy(as_rows(rollout.inputs))
+        clean = actor.player(len(taken), {"temperature": 0.0, "epsilon": 0.0}).act(as_rows(rollout.inputs))
         changed = np.mean(clean[DRAW + self._action.tensor].ravel() != taken)
         factor = 1 / _ADAPTATION if changed > epsilon * (1 - 1 / self._action.choices) else _ADAPTATION
         return float(self.scale.assign(min(self.scale.numpy() * factor, _LARGEST_SCALE)))

@@ -1,6 +1,5 @@
 """Proximal policy optimisation (Schulman et al., 2017): collect, estimate advantages, take clipped steps."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from rlserve.training.nn import heads, layers, normalizer
 from rlserve.training.nn.compiled import compiled
 from rlserve.training.nn.encoder import encode
 from rlserve.training.nn.network import Network, blank_inputs
-from rlserve.training.nn.optimizer import LOSS, Adam, Metrics, scheduled
+from rlserve.training.nn.optimizer import LEARNING_RATE, LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import Variables, Weights, create, lookup, reader
 from rlserve.training.rollout.collector import NEXT, Collector, Rollout, as_rows, next_inputs
 from rlserve.training.rollout.spaces import Spaces
@@ -61,26 +60,24 @@ def _actor_and_critic(
 class PPO:
     """The PPO learner. With curiosity it has two reward streams, extrinsic and intrinsic, and a value for each."""
 
+    replay = None
+
     def __init__(self, config: PPOConfig, network: Network, variables: Variables) -> None:
         self._config, self._blueprint = config, network.blueprint
-        self._curiosity = create(self._use_curiosity, config.seed + 1) if config.curiosity else {}
-        self._curiosity = {name: v for name, v in self._curiosity.items() if name not in variables}
+        self._curiosity = create(self._use_curiosity, config.seed + 1, beside=variables) if config.curiosity else {}
         self._variables = variables | self._curiosity
-        self._optimizer = Adam(self._variables, config.max_grad_norm)
+        self._optimizer = Adam(self._variables, config.max_grad_norm, config.jit)
         self.saved: dict[str, Any] = {"optimizer": self._optimizer, "curiosity": self._curiosity}
         self._length = min(config.sequence_length, config.rollout_steps) if network.blueprint.state else 1
         self._returns_so_far = np.zeros((2, config.envs))
         self._read, self._limit = reader(variables), normalizer.OutlierLimit()
-        self._assess = compiled(self._assess_steps, jit=False)
-        self._scales = {
-            name: compiled(functools.partial(self._rescale, name), jit=False) for name in ("return", "curiosity_return")
-        }
-        self._update = compiled(self._update_epochs, config.jit)
+        self._assess, self._update = compiled(self._assess_steps), compiled(self._update_epochs)
+        self._curiosity_scale = compiled(lambda given: {"scale": self._rescale("curiosity_return", given["sums"])})
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         config, progress = self._config, collector.step / self._config.steps
         collector.actor.use(self._read())
-        batch, metrics = self._prepare(collector.collect(config.rollout_steps))
+        batch, metrics = self._prepare(collector.collect(rng, config.rollout_steps))
 
         sequences = len(batch["advantages"])
         size = max(1, min(sequences, config.batch_size // self._length))
@@ -88,15 +85,19 @@ class PPO:
         learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, progress)
         clip = scheduled(config.clip, config.clip_schedule, progress)
         entropy_weight = scheduled(config.entropy_weight, config.entropy_schedule, progress)
-        rates = np.array([learning_rate, clip, entropy_weight], np.float32)
-        metrics |= self._update(batch, np.reshape(orders, (-1, size)).astype(np.int32), rates)
-        return metrics | {"Policy/Learning Rate": learning_rate}
+        batch["rates"] = np.array([learning_rate, clip, entropy_weight], np.float32)
+        batch["minibatches"] = np.reshape(orders, (-1, size)).astype(np.int32)
+        return {**metrics, **self._update(batch), LEARNING_RATE: learning_rate}
 
     def _prepare(self, rollout: Rollout) -> tuple[dict[str, Array], dict[str, Any]]:
         """Adds advantages and the acting policy's outputs, and cuts it all into `[sequences, length, ...]`."""
         config, ended = self._config, rollout.ended
         steps = rollout.inputs | rollout.draws
-        assessed = self._assess(as_rows(steps), as_rows(rollout.next_inputs))
+        following = {NEXT + name: x for name, x in rollout.next_inputs.items()}
+        rewards = self._limit.clipped(rollout.rewards)
+        sums = returns.running_returns(rewards, ended, config.gamma, self._returns_so_far[0])
+        assessed = self._assess(as_rows(steps | following) | {"sums": sums})
+        scale = assessed.pop("scale")
         steps |= {name: x.reshape(*ended.shape, *x.shape[1:]) for name, x in assessed.items()}
         values, next_values = steps.pop("values"), steps.pop("next_values")
 
@@ -104,22 +105,16 @@ class PPO:
             now, later = values[..., stream], next_values[..., stream]
             return returns.advantages(rewards, now, later, terminated, ended, config.gamma, config.gae_lambda)
 
-        rewards, scale = self._limit.clipped(rollout.rewards), 1.0
-        if config.scale_rewards:
-            scale = self._scales["return"](
-                returns.running_returns(rewards, ended, config.gamma, self._returns_so_far[0])
-            )
-            rewards = rewards / scale
-        streams = [advantages(0, rewards, rollout.terminated)]
+        streams = [advantages(0, rewards / scale, rollout.terminated)]
         metrics = {"Policy/Extrinsic Value Estimate": values[..., 0].mean() * scale}
         if config.curiosity:
             surprise = steps.pop("surprise")
             sums = returns.running_returns(surprise, ended, config.gamma, self._returns_so_far[1])
-            rewards = config.curiosity * surprise / self._scales["curiosity_return"](sums)
+            rewards = config.curiosity * surprise / self._curiosity_scale({"sums": sums})["scale"]
             # No state is terminal for curiosity, or the agent would learn to stay away from its goal.
             streams.append(advantages(1, rewards, np.zeros_like(ended)))
             metrics["Policy/Curiosity Reward"] = rewards.mean()
-            steps |= {NEXT + name: x for name, x in rollout.next_inputs.items() if name.startswith(OBSERVATION)}
+            steps |= {name: x for name, x in following.items() if name.startswith(NEXT + OBSERVATION)}
         steps["advantages"], steps["targets"] = np.sum(streams, axis=0), np.stack(streams, axis=-1) + values
         steps["starts"] = np.concatenate([np.zeros_like(ended[:1]), ended[:-1]]).astype(np.float32)
 
@@ -132,25 +127,29 @@ class PPO:
         normalizer.observe(self._variables, name, sums)
         return normalizer.magnitude(lookup(self._variables), name)
 
-    def _assess_steps(self, steps: Mapping[str, Tensor], following: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns the acting policy's parameters, log-probabilities and values, for steps `[N, ...]` in any order."""
-        parameters, values = self._forward(steps, length=1)
+    def _assess_steps(self, steps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the acting policy's parameters, log-probabilities and values, for steps `[N, ...]` in any order.
+
+        It also takes in the running returns, and gives the rewards' new scale.
+        """
+        w, following = lookup(self._variables), next_inputs(steps)
+        parameters, values = self._forward(w, steps, length=1)
         results = {name: tf.broadcast_to(x, [values.shape[0], x.shape[-1]]) for name, x in parameters.items()}
         results["log_prob"] = self._log_prob(self._distributions(parameters, steps), steps)
-        results["values"], results["next_values"] = values, self._forward(following, length=1)[1]
+        results["values"], results["next_values"] = values, self._forward(w, following, length=1)[1]
+        results["scale"] = self._rescale("return", steps["sums"]) if self._config.scale_rewards else tf.ones([])
         if self._config.curiosity:
-            w = lookup(self._variables)
             results["surprise"] = curiosity.losses(w, self._config, self._blueprint, steps, following)[0]
         return results
 
-    def _update_epochs(self, batch: Mapping[str, Tensor], minibatches: Tensor, rates: Tensor) -> Metrics:
-        config = self._config
-        learning_rate, clip, entropy_weight = tf.unstack(rates)
+    def _update_epochs(self, batch: dict[str, Tensor]) -> Metrics:
+        config, minibatches = self._config, batch.pop("minibatches")
+        learning_rate, clip, entropy_weight = tf.unstack(batch.pop("rates"))
 
-        def objective(index: Tensor) -> Metrics:
+        def objective(weights: Variables, index: Tensor) -> Metrics:
             picked = {name: tf.gather(x, minibatches[index]) for name, x in batch.items()}
             steps = {name: tf.reshape(x, [-1, *x.shape[2:]]) for name, x in picked.items()}
-            parameters, values = self._forward(steps, self._length)
+            parameters, values = self._forward(lookup(weights), steps, self._length)
             new, old = self._distributions(parameters, steps), self._distributions(steps, steps)
 
             mean, variance = tf.nn.moments(steps["advantages"], axes=[0])
@@ -171,7 +170,7 @@ class PPO:
             if config.entropy_weight:
                 metrics[LOSS] -= entropy_weight * entropy
             if config.curiosity:
-                each = curiosity.losses(lookup(self._variables), config, self._blueprint, steps, next_inputs(steps))
+                each = curiosity.losses(lookup(weights), config, self._blueprint, steps, next_inputs(steps))
                 forward, inverse = map(tf.reduce_mean, each)
                 metrics |= {
                     "Losses/Curiosity Forward Loss": forward,
@@ -185,9 +184,9 @@ class PPO:
         normalizer.observe_inputs(self._variables, batch)
         return metrics
 
-    def _forward(self, steps: Mapping[str, Tensor], length: int) -> tuple[dict[str, Tensor], Tensor]:
+    def _forward(self, w: Weights, steps: Mapping[str, Tensor], length: int) -> tuple[dict[str, Tensor], Tensor]:
         """Runs the network over concatenated sequences, with one row of initial state for each sequence."""
-        config, w = self._config, lookup(self._variables)
+        config = self._config
         x = encode(w, config, self._blueprint.observations, steps, learning=True)
         if self._blueprint.state and length == 1:
             x = tf.concat([x, layers.recurrent_step(w, MEMORY, config.memory, x, steps[STATE + MEMORY])[0]], axis=1)

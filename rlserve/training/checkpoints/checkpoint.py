@@ -38,6 +38,8 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
         objects: What to save, as for `tf.train.Checkpoint`.
     """
 
+    _newer_variables: tuple[str, ...] = ()
+
     def __init__(self, *, trainer: str, version: str = UNKNOWN_TRAINER_VERSION, **objects: Any) -> None:
         if taken := sorted(objects.keys() & set(_BOOKKEEPING)):
             raise InputError(f"The checkpoint keeps {taken[0]} itself. Save your object under another name.")
@@ -75,7 +77,7 @@ class Checkpoint(tf.train.Checkpoint):  # type: ignore[misc]
             if str(stored) != str(self._current):
                 message = f"{prefix} was written by {stored}, but this is {self._current}. Trying to load it."
                 warnings.warn(message, VersionWarning, stacklevel=3)
-            require_fit(self, reader, prefix, skip=_BOOKKEEPING)
+            require_fit(self, reader, prefix, skip=_BOOKKEEPING, newer=self._newer_variables)
             status = super().read(str(safe_prefix), options)
         # Restoring overwrote these, and the next save must name the release that makes it.
         self.trainer.assign(self._current.trainer)

@@ -14,11 +14,15 @@ from rlserve_runtime.errors import IncompatibleModelError
 _TRAINING_ONLY = re.compile("optimizer|metric|loss")  # What a compiled Keras model has, and a bare one may lack.
 
 
-def require_fit(root: Any, reader: Any, prefix: Path, skip: Collection[str]) -> None:
+def require_fit(root: Any, reader: Any, prefix: Path, skip: Collection[str], newer: Collection[str]) -> None:
     """Raises unless every live variable has a stored value of the same shape and dtype.
 
     A stored value needs a live variable only inside a Keras object. Elsewhere TensorFlow restores a variable
     when it is made, but Keras 3 would give it fresh weights.
+
+    Args:
+        skip: Children of the root to leave out.
+        newer: A variable whose path has one of these in it may lack a stored value.
     """
     nodes = TrackableObjectGraph.FromString(reader.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")).nodes
     matched: dict[int, int] = {}  # From a live object's id to its node.
@@ -34,7 +38,7 @@ def require_fit(root: Any, reader: Any, prefix: Path, skip: Collection[str]) -> 
         is_variable = hasattr(live, "assign") and hasattr(live, "shape")
         stored = {} if node is None else {child.local_name: child.node_id for child in nodes[node].children}
         if node is None:
-            unmatched[id(live)] = path if is_variable else ""
+            unmatched[id(live)] = path if is_variable and not any(each in path for each in newer) else ""
         else:
             matched[id(live)] = node
             if is_variable and nodes[node].attributes:

@@ -1,7 +1,7 @@
 """Finds, adds and removes the checkpoints in a run's folder. Needs no TensorFlow.
 
 A checkpoint is `ckpt-STEP.index` and a data file. The index is moved in last and removed first, so a
-visible checkpoint is always complete, even if the process was killed.
+visible checkpoint is always complete, even if the process was killed. The last one may also have a replay buffer.
 """
 
 import contextlib
@@ -42,6 +42,10 @@ def files_of(prefix: Path) -> list[Path]:
     return sorted(path for path in prefix.parent.iterdir() if re.fullmatch(pattern, path.name))
 
 
+def replay_of(prefix: Path) -> Path:
+    return prefix.with_name(f"{prefix.name}.replay.npz")
+
+
 def checkpoint_at(source: Path) -> Path | None:
     """Returns the checkpoint prefix for a run's folder (its last checkpoint), a prefix or one of its files."""
     if source.is_dir():
@@ -78,10 +82,11 @@ def move_in(folder: Path, step: int, write: Callable[[Path], object]) -> None:
     prefix = folder / f"ckpt-{step}"
     with atomic.staging(prefix) as staging:
         write(staging / prefix.name)
-        for path in files_of(staging / prefix.name):
+        for path in [*staging.glob("*.replay.npz"), *files_of(staging / prefix.name)]:
             atomic.commit(path, folder / path.name)
     # TensorFlow's own tools, such as tf.train.latest_checkpoint, look for this file.
     atomic.write_bytes(folder / "checkpoint", f'model_checkpoint_path: "{prefix.name}"\n'.encode())
+    _remove_earlier_replays(folder)
 
 
 def add_checkpoint(folder: Path, step: int, write: Callable[[Path], object], keep: int) -> None:
@@ -137,8 +142,18 @@ def _sweep(folder: Path) -> None:
     for path in set(folder.glob("ckpt-*")) - whole:
         if re.fullmatch(r"ckpt-[0-9]+\.data-[0-9]+-of-[0-9]+", path.name):
             path.unlink()
+    _remove_earlier_replays(folder)
+
+
+def _remove_earlier_replays(folder: Path) -> None:
+    """Removes the replay buffers of all but the last checkpoint, and any whose checkpoint a kill cut short."""
+    last = checkpoint_at(folder)
+    for path in folder.glob("ckpt-*.replay.npz"):
+        if re.fullmatch(r"ckpt-[0-9]+\.replay\.npz", path.name) and not (last and path == replay_of(last)):
+            path.unlink()
 
 
 def _remove(prefix: Path) -> None:
     for path in reversed(files_of(prefix)):
         path.unlink()
+    replay_of(prefix).unlink(missing_ok=True)

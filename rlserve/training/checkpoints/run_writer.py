@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlserve.training.algorithms.replay_buffer import ReplayBuffer
 from rlserve.training.checkpoints import run_folder
 from rlserve.training.checkpoints.run_state import RunState
 from rlserve.training.config import AnyConfig
@@ -38,8 +39,9 @@ class RunWriter:
         is_replacing: Whether the earlier run is still there, and nothing of the new one has been written.
     """
 
-    def __init__(self, job: Job, state: RunState) -> None:
-        self._job, self._state = job, state
+    def __init__(self, job: Job, state: RunState, replay: ReplayBuffer | None = None) -> None:
+        """`replay` is saved with the last checkpoint."""
+        self._job, self._state, self._replay = job, state, replay
         self.statistics = Statistics(job.summaries, int(state.step))
         self.is_replacing = job.replace and run_folder.last_step(job.folder) is not None
         with atomic.writing(job.summaries):
@@ -53,7 +55,7 @@ class RunWriter:
             self._begin()
 
     def save(self, step: int) -> None:
-        job, write = self._job, functools.partial(self._state.write, step)
+        job, write = self._job, functools.partial(self._write_with_replay, step)
         if not self.is_replacing:
             run_folder.add_checkpoint(job.folder, step, write, job.config.keep_checkpoints)
             return
@@ -72,6 +74,11 @@ class RunWriter:
         if self.is_replacing:
             self.save(step)
         run_folder.add_best(self._job.folder, step, functools.partial(self._state.write, step))
+
+    def _write_with_replay(self, step: int, prefix: Path) -> None:
+        self._state.write(step, prefix)
+        if self._replay:
+            self._replay.save(run_folder.replay_of(prefix))
 
     def _begin(self) -> None:
         config = json.dumps(schema.plain(self._job.config), indent=2)

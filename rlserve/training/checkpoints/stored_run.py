@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ import numpy as np
 from rlserve.training.algorithms import learners
 from rlserve.training.checkpoints.checkpoint import Checkpoint, opened, stored_value
 from rlserve.training.config import AnyConfig, config_class
-from rlserve.training.nn.network import create_variables
+from rlserve.training.nn.heads import CONCENTRATION
+from rlserve.training.nn.network import Network, create_variables
 from rlserve.training.nn.normalizer import typical_observations
-from rlserve.training.nn.weights import lookup
+from rlserve.training.nn.weights import Variables, lookup
 from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters.description.blueprint import Blueprint
 from rlserve_exporters.from_tensorflow.tracing import NetworkStep
+from rlserve_exporters.from_tensorflow.unwrap import unwrap
 from rlserve_runtime.errors import IncompatibleModelError, InputError
 from rlserve_runtime.format.versions import RELEASE
 from rlserve_runtime.support import schema
@@ -33,8 +36,13 @@ class StoredRun:
     step: int
 
 
+class _RunCheckpoint(Checkpoint):
+    # Release 0.1 lacks these. At their initial value, its weights mean what they did.
+    _newer_variables = (CONCENTRATION,)
+
+
 def run_checkpoint(**objects: Any) -> Checkpoint:
-    return Checkpoint(trainer=TRAINER, version=RELEASE, **objects)
+    return _RunCheckpoint(trainer=TRAINER, version=RELEASE, **objects)
 
 
 def encode_run(config: AnyConfig, spaces: Spaces) -> str:
@@ -68,13 +76,13 @@ def learnt_decisions(prefix: Path | None) -> Array:
         return np.frombuffer(stored_value(reader, "decisions") or b"", "<u8")
 
 
-def restore_network(prefix: Path) -> tuple[NetworkStep, Blueprint]:
+def stored_weights(prefix: Path) -> dict[str, Array]:
+    return {name: variable.numpy() for name, variable in _restored(prefix, read_run(prefix))[1].items()}
+
+
+def restore_network(prefix: Path, *, unwrapped: bool = False) -> tuple[NetworkStep, Blueprint]:
     run = read_run(prefix)
-    network = learners.build_network(run.config, run.spaces)
-    variables = create_variables(network, seed=0)
-    checkpoint = run_checkpoint(weights=variables)
-    checkpoint.read(prefix).expect_partial()
-    trainer, version = checkpoint.trained_by
+    network, variables, (trainer, version) = _restored(prefix, run)
     source: dict[str, Any] = {
         "trainer": trainer,
         "algorithm": run.config.algorithm,
@@ -90,4 +98,24 @@ def restore_network(prefix: Path) -> tuple[NetworkStep, Blueprint]:
         wrappers=run.spaces.wrappers,
         typical=typical_observations(variables, run.spaces.observations),
     )
-    return functools.partial(network.step, lookup(variables)), blueprint
+    step = functools.partial(network.step, lookup(variables))
+    if not unwrapped:
+        return step, blueprint
+    bare = run.spaces.unwrapping
+    if bare is None:
+        raise InputError(
+            f"{prefix} does not record what its wrappers do. Resume the run with its environment for a few more steps, "
+            "and export that."
+        )
+    if bare.kept:
+        warnings.warn(f"The environment must keep {', '.join(bare.kept)}, which cannot be folded in.", stacklevel=3)
+    return unwrap(step, blueprint, bare) if bare.folded else (step, blueprint)
+
+
+def _restored(prefix: Path, run: StoredRun) -> tuple[Network, Variables, tuple[str, str]]:
+    """Returns the network, its weights, and the trainer and version that made them."""
+    network = learners.build_network(run.config, run.spaces)
+    variables = create_variables(network, seed=0)
+    checkpoint = run_checkpoint(weights=variables)
+    checkpoint.read(prefix).expect_partial()
+    return network, variables, checkpoint.trained_by

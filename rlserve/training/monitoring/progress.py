@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from rlserve_runtime.support.messages import printable
+
 
 class Display:
     def __init__(self, title: str, step: int, steps: int) -> None:
@@ -32,7 +34,7 @@ class Display:
 
     def log(self, step: int, means: Mapping[str, float]) -> None:
         if not self._bar:
-            lines = (f"[step={step}] {tag} = {mean:.6g}.\n" for tag, mean in means.items())
+            lines = (f"[step={step}] {printable(tag)} = {mean:.6g}.\n" for tag, mean in means.items())
             print(*lines, sep="", end="", file=sys.stderr, flush=True)
 
     def close(self) -> None:

@@ -9,7 +9,7 @@ from rlserve.training.config import Config, SequenceEncoder
 from rlserve.training.nn import layers
 from rlserve.training.nn.normalizer import normalize
 from rlserve.training.nn.weights import Weights
-from rlserve_exporters.sampling.tensorflow.distributions import Tensor
+from rlserve_exporters.sampling.tensorflow.distributions import Tensor, one_hot
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import OBSERVATION, Entry
 from rlserve_runtime.support.messages import suggest
@@ -63,14 +63,6 @@ def check_sequences(config: Config, entries: Sequence[Entry]) -> None:
 
 def is_image(entry: Entry) -> bool:
     return entry.dtype == "uint8" and not entry.sizes and len(entry.shape) in (2, 3)
-
-
-def one_hot(values: Tensor, sizes: Sequence[int], start: Sequence[int]) -> Tensor:
-    """One-hot encodes float `[B, branches]` as `[B, sum(sizes)]`, by comparison: GPU providers lack a OneHot op."""
-    choices = np.concatenate([np.arange(first, first + size) for size, first in zip(sizes, start, strict=True)])
-    if len(sizes) > 1:
-        values = tf.gather(values, np.repeat(np.arange(len(sizes)), sizes), axis=1)
-    return tf.cast(tf.equal(values, choices.astype(np.float32)), tf.float32)
 
 
 def _channels_last(image: Tensor) -> Tensor:

@@ -19,6 +19,9 @@ from rlserve_exporters.sampling.tensorflow.distributions import (
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import MASK, Action
 
+CONCENTRATION = "log_concentration__"
+"""The prefix of the weights that narrow a Beta distribution around its mode."""
+
 _GAIN = 0.01  # A new policy should barely prefer one action to another.
 
 
@@ -46,7 +49,7 @@ def single_discrete_head(algorithm: str, actions: Sequence[Action]) -> Head:
     """Returns the head of the only Discrete action, for algorithms that score every action. Other spaces raise."""
     if len(actions) > 1 or len(actions[0].sizes or ()) != 1:
         found = ", ".join(f"{each.name!r} ({each.kind}, shape {list(each.shape)})" for each in actions)
-        raise InputError(f"{algorithm} needs one Discrete action, but the environment has {found}. Train ppo.")
+        raise InputError(f"{algorithm} needs one Discrete action, but the environment has {found}. Train ppo or sac.")
     return Head(actions[0])
 
 
@@ -55,7 +58,10 @@ def parameters(w: Weights, heads: Sequence[Head], x: Tensor) -> dict[str, Tensor
     outputs: dict[str, Tensor] = {}
     for head in heads:
         if head.action.distribution == "beta":
-            outputs |= {name: 1 + tf.nn.softplus(dense(w, name, x, head.width, _GAIN)) for name in head.parameters}
+            # Softplus alone grows too slowly: the policy would stay so wide that its mode is far from what it learnt.
+            scale = tf.exp(w(f"{CONCENTRATION}{head.action.tensor}", (head.width,), constant(0)))
+            for name in head.parameters:
+                outputs[name] = 1 + scale * tf.nn.softplus(dense(w, name, x, head.width, _GAIN))
             continue
         outputs[head.parameters[0]] = dense(w, head.parameters[0], x, head.width, _GAIN)
         if not head.action.sizes:

@@ -71,13 +71,13 @@ class OutlierLimit:
     """
 
     def __init__(self) -> None:
-        self._largest: Array | None = None
+        self.largest: Array = np.empty(0, np.float32)
 
     def updated(self, rows: Array) -> Array:
         """Takes in these rows, and returns the limit of each column."""
-        seen = np.abs(rows) if self._largest is None else np.concatenate([self._largest, np.abs(rows)])
-        self._largest = np.sort(seen, axis=0)[-3:]
-        return _CLIP * np.where(self._largest[0] > 0, self._largest[0], 1).astype(np.float64)
+        seen = np.concatenate([self.largest, np.abs(rows)]) if self.largest.size else np.abs(rows)
+        self.largest = np.sort(seen, axis=0)[-3:]
+        return _CLIP * np.where(self.largest[0] > 0, self.largest[0], 1).astype(np.float64)
 
     def clipped(self, rewards: Array) -> Array:
         """Takes in rewards of any shape as one column, and clips them."""

@@ -1,18 +1,20 @@
 """Adam with gradient clipping, schedules, and the loop that runs many updates in one call."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from rlserve.training.config import Schedule
-from rlserve.training.nn.weights import Variables
+from rlserve.training.nn.weights import Variables, joined, split_like
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 
 Metrics = dict[str, Tensor]
 """Scalars by statistics tag. The one under `LOSS` is minimised."""
 
-LOSS = "Losses/Loss"
+LOSS, LEARNING_RATE = "Losses/Loss", "Policy/Learning Rate"
 
 _BETA_1, _BETA_2, _EPSILON = 0.9, 0.999, 1e-5
 
@@ -24,48 +26,49 @@ def scheduled(value: float, schedule: Schedule, progress: float) -> float:
 
 
 class Adam(tf.Module):  # type: ignore[misc]
-    """TensorFlow's fused Adam op, with its moments kept under the names of their variables."""
+    """Adam (Kingma and Ba, 2015). Its moments are kept under the names of their variables."""
 
-    def __init__(self, variables: Variables, max_grad_norm: float) -> None:
+    def __init__(self, variables: Variables, max_grad_norm: float, jit: bool) -> None:
         super().__init__()
         learnt = {name: variable for name, variable in variables.items() if variable.trainable}
-        self._learnt: Callable[[], Variables] = lambda: learnt  # The closure hides them from the checkpoint.
-        self._max_grad_norm = max_grad_norm
+        self._variables: Callable[[], tuple[Variables, Variables]] = lambda: (variables, learnt)  # Not to be saved.
+        self._max_grad_norm, self._jit = max_grad_norm, jit
         self.updates = tf.Variable(0, dtype=tf.int64, trainable=False)
         self.first = {name: tf.Variable(tf.zeros_like(v), trainable=False) for name, v in learnt.items()}
         self.second = {name: tf.Variable(tf.zeros_like(v), trainable=False) for name, v in learnt.items()}
 
-    def minimize(self, objective: Callable[[Tensor], Metrics], count: int, learning_rate: Tensor) -> Metrics:
-        """Takes a step on each of `objective(0)` to `objective(count - 1)`, and returns the mean metrics.
+    def minimize(self, objective: Callable[[Variables, Tensor], Metrics], count: int, learning_rate: Tensor) -> Metrics:
+        """Takes a step on `objective(weights, i)` for each `i` below `count`, and returns the mean metrics.
 
-        Call it inside a `tf.function`. The loop stays in the graph, as a call costs more than a small update.
+        Call it inside a `tf.function`. The loop stays in the graph, as a call costs more than a small update. It
+        works on one vector of all the weights, which halves what XLA has to compile.
         """
+        variables, learnt = self._variables()
         tags: list[str] = []
 
-        def update(index: Tensor) -> Tensor:
-            with tf.GradientTape() as tape:
-                metrics = objective(index)
-            self._apply(tape.gradient(metrics[LOSS], self._learnt()), learning_rate)
+        def update(i: Tensor, weights: Tensor, first: Tensor, second: Tensor, results: Any) -> tuple[Any, ...]:
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(weights)
+                metrics = objective(variables | split_like(weights, learnt), i)
             tags[:] = metrics
-            return tf.stack(list(metrics.values()))
+            gradient = tape.gradient(metrics[LOSS], weights)
+            gradient *= self._max_grad_norm / tf.maximum(tf.sqrt(tf.reduce_sum(gradient**2)), self._max_grad_norm)
+            first += (1 - _BETA_1) * (gradient - first)
+            second += (1 - _BETA_2) * (gradient * gradient - second)
+            weights -= rates[i] * first / (tf.sqrt(second) + _EPSILON)
+            return i + 1, weights, first, second, results.write(i, tf.stack(list(metrics.values())))
 
-        each = tf.map_fn(update, tf.range(count), fn_output_signature=tf.float32, parallel_iterations=1)
-        return dict(zip(tags, tf.unstack(tf.reduce_mean(each, axis=0), len(tags)), strict=True))
+        def loop(*vectors: Tensor) -> tuple[Tensor, ...]:
+            start = (0, *vectors, tf.TensorArray(tf.float32, count))
+            _, *last, results = tf.while_loop(lambda i, *_: i < count, update, start, parallel_iterations=1)
+            return *last, results.stack()
 
-    def _apply(self, gradients: Mapping[str, Tensor], learning_rate: Tensor) -> None:
-        names = [name for name, gradient in gradients.items() if gradient is not None]
-        clipped, _ = tf.clip_by_global_norm([gradients[name] for name in names], self._max_grad_norm)
-        updates = tf.cast(self.updates.assign_add(1), tf.float32)
-        for name, gradient in zip(names, clipped, strict=True):
-            tf.raw_ops.ResourceApplyAdam(
-                var=self._learnt()[name].handle,
-                m=self.first[name].handle,
-                v=self.second[name].handle,
-                beta1_power=_BETA_1**updates,
-                beta2_power=_BETA_2**updates,
-                lr=learning_rate,
-                beta1=_BETA_1,
-                beta2=_BETA_2,
-                epsilon=_EPSILON,
-                grad=gradient,
-            )
+        t = tf.cast(self.updates.assign_add(count) - np.arange(count)[::-1], tf.float32)
+        rates = learning_rate * tf.sqrt(1 - _BETA_2**t) / (1 - _BETA_1**t)
+        groups = [[group[name] for name in learnt] for group in (learnt, self.first, self.second)]
+        run = tf.function(loop, jit_compile=True, autograph=False) if self._jit else loop
+        *vectors, results = run(*map(joined, groups))
+        for group, vector in zip(groups, vectors, strict=True):
+            for variable, value in zip(group, split_like(vector, learnt).values(), strict=True):
+                variable.assign(value, read_value=False)
+        return dict(zip(tags, tf.unstack(tf.reduce_mean(results, axis=0), len(tags)), strict=True))

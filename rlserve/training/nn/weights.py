@@ -4,8 +4,9 @@ So one definition serves for making the variables, for learning, for a target ne
 the weights as graph inputs.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -30,8 +31,8 @@ def lookup(values: Mapping[str, Tensor]) -> Weights:
     return lambda name, shape, init: values[name]
 
 
-def create(use: Callable[[Weights], object], seed: int) -> Variables:
-    """Runs `use` once, and makes a variable for each weight that it asks for."""
+def create(use: Callable[[Weights], object], seed: int, beside: Container[str] = ()) -> Variables:
+    """Runs `use` once, and returns a new variable for each weight that it asks for, except those in `beside`."""
     rng = np.random.default_rng(seed)
     variables: Variables = {}
     size = 0
@@ -46,18 +47,31 @@ def create(use: Callable[[Weights], object], seed: int) -> Variables:
         return variables[name]
 
     use(weights)
-    return variables
+    return {name: variable for name, variable in variables.items() if name not in beside}
+
+
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    """Returns all the values as one vector."""
+    return tf.concat([tf.reshape(each, [-1]) for each in tensors], axis=0)
+
+
+def split_like(vector: Tensor, variables: Variables) -> dict[str, Tensor]:
+    """Undoes `joined`."""
+    parts = tf.split(vector, [math.prod(each.shape) for each in variables.values()])
+    return {name: tf.reshape(part, each.shape) for part, (name, each) in zip(parts, variables.items(), strict=True)}
 
 
 def reader(variables: Variables) -> Callable[[], dict[str, Array]]:
     """Returns a function that reads every variable's value in a single call into TensorFlow."""
-    joined = compiled(lambda: tf.concat([tf.reshape(v, [-1]) for v in variables.values()], axis=0), jit=False)
+    read = compiled(lambda _: {"all": joined(variables.values())})
     shapes = {name: tuple(variable.shape) for name, variable in variables.items()}
-    ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
-    return lambda: {
-        name: flat.reshape(shape)
-        for (name, shape), flat in zip(shapes.items(), np.split(joined(), ends[:-1]), strict=True)
-    }
+    ends = [0, *itertools.accumulate(map(math.prod, shapes.values()))]
+
+    def values() -> dict[str, Array]:
+        vector = read({})["all"]
+        return {name: vector[ends[i] : ends[i + 1]].reshape(shape) for i, (name, shape) in enumerate(shapes.items())}
+
+    return values
 
 
 def constant(value: float | Array) -> Init:

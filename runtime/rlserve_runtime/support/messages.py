@@ -22,3 +22,9 @@ def brief(value: object) -> str:
     except (RecursionError, ValueError):  # Python prints no integer of over 4,300 digits.
         return f"a huge {type(value).__name__}"
     return text if len(text) <= 60 else text[:57] + "..."
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, so that text from a file cannot forge a line or control the terminal."""
+    escaped = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return escaped.replace("##[", r"##\x5b")  # CI runners treat this as a command anywhere in a line.

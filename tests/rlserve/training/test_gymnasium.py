@@ -15,8 +15,8 @@ from rlserve.environments import blaming_env, make_env
 from rlserve.environments.masks import read_masks
 from rlserve.environments.spaces import control_period, describe_actions
 from rlserve.training.config import PPOConfig
-from rlserve.training.rollout.flat_env import probe
-from rlserve.training.rollout.vector_envs import vectorize
+from rlserve.training.rollout.probe import probe
+from rlserve.training.rollout.workers import RemoteEnvs, Subprocesses
 from tests.support.envs import Spoiled
 
 
@@ -65,8 +65,8 @@ def test_whatever_a_constructor_raises_is_an_input_error():
 def refusal(make):
     spaces = probe(gym.make("CartPole-v1"), PPOConfig())
     with pytest.raises(rlserve.InputError) as caught, contextlib.ExitStack() as stack, blaming_env("Here"):  # noqa: PT012
-        envs = stack.enter_context(contextlib.closing(vectorize(make, spaces, 1, subprocess=True)))
-        envs.reset(seed=[0])
+        envs = RemoteEnvs(stack.enter_context(contextlib.closing(Subprocesses(1))), make, spaces)
+        envs.reset([0])
         envs.step({"action__action": np.zeros(1, np.int32)})
     return str(caught.value)
 
@@ -79,7 +79,6 @@ def test_a_worker_that_cannot_start_is_named():
     assert "__main__" in refusal(lambda: os._exit(1) if multiprocessing.parent_process() else gym.make("CartPole-v1"))
 
 
-@pytest.mark.filterwarnings("ignore:.*ERROR")
 def test_a_workers_error_arrives_even_if_it_cannot_be_pickled():
     def fail(*_):
         raise RuntimeError("stuck", threading.Lock())

@@ -11,7 +11,7 @@ from rlserve.training.algorithms import learners
 from rlserve.training.algorithms.parameter_noise import ParameterNoise
 from rlserve.training.config import DQNConfig
 from rlserve.training.nn.network import create_variables
-from rlserve.training.rollout.flat_env import probe
+from rlserve.training.rollout.probe import probe
 from tests.support.envs import Aim, Recall, Treadmill
 from tests.support.training import curves, mean_return, stored, train_and_load
 

@@ -13,6 +13,7 @@ from rlserve.training.algorithms.bandits import chance_of_being_best
 from rlserve.training.algorithms.dqn import project
 from rlserve.training.algorithms.replay_buffer import ReplayBuffer
 from rlserve.training.nn import layers, normalizer, weights
+from rlserve.training.nn.compiled import compiled
 from rlserve.training.nn.optimizer import LOSS, Adam, scheduled
 from rlserve.training.rollout.collector import Rollout
 
@@ -69,10 +70,13 @@ def test_cells_match_keras_and_a_start_clears_the_state(cell):
     np.testing.assert_allclose(ours[1, 3:], theirs(xs[:, 3:])[1], atol=1e-6)
 
 
-def test_adam_with_clipping_matches_keras():
+@pytest.mark.parametrize("jit", [False, True])
+def test_adam_with_clipping_matches_keras(jit):
     ours, theirs = tf.Variable([1.0, -2.0]), keras.Variable([1.0, -2.0])
-    optimizer, reference = Adam({"x": ours}, 0.5), keras.optimizers.Adam(0.1, epsilon=1e-5, global_clipnorm=0.5)
-    tf.function(lambda: optimizer.minimize(lambda _: {LOSS: tf.reduce_sum(ours**4)}, 20, 0.1), autograph=False)()
+    optimizer, reference = Adam({"x": ours}, 0.5, jit), keras.optimizers.Adam(0.1, epsilon=1e-5, global_clipnorm=0.5)
+    ten_steps = compiled(lambda _: optimizer.minimize(lambda w, _: {LOSS: tf.reduce_sum(w["x"] ** 4)}, 10, 0.1))
+    ten_steps({})
+    ten_steps({})
     for _ in range(20):
         reference.apply([4 * theirs**3], [theirs])
     np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-5)

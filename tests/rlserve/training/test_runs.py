@@ -297,7 +297,7 @@ def test_force_keeps_the_old_run_until_the_new_one_has_a_trained_checkpoint(tmp_
 def test_sigterm_saves_and_then_ends_a_python_caller(tmp_path):
     with pytest.raises(SystemExit) as ending:
         tiny(tmp_path, lambda: Spoiled(40, signalling("SIGTERM")), steps=999, eval_freq=0)
-    assert (ending.value.code, stored(tmp_path / "models/ppo")["step"]) == (143, 80)
+    assert (ending.value.code, stored(tmp_path / "models/ppo")["step"]) == (143, 64)  # Its last whole rollout.
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 

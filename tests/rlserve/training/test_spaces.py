@@ -76,6 +76,8 @@ def test_a_sequence_is_read_alike_when_learning_and_when_acting():
         ("ppo", (Discrete(3), ARMS), {"sequences": {"obs": {}}}, "not a sequence"),
         ("ppo", (VECTOR, ARMS), {"lessons": [{"parameters": {"lenght": 3}}]}, "Did you mean 'length'"),
         ("ppo", (VECTOR, ARMS, 5, lambda rng: [1, 0]), {}, "must be 4 values"),
+        ("sac", (VECTOR, ARMS), {}, "sac needs Box actions"),
+        ("sac", (VECTOR, Box(0, np.inf, (2,))), {}, "sac needs finite bounds"),
         ("dqn", (VECTOR, VECTOR), {}, "dqn needs one Discrete action.*continuous"),
         ("dqn", (VECTOR, MultiDiscrete([2, 2])), {}, "dqn needs one Discrete action"),
         ("dqn", (VECTOR, ARMS), {"memory": "lstm"}, "memory='lstm' cannot be used"),

@@ -200,6 +200,14 @@ def from_grid(grid: Tensor, sizes: Sequence[int]) -> Tensor:
     return tf.gather(tf.reshape(grid, [-1, len(sizes) * max(sizes)]), places, axis=1)
 
 
+def one_hot(values: Tensor, sizes: Sequence[int], start: Sequence[int]) -> Tensor:
+    """One-hot encodes float `[B, branches]` as `[B, sum(sizes)]`, by comparison: GPU providers lack a OneHot op."""
+    choices = np.concatenate([np.arange(first, first + size) for size, first in zip(sizes, start, strict=True)])
+    if len(sizes) > 1:
+        values = tf.gather(values, np.repeat(np.arange(len(sizes)), sizes), axis=1)
+    return tf.cast(tf.equal(values, choices.astype(np.float32)), tf.float32)
+
+
 def first_maximum(values: Tensor) -> Tensor:
     """The arg max along the last axis, with ties to the lowest index."""
     return tf.argmax(values, axis=-1, output_type=tf.int32)
