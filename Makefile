@@ -27,6 +27,7 @@ demo: $(VENV)/.installed-train
 	$(BIN)/rlserve inspect $(DEMO)/cartpole.onnx
 	$(BIN)/rlserve check $(DEMO)/cartpole.onnx
 	$(BIN)/rlserve eval $(DEMO)/cartpole.onnx --episodes 100 --deterministic --video $(DEMO)/cartpole.gif
+	$(BIN)/rlserve compile $(DEMO)/cartpole.onnx -o $(DEMO)/c
 
 $(JS)/dist/index.js: $(JS)/package-lock.json $(wildcard $(JS)/src/*.ts)
 	cd $(JS) && npm ci --no-audit --no-fund

@@ -1,4 +1,4 @@
-"""Trains every algorithm on its tasks from three seeds, and scores each run through its exported file.
+"""Trains every algorithm on its tasks from five seeds, and scores each run through its exported file.
 
     python -m benchmarks.learning [--only WORD] [--plot docs/images/learning.png]
 
@@ -23,7 +23,7 @@ import rlserve
 from rlserve.environments import make_env
 from rlserve.evaluation.episodes import play
 
-SEEDS = (0, 1, 2)
+SEEDS = range(5)
 BLIND, MAZE, PENDULUM = "rlserve/CartPoleNoVelocity-v0", "rlserve/Maze-v0", "Pendulum-v1"
 LINEAR, WHEEL = "rlserve/LinearBandit-v0", "rlserve/WheelBandit-v0"
 
@@ -62,6 +62,7 @@ TASKS = [
     Task("PPO Maze (sparse)", "plain", "ppo", MAZE, 100_000, "< 1"),
     Task("PPO Maze (sparse)", "curiosity", "ppo", MAZE, 100_000, ">= 1", {"curiosity": 1.0}),
     Task("PPO Maze (sparse)", "curriculum", "ppo", MAZE, 100_000, ">= 1", {"config": "examples/maze_curriculum.toml"}),
+    Task("SAC Pendulum", "", "sac", PENDULUM, 20_000, ">= -200"),
     *(
         Task("DQN CartPole", name, "dqn", "CartPole-v1", 100_000, ">= 475", {"exploration": name})
         for name in ("epsilon_greedy", "soft_q", "parameter_noise")
@@ -119,14 +120,14 @@ def run(job):
 
 
 def print_table(results):
-    print("| task | steps | median | seeds 0, 1, 2 | target | met |\n|---|---:|---:|---|---:|---|")
+    print("| task | steps | scores of seeds 0 to 4 | target | met by |\n|---|---:|---|---:|---:|")
     for task, runs in results:
         for key in [key for key in ("score", "file") if key in runs[0]]:
             scores, (relation, limit) = [each[key] for each in runs], task.target.split()
-            met = (np.median(scores) >= float(limit)) == (relation == ">=")
+            met = sum((score >= float(limit)) == (relation == ">=") for score in scores)
             name = task.name + (": last tenth" if key == "score" else ": file") * (task.algorithm == "bandit")
-            cells = [name, f"{task.steps // 1000}k", f"{np.median(scores):.4g}", ", ".join(f"{s:.4g}" for s in scores)]
-            print("|", " | ".join([*cells, task.target, "yes" if met else "NO"]), "|")
+            cells = [name, f"{task.steps // 1000}k", ", ".join(f"{s:.4g}" for s in scores)]
+            print("|", " | ".join([*cells, task.target, str(met)]), "|")
 
 
 def plot(results, path):

@@ -24,6 +24,8 @@ from rlserve_exporters.sampling.tensorflow.distributions import Tensor, first_ma
 from rlserve_runtime.format.manifest import MASK, TensorType
 from rlserve_runtime.support.arrays import Array
 
+_LONGEST_HORIZON = 100
+
 
 def network(config: DQNConfig, spaces: Spaces) -> Network:
     """Builds the Q-network. An export acts greedily by default, or at the soft-Q temperature."""
@@ -120,11 +122,24 @@ class DQN:
             return metrics
 
         batches = self.replay.sample(rng, (config.updates, config.batch_size), config.n_steps, config.gamma)
+        if not (config.distributional or self._optimizer.updates.numpy()):
+            self._start_at_mean_value(batches)
         learning_rate = scheduled(config.learning_rate, config.learning_rate_schedule, before / config.steps)
         metrics |= self._update(batches | {LEARNING_RATE: np.float32(learning_rate)})
         if collector.step // config.target_sync > before // config.target_sync:
             self._sync({})
         return metrics | {LEARNING_RATE: learning_rate}
+
+    def _start_at_mean_value(self, batches: Mapping[str, Array]) -> None:
+        """Sets the output's bias to the one value that fits the warm-up best.
+
+        Otherwise the hidden layers spend themselves on reaching a large offset, such as -100, and learn states late.
+        """
+        horizon = 1 / max(1 - batches["discounts"].mean(), 1 / _LONGEST_HORIZON)
+        rewards = np.clip(batches["rewards"], *np.quantile(batches["rewards"], [0.01, 0.99]))
+        bias = self._variables["value_bias" if self._config.dueling else "advantage_bias"]
+        bias.assign(tf.fill(bias.shape, np.float32(rewards.mean() * horizon)))
+        self._sync({})
 
     def _update_on_batches(self, batches: dict[str, Tensor]) -> Metrics:
         config, learning_rate = self._config, batches.pop(LEARNING_RATE)

@@ -31,7 +31,8 @@ class GraphFormat:
 
     def write_observation(self, obs: Any, out: Tensors, row: int | slice) -> None:
         """Writes one environment's observation or, given a slice, a batch of them."""
-        for position, value in unpack(self._observation_layout, obs, "The observation"):
+        layout = self._observation_layout
+        for position, value in [(0, obs)] if layout == 0 else unpack(layout, obs, "The observation"):
             entry, name = self._observations[position]
             write_observation(entry, value, out[name][row, ...], ())
 
