@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from rlserve.logs import training_sample
 from rlserve.training.checkpoints.run_folder import find_checkpoint
 from rlserve_exporters.description.annotation import annotate
 from rlserve_exporters.destination import Format, checked_destination
@@ -44,9 +45,11 @@ def export(
         if prefix.name == "ckpt-0" and Path(source).is_dir() and checkpoint != 0:
             raise InputError(f"{source} is untrained. Go on with --resume, or name {prefix} to export it as it is.")
         prepare_tensorflow("Exporting", "tensorflow", "tf2onnx")
-        from rlserve.training.checkpoints.stored_run import restore_network
+        from rlserve.training.checkpoints.stored_run import learnt_decisions, restore_network
 
         step, blueprint = restore_network(prefix)
+        source_keys = {**blueprint.source, **training_sample.source_entry(learnt_decisions(prefix))}
+        blueprint = dataclasses.replace(blueprint, source=source_keys)
         blueprint = annotate(blueprint, parsed) if parsed else blueprint
     else:
         step, blueprint = _describe_model(source, parsed, checkpoint)

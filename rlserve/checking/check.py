@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rlserve.checking.drift import DriftSettings, drift_settings, measure
+from rlserve.checking.value import Paths, compare_values, value_settings
 from rlserve.training.checkpoints.run_folder import checkpoint_at
 from rlserve_runtime.acting.policy import Policy, file_of, verified_of
 from rlserve_runtime.acting.successor import against_policy
@@ -33,6 +34,11 @@ class _Progress:
     checked: list[str] = field(default_factory=list)
     drift: dict[str, float] = field(default_factory=dict)
 
+    def add(self, checked: str, measured: Mapping[str, float], findings: Iterable[Finding]) -> None:
+        self.checked.append(checked)
+        self.drift |= measured
+        self.findings += findings
+
 
 def check(
     file: Source | Policy,
@@ -45,6 +51,9 @@ def check(
     spec: SpecSource | None = None,
     device: str = "cpu",
     robot: str | os.PathLike[str] | None = None,
+    logs: Paths | None = None,
+    rewards: Paths | None = None,
+    log_settings: Mapping[str, Any] | None = None,
 ) -> Report:
     """Checks that a policy is undamaged and replays on this machine, and reports differences that affect a caller.
 
@@ -60,6 +69,9 @@ def check(
         spec: For a checkpoint, the spec that it will be exported with.
         device: Where it must also load and replay. It is an error if this machine lacks that device.
         robot: An MJCF or URDF file. The policy must walk on it in MuJoCo, and about as well as the older policy.
+        logs, rewards: Decision logs and their rewards. They must be able to judge the policy, and must not show that
+            it earns significantly less than the older one.
+        log_settings: How to read the rewards, and the `epsilon` or `temperature` of both policies (docs/check.md).
     """
     waived, device = checked_waivers(waivers), checked_device(device)
     old: Spec | PolicyFile | None = None
@@ -69,6 +81,11 @@ def check(
     settings = drift_settings(drift)
     if settings and not isinstance(old, PolicyFile):
         raise InputError("--drift compares two policies. Pass the older one with --against.")
+    on_log = value_settings(logs, rewards, log_settings)
+    if on_log and not isinstance(old, PolicyFile):
+        raise InputError(
+            "--logs compares two policies. Pass the older one with --against, or estimate one with `eval --logs`."
+        )
 
     name = os.fspath(file) if isinstance(file, str | os.PathLike) else "The policy"
     progress = _Progress()
@@ -88,10 +105,13 @@ def check(
             unnamed = "the contract" if isinstance(old, Spec) else "the older policy"
             named = against if isinstance(against, str | os.PathLike) else unnamed
             progress.checked.append(f"against {named}")
+        older = _on_reference_engine(old) if isinstance(old, PolicyFile) and (settings or robot) else None
         if env is not None or settings:
-            _play(policy, env, old, settings, progress)
+            _play(policy, env, older, settings, progress)
         if robot:
-            _walk(policy, Path(robot), old, progress)
+            _walk(policy, Path(robot), older, progress)
+        if on_log and isinstance(old, PolicyFile):
+            progress.add("value", *compare_values(open_verified(old), open_verified(file_of(policy)), on_log))
     findings = judged(progress.findings, waived if policy else {})
     return Report(name, findings, strict, tuple(progress.checked), progress.drift)
 
@@ -169,19 +189,14 @@ def _on_reference_engine(file: PolicyFile) -> Policy:
     return Policy(verified)
 
 
-def _walk(policy: Policy, robot: Path, old: Spec | PolicyFile | None, progress: _Progress) -> None:
+def _walk(policy: Policy, robot: Path, old: Policy | None, progress: _Progress) -> None:
     require_extra("mujoco", "Checking on a robot")
     from rlserve.checking.walking import compare_walks
 
-    results, findings = compare_walks(robot, _on_reference_engine(old) if isinstance(old, PolicyFile) else None, policy)
-    progress.drift |= results
-    progress.findings += findings
-    progress.checked.append(f"on {robot}")
+    progress.add(f"on {robot}", *compare_walks(robot, old, policy))
 
 
-def _play(
-    policy: Policy, env: Any, old: Spec | PolicyFile | None, settings: DriftSettings | None, progress: _Progress
-) -> None:
+def _play(policy: Policy, env: Any, old: Policy | None, settings: DriftSettings | None, progress: _Progress) -> None:
     """Runs the checks that need an environment or recorded observations."""
     with contextlib.ExitStack() as stack:
         opened = None
@@ -191,7 +206,7 @@ def _play(
             from rlserve.environments.contract import against_env
 
             # With no environment named, drift is measured on the one that the older policy was trained on.
-            origin = old if env is None and isinstance(old, PolicyFile) else file_of(policy)
+            origin = file_of(old if env is None and old else policy)
             label, opened = (
                 ("the environment", from_factory(env))
                 if callable(env)
@@ -202,7 +217,5 @@ def _play(
                 each for each in against_env(opened, file_of(policy).manifest) if each not in progress.findings
             ]
             progress.checked.append(f"against {label}")
-        if settings and isinstance(old, PolicyFile):
-            progress.drift, findings = measure(_on_reference_engine(old), policy, opened, settings)
-            progress.findings += findings
-            progress.checked.append("drift")
+        if settings and old:
+            progress.add("drift", *measure(old, policy, opened, settings))

@@ -1,4 +1,8 @@
-"""Compares how two policies behave. Both act deterministically, so sampling noise has no effect."""
+"""Compares how two policies behave, with no sampling noise.
+
+Both act deterministically. KL is between their probabilities at each one's default temperature and epsilon, so it is
+measured only if both explore by default.
+"""
 
 import copy
 import math

@@ -4,17 +4,21 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rlserve.cli import completion
+from rlserve.cli import completion, log_options
 from rlserve.cli.arguments import (
+    Deterministic,
+    SamplingSetting,
     find_local_modules,
     path_argument,
     path_option,
+    refuse_given,
 )
 from rlserve.cli.output import COULD_NOT_RUN, FOUND_A_FAULT, print_error
 from rlserve_runtime.errors import Error, InputError
 
 
 def command(
+    context: typer.Context,
     paths: Annotated[list[Path], path_argument("FILE", "Policies, training runs or checkpoints.")],
     against: Annotated[Path | None, path_option("An older policy, or a contract.", metavar="OLD_OR_CONTRACT")] = None,
     env: Annotated[
@@ -54,6 +58,16 @@ def command(
     max_distance: Annotated[
         float | None, typer.Option(metavar="X", help="The mean gap of a continuous action, over its range.")
     ] = None,
+    logs: log_options.Logs = None,
+    rewards: log_options.RewardFiles = None,
+    id_column: log_options.IdColumn = None,
+    reward_column: log_options.RewardColumn = "reward",
+    decimal: log_options.Decimal = None,
+    duplicates: log_options.Duplicates = None,
+    missing_reward: log_options.MissingReward = None,
+    deterministic: Deterministic = False,
+    temperature: SamplingSetting = None,
+    epsilon: SamplingSetting = None,
 ) -> None:
     """Check that a policy is undamaged, and fits the code that calls it.
 
@@ -65,6 +79,7 @@ def command(
       rlserve check new.onnx --against contract.json
       rlserve check new.onnx --against old.onnx --drift --env CartPole-v1
       rlserve check new.onnx --against old.onnx --robot g1.xml
+      rlserve check new.onnx --against old.onnx --logs a.jsonl --rewards a.csv
     """
     from rlserve.checking.check import check
     from rlserve.cli import check_formats
@@ -92,6 +107,15 @@ def command(
     if env:
         find_local_modules()
     options: dict[str, Any] = {"env": env, "strict": strict, "waivers": waivers, "spec": spec, "device": device}
+    sampling = {"deterministic": deterministic, "temperature": temperature, "epsilon": epsilon}
+    if source := log_options.rewards_of(
+        context, logs, rewards, id_column, reward_column, decimal, duplicates, missing_reward
+    ):
+        columns = {"id_column": id_column, "reward_column": reward_column, "decimal": decimal}
+        log_settings = {**columns, "duplicates": duplicates, "missing_reward": source.missing, **sampling}
+        options |= {"logs": logs, "rewards": rewards, "log_settings": log_settings}
+    else:
+        refuse_given(context, sampling, "is for --logs")
     results, errors = [], []
     for path in paths:
         try:

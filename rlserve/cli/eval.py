@@ -21,7 +21,7 @@ from rlserve.cli.arguments import (
 )
 from rlserve.cli.output import FOUND_A_FAULT, print_json, printable, table
 from rlserve_runtime.acting.policy import file_of, load
-from rlserve_runtime.engines.options import requested_options, resolve
+from rlserve_runtime.engines.options import requested_options
 from rlserve_runtime.format.policy_file import read_policy_file
 from rlserve_runtime.format.snapshot import RequestedOptions
 from rlserve_runtime.support.extras import require_extra
@@ -32,7 +32,14 @@ if TYPE_CHECKING:
 _FOR_EPISODES = ("env", "episodes", "seed", "max_steps", "video", "ray")
 _FOR_ROBOTS = ("command", "seconds", "push")
 _NOT_FOR_ROBOTS = ("env", "episodes", "max_steps", "ray", "temperature", "epsilon", "logs")
-_ESTIMATES = {"ips": "IPS", "snips": "self-normalised", "logged": "as logged", "gain": "gain over the log"}
+_ESTIMATES = {
+    "ips": "IPS",
+    "snips": "self-normalised",
+    "dr": "doubly robust",
+    "logged": "as logged",
+    "gain": "gain over the log",
+    "dr_gain": "doubly robust gain",
+}
 
 
 def command(
@@ -114,22 +121,22 @@ def command(
 
 
 def _estimate(path: Path, requested: RequestedOptions, logs: Sequence[Path], rewards: "Rewards", as_json: bool) -> None:
-    from rlserve.logs.estimates import estimate
+    from rlserve.logs.estimators import estimate
     from rlserve.logs.joining import Counts, joined
+    from rlserve.logs.targets import Target, batches
     from rlserve_runtime.engines.select import open_verified
 
-    verified, counts = open_verified(read_policy_file(path)), Counts()
-    sampling = resolve(verified.manifest, requested).sampling
-    found = estimate(verified, requested, joined(logs, rewards, counts))
-    found = dataclasses.replace(found, doubts=found.doubts + counts.doubts)
+    target, counts = Target(open_verified(read_policy_file(path)), requested), Counts()
+    found = estimate(batches([target], joined(logs, rewards, counts)))
+    found = dataclasses.replace(found, doubts=found.doubts + target.doubts + counts.doubts)
     if as_json:
-        head = {"policy_id": verified.manifest.id, **sampling, "supported": not found.doubts}
+        head = {"policy_id": target.manifest.id, **target.sampling, "supported": not found.doubts}
         tallies = {key: dataclasses.asdict(tally) for key, tally in counts.notes.items()}
         print_json(head | dataclasses.asdict(found) | {"decisions": counts.decisions, "used": counts.used} | tallies)
     else:
         intervals = {label: each for key, label in _ESTIMATES.items() if (each := getattr(found, key))}
         rows = [[label, f"{x.value:.5g}", f"{x.low:.5g} to {x.high:.5g}"] for label, x in intervals.items()]
-        print(printable(f"{path} at " + " and ".join(f"{name} {value:g}" for name, value in sampling.items())))
+        print(printable(f"{path} at {target.settings}"))
         print(table([["", "mean reward", "95% interval"], *rows], "<><"))
         lines = [
             f"The effective sample size is {found.effective_sample_size:,.0f}. "

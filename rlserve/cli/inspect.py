@@ -65,7 +65,7 @@ def command(
 
 def _summary(file: PolicyFile) -> Iterator[tuple[str, str]]:
     manifest = file.manifest
-    source = {key: value for key, value in manifest.source.items() if key != "trainer"}
+    source = {key: value for key, value in manifest.source.items() if key not in ("trainer", "training_sample")}
     kind = "ONNX" if isinstance(file.content, bytes) else "SavedModel"
     yield "  policy", manifest.id
     yield "  file", f"{kind}, {file_size(file.size)}, model format {manifest.model_format_version}"

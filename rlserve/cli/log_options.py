@@ -1,4 +1,4 @@
-"""The options with which `eval` and `train` read a log and its rewards."""
+"""The options with which `check`, `eval` and `train` read a log and its rewards."""
 
 import contextlib
 import math

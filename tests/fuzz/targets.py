@@ -131,17 +131,19 @@ def snapshot(data, folder):
 
 
 def log(data, folder):
-    from rlserve.logs.estimates import estimate
+    from rlserve.logs.estimators import estimate
     from rlserve.logs.joining import Counts, joined
     from rlserve.logs.replaying import replay
     from rlserve.logs.rewards import Rewards
+    from rlserve.logs.targets import Target, batches
     from rlserve_runtime.format.snapshot import RequestedOptions
 
     paths, recurrent = [_written(folder / "log.jsonl", data)], b'"state"' in data
     verified = _for_rows(RECURRENT if recurrent else BANDIT)
     replay(verified, paths, 1e-4)
     if not recurrent:
-        estimate(verified, RequestedOptions(), joined(paths, Rewards(paths=(FROZEN / "logs/rewards.csv",)), Counts()))
+        chunks = joined(paths, Rewards(paths=(FROZEN / "logs/rewards.csv",)), Counts())
+        estimate(batches([Target(verified, RequestedOptions())], chunks))
 
 
 def rewards(data, folder):

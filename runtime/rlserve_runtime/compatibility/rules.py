@@ -193,6 +193,24 @@ class Rule(Enum):
     ROBOT_FELL = "breaking", "The simulated robot falls.", _WATCH
     TRACKING_WORSE = "breaking", "The robot follows its commands clearly worse than with the older policy.", _WATCH
 
+    # Behaviour, with --logs.
+    VALUE_DROPPED = (
+        "breaking",
+        "The log shows that the policy earns significantly less than the older one.",
+        "Keep the older policy. Train on more decisions, and check that both explore as much.",
+    )
+    VALUE_NOT_JUDGED = (
+        "breaking",
+        "The log cannot judge whether the policy earns less than the older one.",
+        "Fix the cause that is named.",
+    )
+    VALUE_ESTIMATED = "note", "The log does not show that the policy earns less than the older one.", _NOTHING
+    SERVED_OTHERWISE = (
+        "warning",
+        "The policies were compared at a default that the older one was not served with.",
+        "Pass the `--epsilon` or `--temperature` that the new one will be served with.",
+    )
+
     WAIVER_UNUSED = "note", "A waiver matches no finding.", "Remove it, or it will hide the next such change."
 
 

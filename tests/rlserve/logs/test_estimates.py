@@ -4,12 +4,9 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import rlserve
-from rlserve.logs.estimates import Moments
 from tests.support.bandit_logs import value_and_regret, write_log
 from tests.support.policies import POLICIES
 from tests.support.training import stored
@@ -35,6 +32,16 @@ def report(cli, *arguments):
     return found
 
 
+def score_interval(terms):
+    """The means that a z-test accepts, when the variance moves with the mean as it does under exponential tilting."""
+    mean, error, slope = terms.mean(), stats.sem(terms), stats.moment(terms, 3) / terms.var() / len(terms)
+
+    def excess(candidate):
+        return (candidate - mean) ** 2 - stats.norm.ppf(0.975) ** 2 * (error**2 + (candidate - mean) * slope)
+
+    return [optimize.brentq(excess, mean, mean + side * 10 * error) for side in (-1, 1)]
+
+
 def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_path):
     rng, count, sizes = np.random.default_rng(0), 3000, [2, 3, 3, 4]
     obs, mask = rng.normal(size=(count, 12)), np.tile([1] * 11 + [0], (count, 1))
@@ -53,18 +60,10 @@ def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_pa
     influence = w * (rewards - snips) / w.mean()
     expected = {"ips": w * rewards, "snips": snips + influence, "logged": rewards, "gain": snips + influence - rewards}
     for key, terms in expected.items():
-        interval = stats.norm.interval(0.95, terms.mean(), stats.sem(terms))
-        np.testing.assert_allclose(list(found[key].values()), [terms.mean(), *interval], atol=1e-5)
+        np.testing.assert_allclose(list(found[key].values()), [terms.mean(), *score_interval(terms)], atol=1e-5)
+    assert found["dr_gain"]["value"] == pytest.approx(found["dr"]["value"] - rewards.mean())
     assert found["effective_sample_size"] == pytest.approx(w.sum() ** 2 / (w @ w), 1e-5)
     assert found["supported"]
-
-
-@given(st.lists(st.integers(1, 50), min_size=2, max_size=6), st.floats(-1e9, 1e9))
-def test_chunks_and_a_large_offset_cost_no_precision(sizes, offset):
-    rewards, moments = np.random.default_rng(0).normal(size=sum(sizes)), Moments()
-    for part in np.split(rewards + offset, np.cumsum(sizes)[:-1]):
-        moments.add(np.ones(len(part)), part)
-    assert moments.error([0, 0, 1]) == pytest.approx(stats.sem(rewards), 1e-4)
 
 
 @pytest.mark.parametrize(
