@@ -119,7 +119,8 @@ class _Estimator:
     """Gathers one policy's sums."""
 
     def __init__(self) -> None:
-        self._moments = Moments(4)  # Of (w, w r, r, the doubly robust term).
+        self._moments = Moments(4)  # Of (w, w (r - origin), r, the doubly robust term).
+        self._origin = 0.0  # A typical reward. Without it, large rewards would make w r a near copy of w.
         self._max_weight = self._unseen = 0.0
         self._common_rewards: Counter[float] = Counter()
 
@@ -129,7 +130,9 @@ class _Estimator:
         weights, rewards = chances / batch.propensities, batch.rewards
         expected = (probs * predictions).sum(axis=1) / probs.sum(axis=1, dtype=np.float64)
         terms = expected + weights * (rewards - np.take_along_axis(predictions, batch.taken, axis=1).mean(axis=1))
-        self._moments.add(weights, weights * rewards, rewards, terms)
+        if not self._moments.count:
+            self._origin = float(np.median(rewards))
+        self._moments.add(weights, weights * (rewards - self._origin), rewards, terms)
         self._max_weight = max(self._max_weight, float(weights.max()))
         self._unseen += float((1 - chances)[~batch.explored].sum())
         self._common_rewards.update(rewards.tolist())
@@ -137,17 +140,17 @@ class _Estimator:
         return terms
 
     def estimate(self) -> Estimate:
-        moments = self._moments
-        weight, ips, logged, dr = moments.mean.tolist()
+        moments, origin = self._moments, self._origin
+        weight, weighted, logged, dr = moments.mean.tolist()
         snips = gain = None
         effective = 0.0
         if weight > 1e-50:
-            ratio = ips / weight
-            snips = moments.interval(ratio, [-ratio / weight, 1 / weight, 0, 0])
-            gain = moments.interval(ratio - logged, [-ratio / weight, 1 / weight, -1, 0])
-            effective = moments.count / (1 + moments.central([1, 0, 0, 0])[0] / weight**2)
+            ratio = weighted / weight
+            snips = moments.interval(origin + ratio, [-ratio / weight, 1 / weight, 0, 0])
+            gain = moments.interval(origin + ratio - logged, [-ratio / weight, 1 / weight, -1, 0])
+            effective = moments.count / (1 + moments.variance([1, 0, 0, 0]) / weight**2)
         return Estimate(
-            ips=moments.interval(ips, [0, 1, 0, 0]),
+            ips=moments.interval(origin * weight + weighted, [origin, 1, 0, 0]),
             snips=snips,
             dr=moments.interval(dr, [0, 0, 0, 1]),
             logged=moments.interval(logged, [0, 0, 1, 0]),

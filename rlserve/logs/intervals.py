@@ -22,43 +22,56 @@ class Interval:
 
 
 class Moments:
-    """The joint moments of a few columns, up to the third."""
+    """The joint moments of a few columns, up to the fourth."""
 
     def __init__(self, columns: int) -> None:
         self.count = 0
         self._origin = np.zeros(columns)  # Powers are taken about the first rows' mean, so an offset costs no digits.
-        self._sums = np.zeros((columns + 1,) * 3)  # Of the products of three entries of (1, row - origin).
+        self._sums = np.zeros((columns + 1,) * 4)  # Of the products of four entries of (1, row - origin).
 
     def add(self, *columns: Array) -> None:
-        rows = np.stack(columns, axis=1)
+        rows = np.stack(columns)
         if not self.count:
-            self._origin = rows.mean(axis=0)
-        terms = np.column_stack([np.ones(len(rows)), rows - self._origin])
-        self._sums += (terms.T[:, None] * terms.T) @ terms
-        self.count += len(rows)
+            self._origin = rows.mean(axis=1)
+        entries = np.vstack([np.ones(rows.shape[1]), rows - self._origin[:, None]])
+        pairs = (entries[:, None] * entries).reshape(-1, rows.shape[1])
+        self._sums += (pairs @ pairs.T).reshape(self._sums.shape)
+        self.count += rows.shape[1]
 
     @property
     def mean(self) -> Array:
-        return self._origin + self._sums[0, 0, 1:] / self.count
+        return self._origin + self._sums[0, 0, 0, 1:] / self.count
 
-    def central(self, gradient: Sequence[float]) -> tuple[float, float]:
-        """Returns the second and third central moments of `row @ gradient`."""
-        centred = np.array([-np.dot(gradient, self._sums[0, 0, 1:]) / self.count, *gradient])
-        squares = self._sums @ centred @ centred / self.count
-        return max(0.0, float(squares[0])), float(squares @ centred)
+    def variance(self, gradient: Sequence[float]) -> float:
+        """Returns the variance of `row @ gradient`."""
+        centred = self._centred(gradient)
+        return max(0.0, float(self._sums[0, 0] @ centred @ centred) / self.count)
 
     def error(self, gradient: Sequence[float]) -> float:
         """Returns the standard error of a function of the means with this gradient, by the delta method."""
-        return math.sqrt(self.central(gradient)[0] / max(1, self.count - 1))
+        return math.sqrt(self.variance(gradient) / max(1, self.count - 1))
 
     def interval(self, value: float, gradient: Sequence[float]) -> Interval:
-        """Returns the score interval of a function of the means, which has this value and gradient.
+        """Returns the interval of a function of the means, which has this value and gradient.
 
         A sample that lacks its share of rare, large terms has both a low mean and a low variance, so `value ± z error`
-        misses on that side. Like Wilson's, this interval tests each candidate `m` with the variance that the terms
-        would have if `m` were true. Tilting the sample to that mean gives `second + (m - value) third / second`.
+        misses on that side. This takes the t statistic's quantiles from their Cornish-Fisher expansion, to order 1/n
+        (Hall, The Bootstrap and Edgeworth Expansion, 1992). A bootstrap-t would find about the same ones by resampling.
+        With no skewness or excess kurtosis, they are Student's.
         """
-        second, third = self.central(gradient)
-        shift = _Z**2 * third / (2 * second * self.count) if second else 0.0
-        margin = math.hypot(_Z * self.error(gradient), shift)
-        return Interval(value, value + shift - margin, value + shift + margin)
+        n, error = self.count, self.error(gradient)
+        if not error:
+            return Interval(value, value, value)
+        standard = self._centred(gradient) / math.sqrt(self.variance(gradient))
+        cubes = self._sums @ standard @ standard @ standard / n
+        # No sample passes these bounds, but rounding can where the terms hardly vary.
+        skewness = float(np.clip(cubes[0], -math.sqrt(n), math.sqrt(n)))
+        kurtosis = float(np.clip(cubes @ standard, 1, n)) - 3
+        shift = skewness * (2 * _Z**2 + 1) / (6 * math.sqrt(n))
+        stretch = (5 * skewness**2 * (4 * _Z**2 - 1) / 72 - kurtosis * (_Z**2 - 3) / 12 + (_Z**2 + 1) / 4) / n
+        margin = _Z * (1 + stretch)
+        return Interval(value, value + (shift - margin) * error, value + (shift + margin) * error)
+
+    def _centred(self, gradient: Sequence[float]) -> Array:
+        """Returns the vector whose product with (1, row - origin) is `(row - mean) @ gradient`."""
+        return np.array([-np.dot(gradient, self._sums[0, 0, 0, 1:]) / self.count, *gradient])

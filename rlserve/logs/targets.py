@@ -18,7 +18,8 @@ from rlserve_runtime.format.policy_file import PolicyFile
 from rlserve_runtime.format.snapshot import RequestedOptions
 from rlserve_runtime.support.arrays import Array
 
-_LEAST_LOG_PROB = -100.0  # No float32 probability is much smaller than this, and cubed weights must stay finite.
+_LEAST_LOG_PROB = -100.0  # No float32 probability is much smaller than this.
+_LEAST_PROPENSITY = 1e-30  # No log is long enough to have a rarer action, and the fourth power of w r must be finite.
 _ENOUGH_ROWS, _ENOUGH_BYTES = 1024, 2**22
 _MOST_ONE_HOT = 64
 
@@ -106,7 +107,7 @@ def _batch(targets: Sequence[Target], lines: Sequence[Line], rewards: Array) -> 
     for row in np.flatnonzero(~((log_probs <= 1e-4) & (log_probs >= _LEAST_LOG_PROB)))[:1].tolist():
         raise InputError(f"In {lines[row].place}, log_prob is {log_probs[row]}, which no discrete choice has.")
     certain = np.array([line.record.get("temperature", 0) == line.record.get("epsilon", 0) == 0 for line in lines])
-    return Batch(features, taken, np.exp(log_probs), ~certain, rewards, probs)
+    return Batch(features, taken, np.maximum(np.exp(log_probs), _LEAST_PROPENSITY), ~certain, rewards, probs)
 
 
 def _arrays(targets: Sequence[Target], lines: Sequence[Line]) -> tuple[Array, Array, Array]:

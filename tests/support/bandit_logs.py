@@ -1,6 +1,10 @@
-"""Logs of the built-in linear bandit, whose true values are known in closed form."""
+"""Logs of the built-in linear bandit, and of a simpler one, whose true values are known in closed form."""
 
 import numpy as np
+
+import rlserve
+from tests.support.editing import edited
+from tests.support.policies import POLICIES
 
 ARMS = np.arange(5)[:, None] + np.arange(15.0)
 
@@ -34,3 +38,23 @@ def value_and_regret(policy, count=200_000, **sampling):
         value = (group.act(obs).extras["probs__action"] * means).sum(axis=1)
         totals += value.sum(), (means.max(axis=1) - value).sum()
     return totals / count
+
+
+def with_defaults(path, **defaults):
+    """Writes a policy of ten actions whose logits are its observation."""
+
+    def change(manifest):
+        manifest["defaults"] |= defaults
+        manifest["id"] = repr(defaults)
+
+    return edited(POLICIES / "others/ten_classes.onnx", path, manifest=change)
+
+
+def write_picks(path, folder, count, seed=0, pay=lambda rng, picked: rng.normal(picked), **sampling):
+    """Logs such a policy. `pay` turns the logit that it picked into a reward. Returns `check`'s arguments."""
+    rng, logs, rewards = np.random.default_rng(seed), folder / f"{seed}.jsonl", folder / f"{seed}.csv"
+    obs = rng.normal(size=(count, 10))
+    decision = rlserve.load(path).group(count, seed, log=logs, **sampling).act(obs)
+    paid = pay(rng, obs[np.arange(count), decision.action])
+    rewards.write_text("id,reward\n" + "".join(map("{},{}\n".format, decision.decision_id, paid)))
+    return {"logs": logs, "rewards": rewards}

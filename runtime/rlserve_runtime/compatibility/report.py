@@ -54,7 +54,7 @@ class Report:
     Attributes:
         findings: Sorted with the most severe first.
         checked: What was looked at, in a few words each.
-        drift: The measurements, when behaviour was compared.
+        drift: The measurements, when behaviour or value was compared.
     """
 
     file: str

@@ -13,6 +13,7 @@ import rlserve
 from rlserve.training.checkpoints.stored_run import run_checkpoint
 from rlserve_runtime.compatibility.rules import Rule
 from tests.support import models, rover, training
+from tests.support.bandit_logs import with_defaults, write_picks
 from tests.support.cli import ROOT
 from tests.support.editing import edited, nudge_largest_weight
 from tests.support.graphs import with_op
@@ -221,6 +222,14 @@ def untrained(folder):
     return rlserve.check(edited(POLE, folder / "p.onnx", manifest=lambda m: m["source"].update(step=0)))
 
 
+def on_log(folder, count=1000, **defaults):
+    """A policy with other defaults, on a log that explored more than the older one does by default."""
+    old = with_defaults(folder / "old.onnx", temperature=0.5)
+    return rlserve.check(
+        with_defaults(folder / "p.onnx", **defaults), old, **write_picks(old, folder, count, epsilon=1)
+    )
+
+
 OTHER_CASES = {
     "POLICY_UNTRAINED": untrained,
     "CHECKPOINT_DAMAGED": cut_short,
@@ -252,6 +261,10 @@ OTHER_CASES = {
     "KL_HIGH": lambda folder: another_pole(folder, max_kl=0.01),
     "DISTANCE_HIGH": recorded_drift,
     "EPISODES_CUT_OFF": lambda _: pole(max_steps=5),
+    "VALUE_DROPPED": lambda folder: on_log(folder, temperature=5),
+    "VALUE_NOT_JUDGED": lambda folder: on_log(folder, 20, temperature=5),
+    "VALUE_ESTIMATED": lambda folder: on_log(folder, temperature=0.5),
+    "SERVED_OTHERWISE": lambda folder: on_log(folder, temperature=0.5),
     "DRIFT_NOT_MEASURED": lambda _: rlserve.check(POLE, POLE, env="Pendulum-v1", drift=True),
 }
 

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from scipy import optimize, special, stats
+from scipy import special, stats
 
 import rlserve
 from tests.support.bandit_logs import value_and_regret, write_log
@@ -32,14 +32,11 @@ def report(cli, *arguments):
     return found
 
 
-def score_interval(terms):
-    """The means that a z-test accepts, when the variance moves with the mean as it does under exponential tilting."""
-    mean, error, slope = terms.mean(), stats.sem(terms), stats.moment(terms, 3) / terms.var() / len(terms)
-
-    def excess(candidate):
-        return (candidate - mean) ** 2 - stats.norm.ppf(0.975) ** 2 * (error**2 + (candidate - mean) * slope)
-
-    return [optimize.brentq(excess, mean, mean + side * 10 * error) for side in (-1, 1)]
+def interval_of(terms):
+    """Hall's quantiles of the t statistic, from scipy's moments."""
+    n, skew, kurtosis, z = len(terms), stats.skew(terms), stats.kurtosis(terms), stats.norm.ppf([0.975, 0.025])
+    second = z * (5 / 72 * skew**2 * (4 * z**2 - 1) - kurtosis * (z**2 - 3) / 12 + (z**2 + 1) / 4)
+    return terms.mean() - stats.sem(terms) * (z - skew * (2 * z**2 + 1) / 6 / np.sqrt(n) + second / n)
 
 
 def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_path):
@@ -60,7 +57,7 @@ def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_pa
     influence = w * (rewards - snips) / w.mean()
     expected = {"ips": w * rewards, "snips": snips + influence, "logged": rewards, "gain": snips + influence - rewards}
     for key, terms in expected.items():
-        np.testing.assert_allclose(list(found[key].values()), [terms.mean(), *score_interval(terms)], atol=1e-5)
+        np.testing.assert_allclose(list(found[key].values()), [terms.mean(), *interval_of(terms)], atol=1e-5)
     assert found["dr_gain"]["value"] == pytest.approx(found["dr"]["value"] - rewards.mean())
     assert found["effective_sample_size"] == pytest.approx(w.sum() ** 2 / (w @ w), 1e-5)
     assert found["supported"]
