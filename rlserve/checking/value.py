@@ -84,18 +84,20 @@ def compare_values(
     doubts = [*counts.doubts, *_by_policy(before.doubts + result.old.doubts, after.doubts + result.new.doubts)]
     if result.same and (counts.used >= LEAST_EFFECTIVE or before.manifest.id == after.manifest.id):
         doubts = []  # Whatever the rewards are, the gain is 0.
-    findings = [found(Rule.VALUE_NOT_JUDGED, "value", detail=" ".join(doubts))] if doubts else []
-    gain, values = result.gain, (result.old.dr.value, result.new.dr.value)
-    if not doubts:
-        detail = (
-            f"The gain is {gain.value:.4g} a decision, with a 95% interval of {gain.low:.4g} to {gain.high:.4g}. "
-            f"The older policy is at {before.settings}, and the new one at {after.settings}. "
-        ) + " ".join(counts.lines(settings.rewards))
+    gain, old_value, new_value = result.gain, result.old.dr.value, result.new.dr.value
+    if doubts:
+        verdict = found(Rule.VALUE_NOT_JUDGED, "value", detail=" ".join(doubts))
+    else:
+        sentences = [
+            f"The gain is {gain.value:.4g} a decision, with a 95% interval of {gain.low:.4g} to {gain.high:.4g}.",
+            f"The older policy is at {before.settings}, and the new one at {after.settings}.",
+            *counts.lines(settings.rewards),
+        ]
         rule = Rule.VALUE_DROPPED if result.worse else Rule.VALUE_ESTIMATED
-        findings.append(found(rule, "value", *(float(f"{each:.5g}") for each in values), detail=detail))
-    results = {"old_value": values[0], "new_value": values[1]}
+        verdict = found(rule, "value", float(f"{old_value:.5g}"), float(f"{new_value:.5g}"), " ".join(sentences))
+    results = {"old_value": old_value, "new_value": new_value}
     results |= {"gain": gain.value, "gain_low": gain.low, "gain_high": gain.high}
-    return results, [*findings, *_served_otherwise(before, settings.requested)]
+    return results, [verdict, *_served_otherwise(before, settings.requested)]
 
 
 def _by_policy(old: Sequence[str], new: Sequence[str]) -> list[str]:

@@ -129,7 +129,8 @@ class _Estimator:
         chances = np.take_along_axis(probs, batch.taken, axis=1).prod(axis=1, dtype=np.float64)
         weights, rewards = chances / batch.propensities, batch.rewards
         expected = (probs * predictions).sum(axis=1) / probs.sum(axis=1, dtype=np.float64)
-        terms = expected + weights * (rewards - np.take_along_axis(predictions, batch.taken, axis=1).mean(axis=1))
+        residuals = rewards - np.take_along_axis(predictions, batch.taken, axis=1).mean(axis=1)
+        terms: Array = expected + weights * residuals
         if not self._moments.count:
             self._origin = float(np.median(rewards))
         self._moments.add(weights, weights * (rewards - self._origin), rewards, terms)

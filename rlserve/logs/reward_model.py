@@ -22,7 +22,7 @@ class RewardModel:
         """Takes the first batch's features [B, F], which fix their scale, and the number of choices in all branches."""
         self._centre, spread = features.mean(axis=0, dtype=np.float64), features.std(axis=0, dtype=np.float64)
         self._spread = np.where(spread > 0, spread, 1)
-        self._width = min(features.shape[1], _MOST_FEATURES, math.isqrt(_MOST_ENTRIES // choices))
+        self._width = min(features.shape[1], _MOST_FEATURES, math.isqrt(_MOST_ENTRIES // choices) or 1)
         self._origin: float | None = None
         self._gram = np.zeros((choices, self._width + 2, self._width + 2))  # Of (1, features, reward - origin).
 

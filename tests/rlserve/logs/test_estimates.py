@@ -7,8 +7,9 @@ import pytest
 from scipy import special, stats
 
 import rlserve
+from rlserve_runtime.acting.policy import file_of
 from tests.support.bandit_logs import value_and_regret, write_log
-from tests.support.policies import POLICIES
+from tests.support.policies import POLICIES, random_inputs
 from tests.support.training import stored
 
 
@@ -61,6 +62,26 @@ def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_pa
     assert found["dr_gain"]["value"] == pytest.approx(found["dr"]["value"] - rewards.mean())
     assert found["effective_sample_size"] == pytest.approx(w.sum() ** 2 / (w @ w), 1e-5)
     assert found["supported"]
+
+
+@pytest.mark.parametrize("name", ["c51", "linucb", "noisy", "stacked_frames", "thompson"])
+def test_any_kind_of_observation_can_be_modelled(exported, loaded, cli, tmp_path, name):
+    rng, log, rewards = np.random.default_rng(0), tmp_path / "log", tmp_path / "rewards"
+    loaded(name).group(120, 0, epsilon=1, log=log).act(*random_inputs(file_of(loaded(name)).manifest, rng, 120))
+    rewards.write_text("id,reward\n" + "".join(f"{id},{rng.normal(5)}\n" for id in range(120)))
+    found = report(cli, exported(name), "--logs", log, "--rewards", rewards, "--epsilon", 1)
+    assert found["dr"] == pytest.approx(found["logged"], abs=0.1)
+
+
+def test_the_estimates_do_not_depend_on_how_a_short_log_is_split_into_files(novice, cli, tmp_path):
+    _, log, *rewards = write_log(rlserve.load(novice), tmp_path, 0, 300, epsilon=1)
+    lines, parts = log.read_text().splitlines(keepends=True), []
+    for start in range(0, 300, 7):
+        parts += ["--logs", tmp_path / f"part{start}"]
+        parts[-1].write_text("".join(lines[start : start + 7]))
+    assert report(cli, novice, *parts, *rewards)["dr"] == pytest.approx(
+        report(cli, novice, "--logs", log, *rewards)["dr"]
+    )
 
 
 @pytest.mark.parametrize(
