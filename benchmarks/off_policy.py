@@ -114,14 +114,18 @@ def true_values(played, rounds=80, size=50_000):
 
 
 def comparisons(logger, policies, scenario, seed):
-    """Compares the policies on the log that `write_log` would write, and again with rewards that ignore the action."""
+    """Compares the policies on the log that `write_log` would write.
+
+    Then compares them the other way round, with rewards that ignore the action. That puts the larger weights on the
+    new policy's side, where false alarms are likeliest.
+    """
     rng, count = np.random.default_rng(seed), scenario.decisions
     obs = contexts(rng, count)
     decision, means = logger.group(count, seed, epsilon=0.5).act(obs), scenario.means(obs @ ARMS.T)
     taken, propensities = decision.action[:, None], np.exp(decision.log_prob, dtype=np.float64)
     probs = np.stack([policy(obs) for policy in policies], axis=1)
-    for chosen in (np.take_along_axis(means, taken, axis=1)[:, 0], means[:, 0]):
-        log = Batch(obs, taken, propensities, np.ones(count, bool), scenario.draw(rng, chosen), probs)
+    for chosen, order in ((np.take_along_axis(means, taken, axis=1)[:, 0], [0, 1]), (means[:, 0], [1, 0])):
+        log = Batch(obs, taken, propensities, np.ones(count, bool), scenario.draw(rng, chosen), probs[:, order])
         yield compare(Batch(*(x[start : start + 2048] for x in log)) for start in range(0, count, 2048))
 
 
