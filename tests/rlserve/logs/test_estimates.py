@@ -4,14 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import special, stats
 
 import rlserve
-from rlserve.logs.estimates import Moments
+from rlserve_runtime.acting.policy import file_of
 from tests.support.bandit_logs import value_and_regret, write_log
-from tests.support.policies import POLICIES
+from tests.support.policies import POLICIES, random_inputs
 from tests.support.training import stored
 
 
@@ -35,6 +33,13 @@ def report(cli, *arguments):
     return found
 
 
+def interval_of(terms):
+    """Hall's quantiles of the t statistic, from scipy's moments."""
+    n, skew, kurtosis, z = len(terms), stats.skew(terms), stats.kurtosis(terms), stats.norm.ppf([0.975, 0.025])
+    second = z * (5 / 72 * skew**2 * (4 * z**2 - 1) - kurtosis * (z**2 - 3) / 12 + (z**2 + 1) / 4)
+    return terms.mean() - stats.sem(terms) * (z - skew * (2 * z**2 + 1) / 6 / np.sqrt(n) + second / n)
+
+
 def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_path):
     rng, count, sizes = np.random.default_rng(0), 3000, [2, 3, 3, 4]
     obs, mask = rng.normal(size=(count, 12)), np.tile([1] * 11 + [0], (count, 1))
@@ -53,18 +58,30 @@ def test_the_estimates_are_those_of_their_formulas(exported, loaded, cli, tmp_pa
     influence = w * (rewards - snips) / w.mean()
     expected = {"ips": w * rewards, "snips": snips + influence, "logged": rewards, "gain": snips + influence - rewards}
     for key, terms in expected.items():
-        interval = stats.norm.interval(0.95, terms.mean(), stats.sem(terms))
-        np.testing.assert_allclose(list(found[key].values()), [terms.mean(), *interval], atol=1e-5)
+        np.testing.assert_allclose(list(found[key].values()), [terms.mean(), *interval_of(terms)], atol=1e-5)
+    assert found["dr_gain"]["value"] == pytest.approx(found["dr"]["value"] - rewards.mean())
     assert found["effective_sample_size"] == pytest.approx(w.sum() ** 2 / (w @ w), 1e-5)
     assert found["supported"]
 
 
-@given(st.lists(st.integers(1, 50), min_size=2, max_size=6), st.floats(-1e9, 1e9))
-def test_chunks_and_a_large_offset_cost_no_precision(sizes, offset):
-    rewards, moments = np.random.default_rng(0).normal(size=sum(sizes)), Moments()
-    for part in np.split(rewards + offset, np.cumsum(sizes)[:-1]):
-        moments.add(np.ones(len(part)), part)
-    assert moments.error([0, 0, 1]) == pytest.approx(stats.sem(rewards), 1e-4)
+@pytest.mark.parametrize("name", ["c51", "linucb", "noisy", "stacked_frames", "thompson"])
+def test_any_kind_of_observation_can_be_modelled(exported, loaded, cli, tmp_path, name):
+    rng, log, rewards = np.random.default_rng(0), tmp_path / "log", tmp_path / "rewards"
+    loaded(name).group(120, 0, epsilon=1, log=log).act(*random_inputs(file_of(loaded(name)).manifest, rng, 120))
+    rewards.write_text("id,reward\n" + "".join(f"{id},{rng.normal(5)}\n" for id in range(120)))
+    found = report(cli, exported(name), "--logs", log, "--rewards", rewards, "--epsilon", 1)
+    assert found["dr"] == pytest.approx(found["logged"], abs=0.1)
+
+
+def test_the_estimates_do_not_depend_on_how_a_short_log_is_split_into_files(novice, cli, tmp_path):
+    _, log, *rewards = write_log(rlserve.load(novice), tmp_path, 0, 300, epsilon=1)
+    lines, parts = log.read_text().splitlines(keepends=True), []
+    for start in range(0, 300, 7):
+        parts += ["--logs", tmp_path / f"part{start}"]
+        parts[-1].write_text("".join(lines[start : start + 7]))
+    assert report(cli, novice, *parts, *rewards)["dr"] == pytest.approx(
+        report(cli, novice, "--logs", log, *rewards)["dr"]
+    )
 
 
 @pytest.mark.parametrize(
