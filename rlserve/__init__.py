@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from rlserve.checking.check import check
     from rlserve.compiling import compile
     from rlserve.exporting import export
+    from rlserve.initializing import init
     from rlserve.stable_baselines.predictor import Predictor
     from rlserve.training.checkpoints.checkpoint import Checkpoint
     from rlserve.training.train import train
@@ -57,6 +58,7 @@ __all__ = [
     "check",
     "compile",
     "export",
+    "init",
     "load",
     "train",
 ]
@@ -71,6 +73,7 @@ _ON_DEMAND = {
     "Finding": "rlserve_runtime.compatibility.report",
     "Report": "rlserve_runtime.compatibility.report",
     "export": "rlserve.exporting",
+    "init": "rlserve.initializing",
     "train": "rlserve.training.train",
     "Checkpoint": "rlserve.training.checkpoints.checkpoint",
 }

@@ -10,13 +10,27 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from rlserve.cli import adopt, bench, check, compile, devices, eval, export, inspect, replay, serve, train, vectors
+from rlserve.cli import (
+    adopt,
+    bench,
+    check,
+    compile,
+    devices,
+    eval,
+    export,
+    init,
+    inspect,
+    replay,
+    serve,
+    train,
+    vectors,
+)
 from rlserve.cli.output import COULD_NOT_RUN, print_error, printable
 from rlserve_runtime.errors import Error
 from rlserve_runtime.format.versions import READABLE_FORMATS, RELEASE
 
 _COMMANDS_BY_JOB = {
-    "Make a policy": {"train": train, "export": export, "adopt": adopt},
+    "Make a policy": {"init": init, "train": train, "export": export, "adopt": adopt},
     "Test it": {"inspect": inspect, "check": check, "eval": eval, "bench": bench, "replay": replay},
     "Ship it": {"serve": serve, "compile": compile, "vectors": vectors, "devices": devices},
 }

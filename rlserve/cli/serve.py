@@ -35,6 +35,7 @@ def command(
     epsilon: SamplingSetting = None,
     deterministic: Deterministic = False,
     log: Annotated[Path | None, path_option("Append every decision to this file.")] = None,
+    rewards: Annotated[Path | None, path_option("Append what POST /reward gets to this file.")] = None,
     state: Annotated[
         Literal["refuse", "reset", "keep"],
         typer.Option(case_sensitive=False, help="For a snapshot that an earlier policy made in mid-episode."),
@@ -47,7 +48,7 @@ def command(
     read_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0.1, max=_DAY, help="The time for a request to arrive.")
     ] = Settings.read_timeout,
-    max_batch: Annotated[int, typer.Option(metavar="N", min=1, help="Decisions in one batch.")] = Settings.max_batch,
+    max_batch: Annotated[int, typer.Option(metavar="N", min=1, help="Rows in a call or batch.")] = Settings.max_batch,
     max_queue: Annotated[int, typer.Option(metavar="N", min=1, help="Decisions that may wait.")] = Settings.max_queue,
     threads: Annotated[int, typer.Option(metavar="N", min=1, help="Threads for one batch.")] = Settings.threads,
     ray: RayAddress = None,
@@ -57,11 +58,14 @@ def command(
 
     \b
     Example:
-      rlserve serve cartpole.onnx --epsilon 0.1 --log decisions.jsonl
+      rlserve serve cartpole.onnx --epsilon 0.1 --log decisions.jsonl --rewards rewards.jsonl
       curl localhost:8000/act -d '{"obs": [0, 0.1, 0, 0.2], "id": "request-81"}'
+      curl localhost:8000/reward -d '{"decision_id": "s0-t0-request-81", "reward": 1}'
     """
     if replicas > 1 and ray is None:
         raise InputError("--replicas needs a cluster. Add --ray local, or --ray ADDRESS.")
+    if log and rewards and os.path.realpath(log) == os.path.realpath(rewards):
+        raise InputError(f"--log and --rewards both name {log}. Give each its own file.")
     require_extra("serve", "rlserve serve")
     requested = requested_options(deterministic, temperature, epsilon, ())
     settings = Settings(
@@ -70,6 +74,7 @@ def command(
         temperature=requested.temperature,
         epsilon=requested.epsilon,
         log=log and log.absolute(),
+        rewards=rewards and rewards.absolute(),
         state=state,
         token=_token(token_file),
         max_body=max_body,
@@ -89,11 +94,14 @@ def command(
         local.serve(path, settings, host, port)
         return
     from rlserve.ray_cluster import connected
+    from rlserve.serving.rewards import RewardFile
     from rlserve_runtime.acting.log import open_log
 
     watcher = reload.Watcher(path, settings)  # A bad file or log is refused before a cluster starts.
     if settings.log:
         open_log(settings.log)
+    if settings.rewards:
+        RewardFile(settings.rewards)
     with connected(ray):
         require_extra("ray", "rlserve serve --ray", "fastapi", "aiohttp")
         from rlserve.serving import on_ray

@@ -123,7 +123,7 @@ def _require_clear_rewards(source: Rewards, counts: Counts) -> None:
 
 
 def _filled(source: Rewards, counts: Counts) -> Iterator[tuple[str, float]]:
-    for id, reward in read_rewards(source):
+    for id, reward in read_rewards(source, counts.notes["torn_lines"]):
         if id and reward is not None:
             yield id, reward
         else:

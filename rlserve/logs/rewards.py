@@ -14,10 +14,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rlserve.logs.reading import lines_of, opened
+from rlserve.logs.tally import Tally
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.support import limits
 from rlserve_runtime.support.messages import brief
 
+OPENING = '{"received":"'  # Every line that the server writes starts with this.
+LIMIT = 1e38  # Rewards stay below this, since the trainer computes in float32.
+
+_BEFORE_OPENING = re.compile(f"(?<=.)(?={re.escape(OPENING)})")
 _ID_COLUMNS = ("decision_id", "id")
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 30  # A report's title and notes may come first.
@@ -50,8 +55,12 @@ class Rewards:
     missing: float | Literal["unknown"] | None = None
 
 
-def read_rewards(source: Rewards) -> Iterator[tuple[str, float | None]]:
-    """Yields each row's id, and its reward or None for an empty cell."""
+def read_rewards(source: Rewards, torn: Tally | None = None) -> Iterator[tuple[str, float | None]]:
+    """Yields each row's id, and its reward or None for an empty cell.
+
+    A line that a killed server cut short is skipped, and counted in `torn`.
+    """
+    torn = Tally() if torn is None else torn
     for path in source.paths:
         with opened(path, "rewards") as file:
             start = file.peek(8)[:8]  # type: ignore[attr-defined]
@@ -62,7 +71,7 @@ def read_rewards(source: Rewards) -> Iterator[tuple[str, float | None]]:
             lines = lines_of(text, path, limits.REWARD_ROW)
             head = list(itertools.islice(lines, _HEADER_LINES))
             is_json = "".join(head).lstrip().startswith(("{", "[{", "[\n", "[\r")) or any(map(_JSON_LINE.match, head))
-            rows = (_json_rows if is_json else _csv_rows)(source, path, head, lines)
+            rows = _json_rows(source, path, head, lines, torn) if is_json else _csv_rows(source, path, head, lines)
             for number, id, reward, decimal in rows:
                 try:
                     yield _id(id), _number(reward, source.decimal, decimal)
@@ -74,18 +83,11 @@ _Row = tuple[int, Any, Any, str | None]
 """A line's number, id and reward, and the decimal mark that the file's kind implies."""
 
 
-def _json_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str]) -> Iterator[_Row]:
+def _json_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str], torn: Tally) -> Iterator[_Row]:
     names: tuple[str, ...] = ()
     misnamed = None  # This error is raised at the end if no line has a reward.
-    for number, text in enumerate(itertools.chain(head, rest), 1):
-        if not (text := text.lstrip(codecs.BOM_UTF8.decode()).strip(" \t\r\n\x1a")):
-            continue
-        try:
-            row = json.loads(text)
-        except (ValueError, RecursionError):
-            row = None
-        if not isinstance(row, dict):
-            raise InputError(f"Line {number:,} of {path} is not a JSON object. Write one whole object on each line.")
+    numbered = enumerate(itertools.chain(head, rest), 1)
+    for number, row in ((number, row) for number, text in numbered for row in _objects(text, path, number, torn)):
         if not (names and names[0] in row and names[1] in row):
             id_name, reward_name = _find(source, row)
             if id_name is None:
@@ -99,6 +101,24 @@ def _json_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str]
         yield number, row[names[0]], row[names[1]], "."
     if misnamed and not names:
         raise misnamed
+
+
+def _objects(text: str, path: Path, number: int, torn: Tally) -> list[dict[str, Any]]:
+    """Parses a line, usually as one object. In a shared file, one can follow a killed server's partial line."""
+    if not (text := text.lstrip(codecs.BOM_UTF8.decode()).strip(" \t\r\n\x1a\0")):
+        return []
+    try:
+        row = json.loads(text)
+    except (ValueError, RecursionError):
+        if len(parts := _BEFORE_OPENING.split(text)) > 1:
+            return [row for part in parts for row in _objects(part, path, number, torn)]
+        if OPENING.startswith(text[: len(OPENING)]):
+            torn.add(f"line {number:,} of {path}")
+            return []
+        row = None
+    if not isinstance(row, dict):
+        raise InputError(f"Line {number:,} of {path} is not a JSON object. Write one whole object on each line.")
+    return [row]
 
 
 def _csv_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str]) -> Iterator[_Row]:
@@ -185,7 +205,7 @@ def _number(value: object, decimal: str | None, implied: str | None) -> float | 
     text = repr(value) if isinstance(value, int | float) else value
     if isinstance(text, str):
         number = _parsed(text, ".", ".") if text is not value else _parsed(text, decimal, implied)
-        if number is None or abs(number) < 1e38:  # The trainer computes in float32.
+        if number is None or abs(number) < LIMIT:
             return number
     raise ValueError(f"the reward is {brief(value)}. It must be a finite number, true or false, or empty.")
 

@@ -6,7 +6,6 @@ import hmac
 import json
 import re
 import time
-import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib import resources
 from typing import Any, Protocol
@@ -21,16 +20,18 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rlserve.serving import open_inference, openapi
+from rlserve.serving import bodies, open_inference, openapi
 from rlserve.serving.batching import Batcher
 from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
+from rlserve.serving.mismatch import mismatch, shown, suggestion
 from rlserve.serving.reload import logger
+from rlserve.serving.rewards import RewardFile, checked_rewards
 from rlserve.serving.served_policy import ServedPolicy
 from rlserve.serving.settings import Settings
-from rlserve_runtime.acting.log import LogError, open_log
+from rlserve_runtime.acting.line_file import LogError
+from rlserve_runtime.acting.log import open_log
 from rlserve_runtime.engines.decision import decision_id
-from rlserve_runtime.support.messages import brief, suggest
 
 _Headers = list[tuple[bytes, bytes]]
 _Handler = Callable[[Scope, bytes], Awaitable[tuple[bytes, _Headers]]]
@@ -56,9 +57,10 @@ class Source(Protocol):
 def make_app(source: Source, settings: Settings) -> ASGIApp:
     service = _Service(source, settings)
     page = (resources.files(__package__) / "docs.html").read_text(encoding="utf-8")
-    act, infer = _Deciding("act", service.act, service), _Deciding("infer", service.infer, service)
+    act, infer = _Endpoint("act", service.act, service), _Endpoint("infer", service.infer, service)
     routes = [
         Route("/act", act, methods=["POST"]),
+        Route("/reward", _Endpoint("reward", service.reward, service), methods=["POST"]),
         *(
             _get(path, lambda _: open_inference.SERVER) for path in ("/v2", "/v2/")
         ),  # The protocol's documents have both.
@@ -91,25 +93,29 @@ class _Service:
         self.model, self.metrics, self.settings, self._source = source.model, Metrics(), settings, source
         self.metrics.policy_id = self.model.manifest.id
         self._log = open_log(settings.log) if settings.log else None
+        self._rewards = RewardFile(settings.rewards) if settings.rewards else None
         self._batcher = Batcher(settings, self._log, self.metrics)
         self.room_for_uploads = _MOST_UPLOADS * settings.max_body
 
     def ready(self, **fields: str) -> Response:
-        """Answers a readiness probe. The server is not ready if it cannot write its log."""
+        """Answers a readiness probe. The server is not ready if it cannot write its log or its rewards."""
         try:
-            if self._log:
-                self._log.probe()
+            for file in filter(None, (self._log, self._rewards)):
+                file.probe()
         except LogError:
             return JSONResponse(fields | {"ready": False}, 503)
         return JSONResponse(fields | {"ready": True})
 
     async def act(self, scope: Scope, body: bytes) -> tuple[bytes, _Headers]:
-        fields, model = _object(body), self.model
+        fields, model = bodies.parsed_object(body), self.model
         if not _FIELDS.issuperset(fields):
             unknown = min(fields.keys() - _FIELDS)
-            raise Refusal("body", f"There is no field named {brief(unknown)}. {suggest(unknown, openapi.FIELDS)}")
-        ask = model.ask(fields)
-        batch, row = await self._batcher.submit(model, (ask,))
+            raise Refusal("body", f"There is no field named {shown(unknown)}. {suggestion(unknown, openapi.FIELDS)}")
+        try:
+            ask = model.ask(fields)
+            batch, row = await self._batcher.submit(model, (ask,))
+        except Refusal as refusal:
+            raise _reworded(refusal, model, fields) from None
         header, id, t, _, reset, _, _, _, extras = ask
         seed = header.seed
         reply = {
@@ -123,18 +129,30 @@ class _Service:
             "reset": reset,
             "snapshot": batch.snapshots[row],
         }
+        if batch.labels:
+            reply["label"] = batch.labels[row]
         if extras:
             reply["extras"] = {name: batch.outcome.extras[name][row].tolist() for name in extras}
         return orjson.dumps(reply), _JSON
 
+    async def reward(self, scope: Scope, body: bytes) -> tuple[bytes, _Headers]:
+        if self._rewards is None:
+            raise Refusal(None, "This server keeps no rewards. Start it with --rewards FILE.", 404)
+        rewards = checked_rewards(bodies.parsed(body), self.settings.max_batch)
+        self._rewards.write(rewards)
+        self.metrics.rewards += len(rewards)
+        return orjson.dumps({"recorded": len(rewards)}), _JSON
+
     async def infer(self, scope: Scope, body: bytes) -> tuple[bytes, _Headers]:
         model, headers = self.named(scope), Headers(scope=scope)
-        body = _inflated(body, headers.get("content-encoding", "identity").lower(), self.settings.max_body)
+        body = bodies.inflated(body, headers.get("content-encoding", "identity").lower(), self.settings.max_body)
         length = headers.get(_JSON_LENGTH, str(len(body)))
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
-            raise Refusal(_JSON_LENGTH, f"It is {brief(length)}, but the whole body has {len(body):,} bytes.")
+            raise Refusal(_JSON_LENGTH, f"It is {shown(length)}, but the whole body has {len(body):,} bytes.")
         most = min(self.settings.max_batch, self.settings.max_queue)
-        request = open_inference.read_request(model, _object(body[: int(length)]), body[int(length) :], most)
+        request = open_inference.read_request(
+            model, bodies.parsed_object(body[: int(length)]), body[int(length) :], most
+        )
         batch, row = await self._batcher.submit(model, request.asks)
         text, binary = open_inference.write_reply(model, self.settings.name, request, batch, row)
         if not binary:
@@ -148,9 +166,11 @@ class _Service:
         """Returns the model that the path names. Version 1 always means the current one, as some clients send that."""
         model, given = self.model, scope["path_params"]
         if given["name"] != self.settings.name:
-            raise Refusal(None, f"There is no model {brief(given['name'])}. This is {self.settings.name!r}.", 404)
+            raise Refusal(None, f"There is no model {shown(given['name'])}. This is {shown(self.settings.name)}.", 404)
         if given.get("version", "1") not in ("1", model.manifest.id):
-            raise Refusal(None, f"There is no version {brief(given['version'])}. This is {model.manifest.id!r}.", 404)
+            raise Refusal(
+                None, f"There is no version {shown(given['version'])}. This is {shown(model.manifest.id)}.", 404
+            )
         return model
 
     @contextlib.asynccontextmanager
@@ -177,7 +197,7 @@ class _Service:
                 self.metrics.swaps["swapped"] += 1
 
 
-class _Deciding:
+class _Endpoint:
     """An endpoint that limits the body's size and records metrics. It uses raw ASGI, to save two objects per call."""
 
     def __init__(self, route: str, handle: _Handler, service: _Service) -> None:
@@ -197,7 +217,8 @@ class _Deciding:
                 body, headers = await self._handle(scope, body)
             except LogError as error:
                 logger.error("%s", error)
-                raise Refusal(None, "The decision could not be logged, so it is not given. Try again.", 503) from None
+                lost = "No reward was recorded" if self._route == "reward" else "No decision is given"
+                raise Refusal(None, f"{lost}, as the server cannot write its file. Try again.", 503) from None
             except RecursionError:  # The parser accepts deeper nesting than Python can traverse.
                 raise Refusal("body", "It is nested too deeply. Send what /openapi.json describes.") from None
             except Refusal:
@@ -221,7 +242,7 @@ class _Deciding:
             while message["type"] == "http.request":
                 body += message.get("body", b"")
                 if len(body) > self._most:
-                    raise _too_long(self._most)
+                    raise bodies.too_long(self._most)
                 if not message.get("more_body"):
                     return bytes(body)
                 service.room_for_uploads, held = service.room_for_uploads + held - len(body), len(body)
@@ -246,6 +267,16 @@ class _Guarded:
         await app(scope, receive, send)
 
 
+def _reworded(refusal: Refusal, model: ServedPolicy, fields: dict[str, Any]) -> Refusal:
+    """The runtime's checks are fast, but speak of Python's types. So a field that they refuse is held to its schema."""
+    name = refusal.field or ""
+    if refusal.status != 400 or fields.get(name) is None:
+        return refusal
+    schema = openapi.act_fields(model).get(name)
+    fault = mismatch(schema, fields[name], name) if schema else None
+    return Refusal(name, fault) if fault else refusal
+
+
 def _refuse_other_sites(headers: dict[bytes, bytes]) -> None:
     """Refuses browser requests from other sites. Any page can post here, but the browser then sets Origin to its site.
 
@@ -263,37 +294,6 @@ def _get(path: str, answer: Callable[[Scope], Any]) -> Route:
         return result if isinstance(result, Response) else Response(json.dumps(result), media_type="application/json")
 
     return Route(path, endpoint)
-
-
-def _object(body: bytes) -> dict[str, Any]:
-    try:
-        try:
-            value = orjson.loads(body)
-        except ValueError:  # Python's clients write NaN, which should be refused with its field's name.
-            value = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise Refusal("body", f"It is not valid JSON: {error}.") from None
-    if type(value) is not dict:
-        raise Refusal("body", f"It is a {type(value).__name__}, but must be a JSON object.")
-    return value
-
-
-def _inflated(body: bytes, encoding: str, most: int) -> bytes:
-    if encoding == "identity":
-        return body
-    if encoding not in ("gzip", "deflate"):
-        raise Refusal("content-encoding", f"It is {brief(encoding)}, but must be gzip or deflate.", 415)
-    try:
-        body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, most + 1)
-    except zlib.error as error:
-        raise Refusal("body", f"It is not {encoding}: {error}.") from None
-    if len(body) > most:
-        raise _too_long(most)
-    return body
-
-
-def _too_long(most: int) -> Refusal:
-    return Refusal("body", f"It is longer than --max-body, {most:,} bytes. Send less at once.", 413)
 
 
 def _refusal(refusal: Refusal) -> Response:

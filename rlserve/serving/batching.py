@@ -3,13 +3,16 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
 from rlserve.serving.served_policy import DecisionRequest, Responses, ServedPolicy
 from rlserve.serving.settings import Settings
-from rlserve_runtime.acting.log import DecisionLog, LogError, by_row
+from rlserve_runtime.acting.line_file import LogError
+from rlserve_runtime.acting.log import DecisionLog, by_row
+from rlserve_runtime.format.labels import labels_of
+from rlserve_runtime.format.nesting import pack_rows
 
 _MOST_TURNS = 4
 
@@ -21,6 +24,10 @@ class Batch:
         self.rows, self.outcome, self.snapshots = answers
         self.actions = by_row(model.manifest.actions, self.outcome.actions)
         self.log_probs = self.outcome.log_prob.tolist()
+        self.labels: list[Any] = []
+        if model.has_labels:
+            columns = map(labels_of, model.manifest.actions, self.outcome.actions)
+            self.labels = pack_rows(model.manifest.actions, [each or [None] * len(self.actions) for each in columns])
 
 
 class _Job(NamedTuple):

@@ -30,7 +30,7 @@ class Histogram:
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self.policy_id = ""
+        self.policy_id, self.rewards = "", 0
         self.requests: Counter[tuple[str, int]] = Counter()
         self.swaps = Counter({"swapped": 0, "refused": 0})
         self.seconds = Histogram([step * 10.0**power for power in range(-4, 1) for step in (1, 2.5, 5)])
@@ -43,7 +43,9 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily("rlserve_requests", "Requests for decisions.", labels=["route", "status"])
+        requests = CounterMetricFamily(
+            "rlserve_requests", "Requests that decide or reward.", labels=["route", "status"]
+        )
         for (route, status), count in self.requests.items():
             requests.add_metric([route, str(status)], count)
         swaps = CounterMetricFamily("rlserve_swaps", "Replacements of the policy file.", labels=["result"])
@@ -53,5 +55,6 @@ class Metrics(Collector):
         policy.add_metric([self.policy_id], 1)
         yield from (requests, swaps, policy)
         yield CounterMetricFamily("rlserve_decisions", "Decisions made.", self.batch_size.sum)
+        yield CounterMetricFamily("rlserve_rewards", "Rewards recorded.", self.rewards)
         yield self.seconds.family("rlserve_request_seconds", "From a request's headers to its reply.")
         yield self.batch_size.family("rlserve_batch_size", "Decisions in one call of the policy.")

@@ -11,13 +11,14 @@ import orjson
 
 from rlserve.serving.batching import Batch
 from rlserve.serving.errors import Refusal
+from rlserve.serving.mismatch import shown, suggestion
 from rlserve.serving.served_policy import DecisionRequest, ServedPolicy
 from rlserve_runtime.engines.decision import decision_id
+from rlserve_runtime.format.labels import has_choice_labels
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, TensorType
 from rlserve_runtime.format.nesting import pack
 from rlserve_runtime.format.versions import RELEASE
 from rlserve_runtime.support.arrays import Array, all_finite
-from rlserve_runtime.support.messages import brief, suggest
 
 SERVER = {"name": "rlserve", "version": RELEASE, "extensions": ["binary_tensor_data"]}
 DATATYPES = {
@@ -29,6 +30,7 @@ DATATYPES = {
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()}
 _TEXT, _WHOLE = TensorType("object", ()), TensorType("int64", ())
 _FIELDS = {"snapshot": _TEXT, "id": _TEXT, "reset": TensorType("bool", ()), "seed": _WHOLE, "t": _WHOLE}
+_CONVERTIBLE = {"float32": "fiub", "int32": "iub", "uint8": "iub", "int64": "iu", "bool": "b", "object": "O"}
 _LENGTH = struct.Struct("<I")
 
 
@@ -43,6 +45,14 @@ class Inference(NamedTuple):
 @functools.lru_cache(maxsize=2)  # The current policy, and the one that it replaced.
 def input_types(model: ServedPolicy) -> dict[str, TensorType]:
     return {name: kind for name, kind in model.manifest.inputs.items() if name != "noise"} | _FIELDS
+
+
+@functools.lru_cache(maxsize=2)
+def _accepted_kinds(model: ServedPolicy) -> dict[str, str]:
+    """Returns the numpy kinds that each input converts from. An id may be a number, and a choice may be its label."""
+    labelled = [OBSERVATION + entry.tensor for entry in model.manifest.observations if has_choice_labels(entry)]
+    kinds = {name: _CONVERTIBLE[kind.dtype] for name, kind in input_types(model).items()}
+    return kinds | {"id": "Oiu"} | {name: kinds[name] + "O" for name in labelled}
 
 
 @functools.lru_cache(maxsize=2)
@@ -61,10 +71,10 @@ def metadata(model: ServedPolicy, name: str) -> dict[str, Any]:
 
 def read_request(model: ServedPolicy, request: Mapping[str, Any], binary: bytes, most: int) -> Inference:
     if not isinstance(id := request.get("id"), str | None) or (id and id.encode(errors="replace").decode() != id):
-        raise Refusal("id", f"It is {brief(id)}, but must be text.")
+        raise Refusal("id", f"It is {shown(id)}, but must be a string.")
     _refuse_unheeded(model, _parameters("parameters", request))
     outputs = _wanted(model, request)
-    tensors = _tensors(input_types(model), _named("inputs", request.get("inputs")), binary, most)
+    tensors = _tensors(model, _named("inputs", request.get("inputs")), binary, most)
     manifest = model.manifest
     observations = [OBSERVATION + entry.tensor for entry in manifest.observations]
     states = [STATE + entry.tensor for entry in manifest.state]
@@ -131,8 +141,8 @@ def _with_state(
         if has_snapshot:
             raise Refusal(name, "The snapshot holds the state too. Send only one of them.")
         with np.errstate(over="ignore"):
-            if state.dtype == object or not all_finite(state := state.astype("<f4")):
-                raise Refusal(name, "It must hold finite float32 numbers.")
+            if not all_finite(state := state.astype("<f4")):
+                raise Refusal(name, "It must hold finite FP32 numbers.")
         parts.append(state.reshape(len(asks), -1))
     packed = np.concatenate(parts, axis=1)
     return [ask if ask.reset else ask._replace(state=row.tobytes()) for ask, row in zip(asks, packed, strict=True)]
@@ -153,7 +163,7 @@ def _wanted(model: ServedPolicy, request: Mapping[str, Any]) -> dict[str, bool]:
     wanted = {}
     for name, output in _named("outputs", request["outputs"]).items():
         if name not in types:
-            raise Refusal("outputs", f"There is none named {brief(name)}. {suggest(name, types)}")
+            raise Refusal("outputs", f"There is none named {shown(name)}. {suggestion(name, types)}")
         parameters = _parameters(name, output)
         if parameters.get("classification") or "shared_memory_region" in parameters:
             raise Refusal(name, "Classification and shared memory are not offered. Ask for the tensor itself.")
@@ -162,21 +172,21 @@ def _wanted(model: ServedPolicy, request: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def _tensors(
-    types: Mapping[str, TensorType], inputs: Mapping[str, Mapping[str, Any]], binary: bytes, most: int
+    model: ServedPolicy, inputs: Mapping[str, Mapping[str, Any]], binary: bytes, most: int
 ) -> dict[str, Array]:
-    tensors, at = {}, 0
+    types, kinds, tensors, at = input_types(model), _accepted_kinds(model), {}, 0
     for name, given in inputs.items():
         if name == "noise":
             raise Refusal(name, "The server makes it from the seed, id and t, so that it can be replayed. Send those.")
         if name not in types:
-            raise Refusal("inputs", f"There is none named {brief(name)}. {suggest(name, types)}")
+            raise Refusal("inputs", f"There is none named {shown(name)}. {suggestion(name, types)}")
         shape, datatype, row = given.get("shape"), given.get("datatype"), list(types[name].shape)
         if not isinstance(datatype, str) or datatype not in DATATYPES:
-            raise Refusal(name, f"Its datatype is {brief(datatype)}. {suggest(datatype, DATATYPES)}")
+            raise Refusal(name, f"Its datatype is {shown(datatype)}. {suggestion(datatype, DATATYPES)}")
         counts = isinstance(shape, list) and shape and all(type(each) is int and each > 0 for each in shape)
         # Triton sends a scalar with shape [1].
         if not (isinstance(shape, list) and counts and shape[1:] in (row, row or [1])):
-            raise Refusal(name, f"Its shape is {brief(shape)}, but must be {[-1, *row]}, where -1 is the row count.")
+            raise Refusal(name, f"Its shape is {shown(shape)}, but must be {[-1, *row]}, where -1 is the row count.")
         if shape[0] > most:
             raise Refusal(
                 name,
@@ -190,9 +200,13 @@ def _tensors(
             elif type(size) is int and 0 <= size <= len(binary) - at:
                 values, at = _from_binary(binary[at : at + size], datatype), at + size
             else:
-                raise ValueError(f"binary_data_size is {brief(size)}, and {len(binary) - at:,} bytes are left")
-        except (ValueError, OverflowError, struct.error) as error:
+                raise ValueError(f"binary_data_size is {shown(size)}, and {len(binary) - at:,} bytes are left")
+        except (UnicodeError, struct.error):
+            raise Refusal(name, f"Its data is not {datatype}: each string needs its length, and then UTF-8.") from None
+        except (ValueError, OverflowError) as error:
             raise Refusal(name, f"Its data is not {datatype}: {error}.") from None
+        if values.dtype.kind not in kinds[name]:
+            raise Refusal(name, f"Its datatype is {datatype}, but must be {_NAMES[types[name].dtype]}.")
         if values.size != math.prod(shape):
             raise Refusal(name, f"It has {values.size:,} values, but the shape {shape} has {math.prod(shape):,}.")
         if values.ndim > 1 and list(values.shape) != shape:
@@ -205,15 +219,18 @@ def _tensors(
 
 def _from_json(data: object, datatype: str) -> Array:
     if not isinstance(data, list):
-        raise ValueError(f"data is {brief(data)}, not a list")
+        raise ValueError(f"data is {shown(data)}, not an array")
     if datatype == "BYTES":
         values = np.array(data, object)
         if not all(isinstance(each, str) for each in values.ravel()):
             raise ValueError("not every value is a string")
         return values
-    values = np.array(data)
+    try:
+        values = np.array(data)
+    except ValueError:
+        raise ValueError("its arrays are of different lengths, or nested too deeply") from None
     if values.dtype.kind not in {"F": "fiu", "B": "b"}.get(datatype[0], "iu"):
-        raise ValueError(f"it holds {brief(data)}")
+        raise ValueError(f"it holds {shown(data)}")
     return values
 
 
@@ -221,6 +238,8 @@ def _from_binary(data: bytes, datatype: str) -> Array:
     if datatype == "BOOL":
         return np.asarray(np.frombuffer(data, np.uint8) != 0)
     if datatype != "BYTES":
+        if len(data) % np.dtype(DATATYPES[datatype]).itemsize:
+            raise ValueError(f"{len(data):,} bytes are not a whole number of values")
         return np.frombuffer(data, np.dtype(DATATYPES[datatype]).newbyteorder("<"))
     texts, at = [], 0
     while at < len(data):
@@ -234,7 +253,7 @@ def _from_binary(data: bytes, datatype: str) -> Array:
 
 def _named(field: str, items: object) -> dict[str, Mapping[str, Any]]:
     if not isinstance(items, list) or not all(isinstance(x, dict) and isinstance(x.get("name"), str) for x in items):
-        raise Refusal(field, f"It is {brief(items)}, but must be a list of objects that each have a name.")
+        raise Refusal(field, f"It is {shown(items)}, but must be an array of objects that each have a name.")
     named = {item["name"]: item for item in items}
     if len(named) != len(items):
         raise Refusal(field, "A name is repeated. Give each once.")
@@ -244,5 +263,5 @@ def _named(field: str, items: object) -> dict[str, Mapping[str, Any]]:
 def _parameters(field: str, holder: Mapping[str, Any]) -> Mapping[str, Any]:
     parameters = holder.get("parameters") or {}
     if not isinstance(parameters, dict):
-        raise Refusal(field, f"The parameters are {brief(parameters)}, but must be an object.")
+        raise Refusal(field, f"The parameters are {shown(parameters)}, but must be an object.")
     return parameters

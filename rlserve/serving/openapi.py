@@ -1,24 +1,24 @@
 """Builds the OpenAPI document, with the schemas of the current policy."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Container
 from urllib.parse import quote
 
-import numpy as np
-
-from rlserve.serving import open_inference
+from rlserve.serving import open_inference, schemas
+from rlserve.serving.mismatch import Schema
+from rlserve.serving.rewards import REWARD
+from rlserve.serving.schemas import table
 from rlserve.serving.served_policy import LONGEST_ID, ServedPolicy
 from rlserve.serving.settings import Settings
-from rlserve_runtime.format.manifest import MASK, OBSERVATION, Entry
-from rlserve_runtime.format.nesting import Layout, layout_of, pack
+from rlserve_runtime.format.manifest import MASK, OBSERVATION
+from rlserve_runtime.format.nesting import pack
 from rlserve_runtime.format.noise import LIMIT
+from rlserve_runtime.format.snapshot import SAMPLING_LIMITS
 from rlserve_runtime.format.versions import RELEASE
 
-Schema = dict[str, Any]
-
 FIELDS = {
-    "obs": "The raw observation, in the environment's structure.",
-    "mask": "1 or true for each allowed choice: one list, or an object of them by action name.",
+    "obs": "The raw observation, in the environment's structure. A choice may be given by its label.",
+    "mask": "1 or true for each allowed choice: one array, or an object of them by action name.",
     "snapshot": "From this agent's last reply. Without it, the agent is new.",
     "reset": "This observation starts a new episode.",
     "id": "Unique to a new agent, or to a single decision. Without it, the server picks one.",
@@ -41,7 +41,7 @@ _REFUSALS = {
     "415": "The content encoding is unknown.",
     "429": "The queue is full.",
     "500": "The server itself failed.",
-    "503": "The decision log cannot be written.",
+    "503": "The decision log or the rewards file cannot be written.",
 }
 _LARGEST_EXAMPLE = 4096
 
@@ -58,6 +58,7 @@ def document(model: ServedPolicy, settings: Settings) -> Schema:
     }
     paths = {
         "/act": _post("One decision.", _act_request(model), _act_reply(model)),
+        **({"/reward": _reward_route(settings)} if settings.rewards else {}),
         f"{base}/infer": _post("A batch, in the Open Inference Protocol.", _infer_request(model), _OBJECT),
         **{
             path: {"get": {"summary": text, "responses": {"200": _json("OK", _OBJECT)}}} for path, text in pages.items()
@@ -72,38 +73,53 @@ def document(model: ServedPolicy, settings: Settings) -> Schema:
     return {"openapi": "3.1.0", "info": info, "paths": paths} | (guard if settings.token else {})
 
 
-def _act_request(model: ServedPolicy) -> Schema:
+@functools.lru_cache(maxsize=2)  # The current policy, and the one that it replaced.
+def act_fields(model: ServedPolicy) -> dict[str, Schema]:
+    """Returns the schema of each field of `POST /act`. It is empty for a field that the policy has no use for."""
     manifest = model.manifest
-    masks = {a.name: _list({"enum": [0, 1, False, True]}, a.choices) for a in model.discrete}
-    masked = [action for action in model.discrete if action.masked]
-    by_name = _table(masks, [action.name for action in masked])
-    schemas = {
-        "obs": _structured(manifest.observations),
+    masks = {a.name: schemas.array({"enum": [0, 1, False, True]}, a.choices) for a in model.discrete}
+    by_name = table(masks, [action.name for action in model.discrete if action.masked])
+    return {
+        "obs": schemas.structured(manifest.observations, schemas.observation),
         "mask": {"oneOf": [*masks.values(), by_name]} if len(masks) == 1 else masks and by_name,
         "snapshot": _TEXT | {"contentEncoding": "base64"},
         "reset": {"type": "boolean"},
         "id": _ID,
         "seed": _COUNTER,
         "t": _COUNTER,
-        "temperature": "temperature" in manifest.sampling and {"type": "number", "minimum": 0},
-        "epsilon": "epsilon" in manifest.sampling and {"type": "number", "minimum": 0, "maximum": 1},
-        "extras": manifest.extras and {"type": "array", "items": {"enum": manifest.extras}},
+        **{name: {"type": "number", "minimum": 0, "maximum": most} for name, most in SAMPLING_LIMITS.items()},
+        "extras": {"type": "array", "items": _TEXT | {"enum": manifest.extras}} if manifest.extras else {},
     }
+
+
+def _act_request(model: ServedPolicy) -> Schema:
+    manifest, masked = model.manifest, [action for action in model.discrete if action.masked]
+    unused = SAMPLING_LIMITS.keys() - manifest.sampling.keys()
     fields = {
         name: schema | {"description": FIELDS[name]}
-        for name, schema in schemas.items()
-        if isinstance(schema, dict) and schema
+        for name, schema in act_fields(model).items()
+        if schema and name not in unused
     }
-    request = _table(fields, ["obs", *["mask"] * bool(masked)])
+    request = table(fields, ["obs", *["mask"] * bool(masked)])
     if sum(entry.size for entry in manifest.observations) <= _LARGEST_EXAMPLE:
-        example = {"obs": pack(layout_of(manifest.observations), [_plain(each) for each in manifest.observations])}
+        example = {"obs": pack(model.layout, list(map(schemas.example, manifest.observations)))}
         request["examples"] = [example | ({"mask": {a.name: [1] * a.choices for a in masked}} if masked else {})]
     return request
 
 
+def _reward_route(settings: Settings) -> Schema:
+    many = {"type": "array", "items": REWARD, "maxItems": settings.max_batch}
+    request = {"oneOf": [REWARD, many], "examples": [{"decision_id": "s0-t0-example", "reward": 1}]}
+    reply = table({"recorded": {"type": "integer", "description": "How many were appended."}}, ["recorded"])
+    return _post("One reward, or an array of them. All are recorded, or none.", request, reply, ("409", "415"))
+
+
 def _act_reply(model: ServedPolicy) -> Schema:
+    actions = model.manifest.actions
+    label = (schemas.structured(actions, schemas.label), "The action, with each choice's label in place of its number.")
     fields = {
-        "action": (_structured(model.manifest.actions), "In the environment's structure and units."),
+        "action": (schemas.structured(actions, schemas.action), "In the environment's structure and units."),
+        **({"label": label} if model.has_labels else {}),
         "log_prob": ({"type": "number"}, "The action's log-probability, under the mask, temperature and epsilon.")
         if model.manifest.has_log_prob
         else ({"type": "null"}, "A diffusion or flow policy has none."),
@@ -130,15 +146,15 @@ def _infer_request(model: ServedPolicy) -> Schema:
     }
     output = {"name": {"enum": list(open_inference.output_types(model))}, "parameters": _OBJECT}
     fields = {
-        "inputs": {"type": "array", "items": _table(tensor, list(tensor)[:3]), "description": "By the graph's names."},
-        "outputs": {"type": "array", "items": _table(output, ["name"]), "description": "Without it, all of them."},
+        "inputs": {"type": "array", "items": table(tensor, list(tensor)[:3]), "description": "By the graph's names."},
+        "outputs": {"type": "array", "items": table(output, ["name"]), "description": "Without it, all of them."},
         "id": _TEXT | {"description": "Echoed in the reply. An agent's id is an input."},
         "parameters": _OBJECT | {"description": "binary_data_output asks for binary tensors."},
     }
     request: Schema = {"type": "object", "properties": fields, "required": ["inputs"]}
     observations = model.manifest.observations
     if sum(entry.size for entry in observations) <= _LARGEST_EXAMPLE:
-        data = {OBSERVATION + entry.tensor: np.ravel(_plain(entry)).tolist() for entry in observations}
+        data = {OBSERVATION + entry.tensor: schemas.first_values(entry).ravel().tolist() for entry in observations}
         data |= {MASK + action.tensor: [1] * action.choices for action in model.discrete if action.masked}
         inputs = [each for each in open_inference.metadata(model, "")["inputs"] if each["name"] in data]
         request["examples"] = [
@@ -147,53 +163,17 @@ def _infer_request(model: ServedPolicy) -> Schema:
     return request
 
 
-def _post(summary: str, request: Schema, reply: Schema) -> Schema:
-    error = _table({"error": _TEXT, "field": {"type": ["string", "null"]}}, ["error", "field"])
-    responses = {"200": _json("OK", reply)} | {status: _json(text, error) for status, text in _REFUSALS.items()}
+def _post(summary: str, request: Schema, reply: Schema, never: Container[str] = ()) -> Schema:
+    error = table({"error": _TEXT, "field": {"type": ["string", "null"]}}, ["error", "field"])
+    refusals = {status: _json(text, error) for status, text in _REFUSALS.items() if status not in never}
     return {
         "post": {
             "summary": summary,
             "requestBody": _json(summary, request) | {"required": True},
-            "responses": responses,
+            "responses": {"200": _json("OK", reply)} | refusals,
         }
     }
 
 
 def _json(description: str, schema: Schema) -> Schema:
     return {"description": description, "content": {"application/json": {"schema": schema}}}
-
-
-def _table(fields: Schema, required: Sequence[str]) -> Schema:
-    return {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
-
-
-def _list(item: Schema, length: int) -> Schema:
-    return {"type": "array", "items": item, "minItems": length, "maxItems": length}
-
-
-def _structured(entries: Sequence[Entry]) -> Schema:
-    def part(layout: Layout) -> Schema:
-        if isinstance(layout, dict):
-            return _table({key: part(child) for key, child in layout.items()}, list(layout))
-        if isinstance(layout, tuple):
-            return _list({}, len(layout)) | {"prefixItems": [part(child) for child in layout]}
-        return _array(entries[layout])
-
-    return part(layout_of(entries))
-
-
-def _array(entry: Entry) -> Schema:
-    schema: Schema = {"type": "number"}
-    if entry.sizes and entry.start:
-        ends = np.add(entry.start, entry.sizes)
-        schema = {"type": ["integer", "boolean"] if entry.dtype == "bool" else "integer"}
-        schema |= {"minimum": min(entry.start), "maximum": int(ends.max()) - 1}
-    elif entry.dtype == "uint8":
-        schema = {"type": "integer", "minimum": 0, "maximum": 255}
-    for length in reversed(entry.shape):
-        schema = _list(schema, length)
-    return schema | ({"title": ", ".join(entry.labels)} if entry.labels else {})
-
-
-def _plain(entry: Entry) -> Any:
-    return np.reshape(entry.start or [0] * entry.size, entry.shape).tolist()

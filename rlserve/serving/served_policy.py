@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import orjson
 
 from rlserve.serving.errors import Refusal
+from rlserve.serving.mismatch import shown, suggestion
 from rlserve.serving.settings import Settings
 from rlserve_runtime.acting.batch import (
     BatchInputs,
@@ -28,10 +30,10 @@ from rlserve_runtime.engines.options import override
 from rlserve_runtime.engines.verified import VerifiedPolicy
 from rlserve_runtime.errors import Error, InputError
 from rlserve_runtime.format import snapshot
+from rlserve_runtime.format.labels import has_choice_labels
 from rlserve_runtime.format.noise import LIMIT, AgentId, checked_counter, checked_id
 from rlserve_runtime.format.snapshot import Header, RequestedOptions, Snapshot
 from rlserve_runtime.support.arrays import Array, all_finite
-from rlserve_runtime.support.messages import brief, suggest
 
 LONGEST_ID = 256
 
@@ -71,6 +73,7 @@ class ServedPolicy:
     def __init__(self, verified: VerifiedPolicy, settings: Settings) -> None:
         self.manifest, self.types, self.document = verified.manifest, verified.types, verified.file.document
         self.discrete = self.manifest.discrete_actions
+        self.has_labels = any(map(has_choice_labels, self.discrete))
         self.layout, self._settings = verified.signature.observation_layout, settings
         self._sampling = override(self.manifest.sampling, settings.temperature, settings.epsilon, None)
         self._needs_mask = any(action.masked for action in self.discrete)
@@ -100,7 +103,7 @@ class ServedPolicy:
             id = _in("id", _checked_id, id)
         if len(fields) > 1 + (id is not None) or self._needs_mask:
             if (flag := fields.get("reset")) is not None and type(flag) is not bool:
-                raise Refusal("reset", f"It is {brief(flag)}, but must be true or false.")
+                raise Refusal("reset", f"It is {shown(flag)}, but must be true or false.")
             reset = flag is True
             if (text := fields.get("snapshot")) is not None:
                 header, id, t, state, reset = self._resumed(_decoded(text), fields, reset)
@@ -124,8 +127,10 @@ class ServedPolicy:
                 sampling = _in("temperature", override, sampling, temperature, None, None)
             if (epsilon := fields.get("epsilon")) is not None:
                 sampling = _in("epsilon", override, sampling, None, epsilon, None)
-            if (mask := fields.get("mask")) is not None or self._needs_mask:
+            if (mask := fields.get("mask")) is not None:
                 masks = _in("mask", masks_by_action, self.discrete, mask)
+            elif self._needs_mask:
+                raise Refusal("mask", "It is missing, and this policy needs one. Send true for each allowed choice.")
             if fields.get("extras") is not None:
                 extras = self._checked_extras(fields["extras"])
         return DecisionRequest(
@@ -150,7 +155,7 @@ class ServedPolicy:
         outcome = _in("obs", (self._full if any(extras) else self._plain).decide, rows)
         try:
             if log:
-                log.write(self.manifest, rows, resets, outcome)  # It looks for reused ids itself.
+                log.write(self.manifest, rows, resets, outcome, orjson.dumps)  # It looks for reused ids itself.
             else:
                 self._recent.add(self._recent.checked(self.manifest, rows))
         except ReusedIdError as error:
@@ -171,7 +176,7 @@ class ServedPolicy:
         seed, t, temperature, epsilon = snapshot.PACKED_RECORD.unpack(record)
         for name, own in () if _OWN_FIELDS.isdisjoint(fields) else (("id", id), ("seed", seed), ("t", t)):
             if fields.get(name) not in (None, own):
-                raise Refusal(name, f"It is {brief(fields[name])}, but the snapshot's is {brief(own)}. Leave it out.")
+                raise Refusal(name, f"It is {shown(fields[name])}, but the snapshot's is {shown(own)}. Leave it out.")
         fits = tuple(header.state.items()) == self._shapes
         if not (fits and header.policy_id == self.manifest.id):
             if reset or not np.frombuffer(state, "<f4").any():
@@ -181,7 +186,7 @@ class ServedPolicy:
             elif self._settings.state == "refuse" or not fits:
                 raise Refusal(
                     "snapshot",
-                    f"Policy {brief(header.policy_id)} made it in mid-episode, and {self.manifest.id!r} is being "
+                    f"Policy {shown(header.policy_id)} made it in mid-episode, and {shown(self.manifest.id)} is being "
                     f"served{'' if fits else ', whose state has another shape'}. "
                     "Send it again with reset set to true, or serve with --state reset.",
                     409,
@@ -195,10 +200,10 @@ class ServedPolicy:
 
     def _checked_extras(self, names: Any) -> Any:
         if type(names) is not list:
-            raise Refusal("extras", f"It is {brief(names)}, but must be a list of names.")
+            raise Refusal("extras", f"It is {shown(names)}, but must be an array of names.")
         for name in names:
             if name not in self.manifest.extras:
-                raise Refusal("extras", f"There is none named {brief(name)}. {suggest(name, self.manifest.extras)}")
+                raise Refusal("extras", f"There is none named {shown(name)}. {suggestion(name, self.manifest.extras)}")
         return names
 
     def _unpacked(self, states: Sequence[bytes]) -> list[Array]:
@@ -226,6 +231,8 @@ class ServedPolicy:
 def _decoded(text: Any) -> Snapshot:
     try:
         saved = snapshot.decode(binascii.a2b_base64(text, strict_mode=True))
+    except InputError:
+        raise Refusal("snapshot", "It is damaged. Send it exactly as the last reply gave it.") from None
     except Error as error:
         raise Refusal("snapshot", str(error)) from None
     except (TypeError, ValueError):

@@ -16,7 +16,7 @@ class Settings:
         temperature, epsilon: Override the policy's defaults.
         state: What to do with a snapshot that another policy made in mid-episode.
         max_body: In bytes.
-        max_batch, max_queue: The most decisions in one request or batch, and the most that may wait in total.
+        max_batch, max_queue: The most rows in one request or batch, and the most decisions that may wait in total.
         read_timeout: Seconds from the first byte of a request to its reply.
         poll: Seconds between checks for a new policy file. 0 turns them off.
     """
@@ -27,6 +27,7 @@ class Settings:
     epsilon: float | None = None
     state: OldState = "refuse"
     log: Path | None = None
+    rewards: Path | None = None
     token: str | None = field(default=None, repr=False)
     max_body: int = 8 * 2**20
     max_batch: int = 256

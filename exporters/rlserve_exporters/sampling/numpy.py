@@ -81,7 +81,7 @@ def _draw(head: Head, parameters: Sequence[Array], noise: Array, temperature: Ar
         first, second = np.split(_gamma(np.hstack([a, b]), noise), 2, axis=1)
         x = np.clip(first / (first + second), BETA_MARGIN, 1 - BETA_MARGIN)
         density = (a - 1) * np.log(x) + (b - 1) * np.log1p(-x) + _log_gamma(a + b) - _log_gamma(a) - _log_gamma(b)
-        mode = np.where(alpha + beta == 2, 0.5, (alpha - 1) / (alpha + beta - 2))
+        mode = np.divide(alpha - 1, alpha + beta - 2, out=np.full(alpha.shape, 0.5), where=alpha + beta != 2)
         value = np.where(np.minimum(alpha, beta) < 1, np.nan, np.where(warm, x, mode))
     elif head.action.distribution in ("gaussian", "tanh_gaussian"):
         mean, stddev, z = parameters[0], parameters[1] * heat, _normal(*np.split(noise, 2, axis=1))

@@ -60,7 +60,8 @@ class Agent:
         """Decides on one observation, and advances the state and the noise. A failed call changes neither.
 
         Args:
-            obs: The raw observation, in the environment's structure, with no batch axis.
+            obs: The raw observation, in the environment's structure, with no batch axis. A discrete value may be its
+                label, and an array of one value may be a bare number.
             mask: True where a discrete choice is allowed: one array, or a dict by action name.
             temperature, epsilon: For this call only.
 

@@ -1,68 +1,50 @@
 """Writes the decision log. docs/log.md describes the format."""
 
 import base64
-import contextlib
-import datetime
 import functools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from rlserve_runtime.acting.batch import BatchInputs, BatchOutputs, leaves
+from rlserve_runtime.acting.line_file import Kind, LineFile, timestamp
 from rlserve_runtime.acting.recent import RecentDecisions
 from rlserve_runtime.engines.decision import Decision, decision_id
 from rlserve_runtime.engines.options import Sampling
 from rlserve_runtime.engines.verified import VerifiedPolicy
-from rlserve_runtime.errors import Error, InputError
+from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Entry, Manifest, unprocessed
-from rlserve_runtime.format.nesting import layout_of, pack
+from rlserve_runtime.format.nesting import pack_rows
 from rlserve_runtime.support import schema
 from rlserve_runtime.support.arrays import Array
-from rlserve_runtime.support.file_lock import locked
 from rlserve_runtime.support.messages import brief
 
 VERSION = 1
 OPENING = b'{"decision_id":"'  # Every line starts with this.
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
-_open_privately = functools.partial(os.open, mode=0o600)  # A log holds raw observations.
+# A rewards file from elsewhere may open alike, but has no policy id.
+_KIND = Kind("decision log", "log", OPENING, mark=b'"policy_id":')
+_to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-class LogError(Error):
-    """The log cannot be written, so the decision was not returned."""
+def _encode(record: Any) -> bytes:
+    return _to_json(record).encode()
 
 
 class DecisionLog:
-    """Appends all of a call's lines, or none. Threads and local processes may share the file.
-
-    The file is opened and locked for every write. So a killed process loses no buffered lines, there is no open file
-    to close or for a forked child to inherit, and a new file is started after log rotation.
-    """
+    """Logs all of a call's decisions, or raises `LogError` and logs none. Threads and processes may share the file."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._end = (0, 0)  # The file's inode and size after the last write.
+        self._file = LineFile(path, _KIND)
         self._described: set[str] = set()  # The ids of the policies whose spaces are already in the file.
         self._recent = RecentDecisions()
-        self._unwritten = 0  # The size of the last write, if it failed.
 
     def probe(self) -> None:
-        """Raises `LogError` if the log is not writable. After a failed write, it test-writes the same size."""
-        with self._opened() as file:
-            if os.fstat(file.fileno()).st_size:
-                self._require_log(file)
-            if self._unwritten:
-                with locked(file, wait=True):
-                    size = os.fstat(file.fileno()).st_size
-                    try:
-                        _write_all(file, OPENING.ljust(self._unwritten))  # A reader sees this as a truncated line.
-                    finally:
-                        file.truncate(size)
-                self._unwritten = 0
+        self._file.probe()
 
     def write_decision(
         self,
@@ -91,67 +73,28 @@ class DecisionLog:
         taken = [np.reshape(value, (len(ids), *action.shape)) for action, value in actions]
         self.write(manifest, rows, resets, BatchOutputs(taken, np.ravel(decision.log_prob), [], {}))
 
-    def write(self, manifest: Manifest, rows: BatchInputs, resets: Sequence[bool], outcome: BatchOutputs) -> None:
+    def write(
+        self,
+        manifest: Manifest,
+        rows: BatchInputs,
+        resets: Sequence[bool],
+        outcome: BatchOutputs,
+        encode: Callable[[Any], bytes] = _encode,
+    ) -> None:
+        """Logs a batch. A caller that has a faster encoder of compact JSON than Python's passes it as `encode`."""
         if not rows.ids:
             return
         records = _records(manifest, rows, resets, outcome)
-        lines = [_encode(record).encode() for record in records]
-        with self._opened() as file, locked(file, wait=True) as alone:
-            found = os.fstat(file.fileno())
-            torn = False
-            if (found.st_ino, found.st_size) != self._end:
-                if found.st_ino != self._end[0] or found.st_size < self._end[1]:
-                    self._described, self._recent = set(), RecentDecisions()
-                if found.st_size:
-                    self._require_log(file)
-                    file.seek(-1, os.SEEK_END)  # A writer that was killed may have left half a line.
-                    torn = file.read(1) != b"\n"
+        lines = list(map(encode, records))
+        with self._file.appending() as (append, is_new_file):
+            if is_new_file:
+                self._described, self._recent = set(), RecentDecisions()
             entries = self._recent.checked(manifest, rows)
             if manifest.id not in self._described:
-                lines[0] = _encode(records[0] | {"spaces": _spaces(manifest)}).encode()
-            data = b"\n".join([*[b""] * torn, *lines, b""])
-            end = (found.st_ino, found.st_size + len(data))
-            try:
-                self._unwritten = len(data)
-                _write_all(file, data)
-            except BaseException:
-                if alone:  # Remove the lines, or they would get the rewards of the decisions that replace them.
-                    with contextlib.suppress(OSError):
-                        file.truncate(found.st_size)
-                raise
-            self._end, self._unwritten = end, 0
+                lines[0] = _encode(records[0] | {"spaces": _spaces(manifest)})
+            append(lines)
             self._recent.add(entries)
             self._described.add(manifest.id)
-
-    def _require_log(self, file: BinaryIO) -> None:
-        """Raises unless the file is a decision log.
-
-        Its first lines may be truncated. A complete line without a policy id may come from a rewards file.
-        """
-        file.seek(0)
-        for line in map(bytes.rstrip, file.read(1024).splitlines()):
-            opens_alike = line and OPENING.startswith(line[: len(OPENING)])
-            if not opens_alike or (line.endswith(b"}") and b'"policy_id":' not in line):
-                raise LogError(f"{self._path} is not a decision log, so nothing was added to it. Name another file.")
-            if len(line) >= len(OPENING):  # A shorter one, such as the "{" of indented JSON, shows too little.
-                return
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
-        try:
-            with open(self._path, "a+b", buffering=0, opener=_open_privately) as file:
-                yield file
-        except OSError as error:
-            raise LogError(
-                f"Cannot write the log {self._path}: {error.strerror or error}. "
-                "Check its folder, its permissions and the free space."
-            ) from error
-
-
-def _write_all(file: BinaryIO, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        left = left[file.write(left) :]
 
 
 def open_log(path: str | os.PathLike[str]) -> DecisionLog:
@@ -168,10 +111,7 @@ _writer = functools.lru_cache(maxsize=64)(DecisionLog)
 
 def by_row(entries: Sequence[Entry], columns: Sequence[Array]) -> list[Any]:
     """Returns each row as JSON data, in the environment's structure."""
-    if not entries[0].path:
-        return list(columns[0].tolist())
-    layout = layout_of(entries)
-    return [pack(layout, row) for row in zip(*(column.tolist() for column in columns), strict=True)]
+    return pack_rows(entries, [column.tolist() for column in columns])
 
 
 def _records(
@@ -180,7 +120,7 @@ def _records(
     count = len(rows.ids)
     columns: dict[str, Sequence[Any]] = {
         "decision_id": list(map(decision_id, rows.seeds, rows.ids, rows.t)),
-        "time": [datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")[:-6] + "Z"] * count,
+        "time": [timestamp()] * count,
         "policy_id": [manifest.id] * count,
         "seed": rows.seeds,
         "id": rows.ids,

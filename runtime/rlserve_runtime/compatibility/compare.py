@@ -108,7 +108,10 @@ def against_manifest(old: Manifest, new: Manifest, extras: tuple[str, ...] | Non
     """
     old, new = _with_mjlab_facts(old), _with_mjlab_facts(new)
     used = old.extras if extras is None else extras
-    yield from against_contract(dataclasses.replace(_interface_of(old), extras=used), new)
+    for finding in against_contract(dataclasses.replace(_interface_of(old), extras=used), new):
+        # A uniform policy is there to be replaced by one that explores less.
+        if not (old.is_uniform and finding.rule == Rule.DEFAULT_CHANGED.name):
+            yield finding
     yield from (found(Rule.EXTRA_ADDED, "extras", None, name) for name in new.extras if name not in old.extras)
     for name in used:
         before, after = old.recorded_shape(name), new.recorded_shape(name)

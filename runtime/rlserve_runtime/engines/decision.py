@@ -3,15 +3,24 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from rlserve_runtime.format.labels import has_choice_labels, labels_of
 from rlserve_runtime.format.manifest import Action
+from rlserve_runtime.format.nesting import layout_of, pack, unpack
 from rlserve_runtime.support.arrays import Array
 
 Results = tuple[Any, Any, dict[str, Any]]
 """A step's action, log-probability and extras."""
+
+
+class Origin(NamedTuple):
+    """What a decision knows about its policy. All decisions of a policy share one, so a step pays nothing for it."""
+
+    policy_id: str
+    actions: tuple[Action, ...]
 
 
 class Decision:
@@ -24,23 +33,37 @@ class Decision:
         log_prob: The log-probability of the joint action, after the mask, temperature and epsilon are applied.
             It is NaN for a diffusion or flow policy, which has none.
         extras: The outputs that were asked for, by tensor name.
-        policy_id: The manifest id of the policy that decided.
         seed, id, t: The seed, agent id and decision number that gave the noise.
     """
 
     # A frozen dataclass takes a microsecond to build, which is a tenth of a small policy's decision.
-    __slots__ = ("action", "extras", "id", "log_prob", "policy_id", "seed", "t")
+    __slots__ = ("_origin", "action", "extras", "id", "log_prob", "seed", "t")
 
     def __init__(
-        self, action: Any, log_prob: Any, extras: dict[str, Array], policy_id: str, seed: Any, id: Any, t: Any
+        self, action: Any, log_prob: Any, extras: dict[str, Array], origin: Origin, seed: Any, id: Any, t: Any
     ) -> None:
         self.action = action
         self.log_prob = log_prob
         self.extras = extras
-        self.policy_id = policy_id
+        self._origin = origin
         self.seed = seed
         self.id = id
         self.t = t
+
+    @property
+    def policy_id(self) -> str:
+        """The manifest id of the policy that decided."""
+        return self._origin.policy_id
+
+    @property
+    def label(self) -> Any:
+        """`action` with each choice's label in place of its number, and lists for arrays. None where there is none."""
+        actions = self._origin.actions
+        if not any(map(has_choice_labels, actions)):
+            return None
+        layout = layout_of(actions)
+        values = dict(unpack(layout, self.action, "action"))
+        return pack(layout, [labels_of(action, values[position]) for position, action in enumerate(actions)])
 
     @property
     def decision_id(self) -> Any:
@@ -50,7 +73,8 @@ class Decision:
         return list(map(decision_id, self.seed.tolist(), self.id, self.t.tolist()))
 
     def __repr__(self) -> str:
-        return f"Decision({', '.join(f'{name}={getattr(self, name)!r}' for name in Decision.__slots__)})"
+        names = ("action", "extras", "id", "log_prob", "policy_id", "seed", "t")
+        return f"Decision({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
 class DeferredDecision(Decision):
@@ -61,10 +85,10 @@ class DeferredDecision(Decision):
 
     __slots__ = ("_source",)
 
-    def __init__(self, results: Results, policy_id: str, ids: Any, seeds: Array, t: Array, steps: int) -> None:
+    def __init__(self, results: Results, origin: Origin, ids: Any, seeds: Array, t: Array, steps: int) -> None:
         """The decision numbers are `t + steps`. Nothing may write to `seeds` or `t` afterwards."""
         self.action, self.log_prob, self.extras = results
-        self.policy_id, self.id, self._source = policy_id, ids, (seeds, t, steps)
+        self._origin, self.id, self._source = origin, ids, (seeds, t, steps)
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("seed", "t"):

@@ -4,12 +4,14 @@ A buffer has a leading row axis for a group and none for a single agent; `ids` h
 is empty for a value that belongs to no agent.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.labels import has_choice_labels, values_by_label
 from rlserve_runtime.format.manifest import Action, Entry, Observation
 from rlserve_runtime.format.noise import AgentId
 from rlserve_runtime.format.snapshot import SAMPLING_LIMITS
@@ -30,7 +32,9 @@ def write_observation(entry: Entry, value: Any, out: Array, ids: Ids) -> None:
         if all_finite(value):
             return
     what = f"Observation {entry.name!r}"
-    array = _shaped(what, value, out.shape, entry.shape, ids)
+    if has_choice_labels(entry):
+        value = _without_labels(what, entry, value, out.shape, ids)
+    array = _shaped(what, value, out.shape, entry.shape, ids, may_be_bare=True)
     if out.dtype == _FLOAT32:
         with np.errstate(over="ignore"):
             out[...] = array
@@ -217,11 +221,45 @@ def _has_missing_values(value: Any) -> bool:
     return any(isinstance(row, np.ndarray) and hasattr(row, "mask") and row.mask.any() for row in rows)
 
 
-def _shaped(what: str, value: Any, shape: tuple[int, ...], row_shape: tuple[int, ...], ids: Ids) -> Array:
+def _without_labels(what: str, entry: Entry, value: Any, shape: tuple[int, ...], ids: Ids) -> Any:
+    """Replaces each label by the number of its choice. Anything else is left for the checks of numbers."""
+    is_numeric = hasattr(value, "dtype") and getattr(value.dtype, "kind", "i") in "fiub"  # A tensor's has no kind.
+    if is_numeric or _has_missing_values(value):
+        return value
+    try:
+        cells = np.array(value, object)
+    except (ValueError, TypeError, RuntimeError):
+        return value
+    items, tables = cells.ravel().tolist(), values_by_label(entry)
+    if not _is_bare(cells.shape, shape, entry.shape) and any(isinstance(item, str) for item in items):
+        check_shape(what, cells.shape, shape, entry.shape, ids)
+    for position, item in enumerate(items):
+        if isinstance(item, str):
+            row, branch = divmod(position, len(tables))
+            if item not in tables[branch]:
+                element = f" at element {branch}" * (len(tables) > 1)
+                place = f" in {name_rows(np.array([row]), ids)}" if ids else ""
+                raise InputError(
+                    f"{what} is {brief(item)}{element}{place}, which is not the label of one choice. "
+                    f"{suggest(item, tables[branch])}",
+                    ids[row : row + 1],
+                )
+            cells.flat[position] = tables[branch][item]
+    return cells.tolist()
+
+
+def _is_bare(given: tuple[int, ...], shape: tuple[int, ...], row_shape: tuple[int, ...]) -> bool:
+    """Whether each row holds one value, and is given without its axes of length 1."""
+    return given + row_shape == shape and math.prod(row_shape) == 1
+
+
+def _shaped(
+    what: str, value: Any, shape: tuple[int, ...], row_shape: tuple[int, ...], ids: Ids, may_be_bare: bool = False
+) -> Array:
     array = _numeric(what, value, row_shape, ids if shape != row_shape else ())
     if array.shape == shape:
         return array
-    if array.shape == (0,) == shape[:1]:
+    if array.shape == (0,) == shape[:1] or (may_be_bare and _is_bare(array.shape, shape, row_shape)):
         return array.reshape(shape)
     check_shape(what, array.shape, shape, row_shape, ids)
     return array

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlserve_runtime.engines import inputs
+from rlserve_runtime.engines.decision import Origin
 from rlserve_runtime.engines.inputs import Ids
 from rlserve_runtime.engines.options import ResolvedOptions, Sampling, Specialization
 from rlserve_runtime.format.manifest import MASK, OBSERVATION, QUEUED, STATE, Manifest
@@ -28,6 +29,7 @@ class Signature:
 
     def __init__(self, manifest: Manifest) -> None:
         self.observation_layout, self.action_layout = layout_of(manifest.observations), layout_of(manifest.actions)
+        self.origin = Origin(manifest.id, manifest.actions)
         self._types, self._discrete = manifest.inputs, manifest.discrete_actions
         self.observations = {OBSERVATION + entry.tensor: entry for entry in manifest.observations}
         self.masks = {MASK + action.tensor: action for action in self._discrete}

@@ -30,6 +30,9 @@ ACTION, NEXT_STATE, PARAMS, PROBS = "action__", "next_state__", "params__", "pro
 QUEUED = "actions_queued"
 """The key of the state that is 1 while a chunk has steps left. The network's result is then not needed."""
 
+UNIFORM = "uniform"
+"""The `algorithm` in the source of a policy that `rlserve init` wrote."""
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -214,6 +217,10 @@ class Manifest:
     def has_log_prob(self) -> bool:
         """False if an action has no density. The graph's `log_prob` then only tells whether the step is valid."""
         return all(action.distribution != "implicit" for action in self.actions)
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.source.get("algorithm") == UNIFORM
 
     @property
     def state_shapes(self) -> dict[str, tuple[int, ...]]:

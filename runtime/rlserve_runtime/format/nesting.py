@@ -30,6 +30,14 @@ def pack(layout: Layout, leaves: Sequence[Any]) -> Any:
     return tuple(pack(child, leaves) for child in layout)
 
 
+def pack_rows(entries: Sequence[_Placed], columns: Sequence[list[Any]]) -> list[Any]:
+    """Turns a column for each entry into rows, each in the environment's structure."""
+    if not entries[0].path:
+        return columns[0]
+    layout = layout_of(entries)
+    return [pack(layout, row) for row in zip(*columns, strict=True)]
+
+
 def unpack(layout: Layout, value: Any, place: str) -> Iterator[tuple[int, Any]]:
     """Yields each entry's position and value. Keys must match exactly; `place` names `value` in errors."""
     if isinstance(layout, int):

@@ -1,18 +1,23 @@
 """Parts of error messages."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+_MOST_LISTED = 50
 
 
-def suggest(word: object, choices: Iterable[str]) -> str:
-    """Returns a sentence that suggests the closest choice, or lists all choices if none is close."""
+def suggest(word: object, choices: Iterable[str], quote: Callable[[str], str] = repr) -> str:
+    """Returns a sentence that suggests the closest choice, or lists the choices if none is close."""
     import difflib
 
     choices = list(choices)
     by_lower = {choice.lower(): choice for choice in choices}
     if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
-        return f"Did you mean {by_lower[near[0]]!r}?"
-    return f"Choose from: {', '.join(map(repr, choices))}." if choices else "There is none to choose from."
+        return f"Did you mean {quote(by_lower[near[0]])}?"
+    if not choices:
+        return "There is none to choose from."
+    others = f" and {len(choices) - _MOST_LISTED:,} more" * (len(choices) > _MOST_LISTED)
+    return f"Choose from: {', '.join(map(quote, choices[:_MOST_LISTED]))}{others}."
 
 
 def brief(value: object) -> str:

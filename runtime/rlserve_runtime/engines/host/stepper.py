@@ -74,7 +74,7 @@ class HostStepper(HostState):
     def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         index = self._blocks.for_agent(seed, number, t)
         action, log_prob, extras = self._step(obs, mask, sampling, (id,), (self._blocks.block, index))
-        return Decision(action, log_prob, extras, self._manifest.id, seed, id, t)
+        return Decision(action, log_prob, extras, self._signature.origin, seed, id, t)
 
     def act_many(
         self,
@@ -90,7 +90,7 @@ class HostStepper(HostState):
         index = self._blocks.for_members(members, rows)
         action, log_prob, extras = self._step_rows(obs, mask, sampling, ids, (self._blocks.block, index), rows, reset)
         seeds, t = members.advance(rows)
-        return Decision(action, log_prob, extras, self._manifest.id, seeds, ids, t)
+        return Decision(action, log_prob, extras, self._signature.origin, seeds, ids, t)
 
     def _step(self, obs: Any, mask: Any, sampling: Sampling, ids: Ids, noise: _Noise) -> Results:
         """Acts on the first `len(ids)` rows."""

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rlserve_runtime.engines.decision import Decision
+from rlserve_runtime.engines.decision import Decision, Origin
 from rlserve_runtime.support.arrays import Array
 
 OPS: str
@@ -38,7 +38,7 @@ class Act:
         results: int,
         inputs: tuple[Any, ...],
         outputs: tuple[Any, ...],
-        policy_id: str,
+        origin: Origin,
         arrange: Callable[..., tuple[Any, Any, dict[str, Array]]] | None,
         toolkit: tuple[Any, ...],
         /,

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlserve_runtime.compiler.graph import Port
-from rlserve_runtime.engines.decision import Decision, Results, unknown_log_prob
+from rlserve_runtime.engines.decision import Decision, Origin, Results, unknown_log_prob
 from rlserve_runtime.engines.native import _core
 from rlserve_runtime.format.manifest import ACTION, MASK, NEXT_STATE, OBSERVATION, STATE, Action, Manifest
 from rlserve_runtime.format.nesting import layout_of, pack
 from rlserve_runtime.support.arrays import Array
 
 _KINDS = ("float32", "float64", "bool", "uint8", "int8", "int32", "int64")  # As in c/run.h.
-_FIELDS = ("action", "log_prob", "extras", "policy_id", "seed", "id", "t")
+_FIELDS = ("action", "log_prob", "extras", "_origin", "seed", "id", "t")
 _TOOLKIT = (np.ndarray, np.empty, np.int64, Decision, tuple(getattr(Decision, name) for name in _FIELDS))
 
 
@@ -43,7 +43,7 @@ class Bindings:
     """One program's bindings, for single agents or for groups. Its outputs must be the results, and then the state."""
 
     def __init__(self, manifest: Manifest, inputs: Sequence[Port], outputs: Sequence[Port], unbatched: bool) -> None:
-        self._policy_id, self._inputs, self._outputs = manifest.id, inputs, outputs
+        self._origin, self._inputs, self._outputs = Origin(manifest.id, manifest.actions), inputs, outputs
         arguments = [name for prefix in (OBSERVATION, MASK) for name in manifest.inputs if name.startswith(prefix)]
         positions = {name: position for position, name in enumerate([*arguments, *manifest.sampling])}
         given = {port.name: _argument(port, positions[port.name]) for port in inputs if port.name in positions}
@@ -67,7 +67,7 @@ class Bindings:
             bindings[name] = bindings[NEXT_STATE + name.removeprefix(STATE)] = Binding("s", now=now, next=following)
         inputs, outputs = (tuple([bindings[port.name] for port in ports]) for ports in (self._inputs, self._outputs))
         return _core.Act(
-            runner, capacity, self._arguments, self._results, inputs, outputs, self._policy_id, self._arrange, _TOOLKIT
+            runner, capacity, self._arguments, self._results, inputs, outputs, self._origin, self._arrange, _TOOLKIT
         )
 
 

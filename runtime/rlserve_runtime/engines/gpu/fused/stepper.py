@@ -66,7 +66,7 @@ class FusedStepper(GpuStepper):
         members, row = Members(np.array([seed]), keys, np.array([t], np.int64)), np.zeros(1, np.intp)
         results = self._step(self._by_tensor(obs, mask, None), sampling, members, (id,), row, False, False)
         self._table.advance(row)
-        return Decision(*results, self._manifest.id, seed, id, t)
+        return Decision(*results, self._signature.origin, seed, id, t)
 
     def act_many(
         self,
@@ -85,13 +85,13 @@ class FusedStepper(GpuStepper):
             results = self._repeated.run(given, self._table.steps)
         results = results or self._step(given, sampling, members, ids, rows, on_device, is_usual)
         if rows is None:
-            decision = DeferredDecision(results, self._manifest.id, ids, members.seeds, members.t, members.steps)
+            decision = DeferredDecision(results, self._signature.origin, ids, members.seeds, members.t, members.steps)
             self._table.advance_all(len(ids))
             members.steps, self._records_epoch = members.steps + 1, members.epoch
             return decision
         self._table.advance(rows)
         seeds, t = members.advance(rows)
-        return Decision(*results, self._manifest.id, seeds, ids, t)
+        return Decision(*results, self._signature.origin, seeds, ids, t)
 
     def read_state(self, rows: Array | slice) -> list[Array]:
         with self._cuda:

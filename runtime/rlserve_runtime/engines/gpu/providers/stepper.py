@@ -41,7 +41,7 @@ class ProviderStepper(GpuStepper):
     def act_one(self, obs: Any, mask: Any, sampling: Sampling, seed: int, id: AgentId, number: int, t: int) -> Decision:
         step = self._blocks.for_agent(seed, number, t)
         results = self._step(obs, mask, None, sampling, self._blocks.block[step], (id,), np.arange(1), False)
-        return Decision(*results, self._manifest.id, seed, id, t)
+        return Decision(*results, self._signature.origin, seed, id, t)
 
     def act_many(
         self,
@@ -57,7 +57,7 @@ class ProviderStepper(GpuStepper):
         step, acting = self._blocks.for_members(members, rows), np.arange(len(ids)) if rows is None else rows
         results = self._step(obs, mask, reset, sampling, self._blocks.block[step], ids, acting, on_device)
         seeds, t = members.advance(rows)
-        return Decision(*results, self._manifest.id, seeds, ids, t)
+        return Decision(*results, self._signature.origin, seeds, ids, t)
 
     def read_state(self, rows: Array | slice) -> list[Array]:
         with self._using():

@@ -19,7 +19,7 @@ typedef struct {
 
 typedef struct {
     PyObject_HEAD
-    PyObject *arguments, *array_type, *empty, *int64, *decision_type, *fields, *policy_id, *arrange;
+    PyObject *arguments, *array_type, *empty, *int64, *decision_type, *fields, *origin, *arrange;
     Runner *runner;
     Py_ssize_t capacity, argument_count, result_count;
     Binding *inputs, *outputs;
@@ -105,7 +105,7 @@ static PyObject *new_scalar(const Binding *binding, double number) {
 
 /* `results` are those of the first outputs, in order. */
 static PyObject *new_decision(const Act *self, const Call *call, PyObject **results) {
-    PyObject *values[FIELDS] = {results[0], results[1], NULL, self->policy_id, call->seed, call->id, call->t};
+    PyObject *values[FIELDS] = {results[0], results[1], NULL, self->origin, call->seed, call->id, call->t};
     PyObject *made;
     if (self->arrange == Py_None) {
         made = values[2] = PyDict_New();
@@ -264,7 +264,7 @@ static PyObject *act_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_U
     PyObject *inputs, *outputs, *toolkit;
     bool good = PyArg_ParseTuple(arguments, "O!nnnO!O!OOO!", runner_type, &self->runner, &self->capacity,
                                  &self->argument_count, &self->result_count, &PyTuple_Type, &inputs, &PyTuple_Type,
-                                 &outputs, &self->policy_id, &self->arrange, &PyTuple_Type, &toolkit) &&
+                                 &outputs, &self->origin, &self->arrange, &PyTuple_Type, &toolkit) &&
                 PyArg_ParseTuple(toolkit, "OOOO!O!", &self->array_type, &self->empty, &self->int64, &PyType_Type,
                                  &self->decision_type, &PyTuple_Type, &self->fields);
     if (good) {
