@@ -14,6 +14,7 @@ from rlserve_runtime.support.extras import prepare_tensorflow
 from tests.support.cli import ROOT, Result
 from tests.support.needs import need
 from tests.support.policies import POLICIES, stored
+from tests.support.shop import CONTRACT
 
 pytest.register_assert_rewrite("tests.gpu.promises")
 
@@ -97,6 +98,12 @@ def cli(capsys):
 @pytest.fixture(scope="session")
 def recurrent_cartpole():
     return POLICIES / "others/pole.onnx"
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    """A uniform policy with labels."""
+    return rlserve.init(CONTRACT, tmp_path_factory.mktemp("shop") / "shop.onnx")
 
 
 @pytest.fixture(scope="session")

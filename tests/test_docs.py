@@ -111,7 +111,7 @@ def test_examples_run(page, cli, tmp_path, monkeypatch, request):
         elif language == "toml" and page.name == "check.md":
             assert rlserve.check("cartpole.onnx", tomllib.loads(code)).ok
     if page.name == "backend.md":  # It ends by replacing the policy.
-        until(lambda: server.act(obs=[0] * 15)["policy_id"] != namespace["reply"]["policy_id"])
+        until(lambda: server.act(obs={"country": "DE", "basket": 1})["policy_id"] != namespace["reply"]["policy_id"])
 
 
 def test_every_page_can_be_reached_from_the_readme_and_every_command_is_listed():

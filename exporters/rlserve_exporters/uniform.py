@@ -70,7 +70,8 @@ def _blueprint(contract: Spec) -> Blueprint:
 def _head(action: Action) -> Head:
     if action.sizes:
         return Head(action)
-    if not (action.low and action.high) or None in (*action.low, *action.high):
+    low, high = Head(action).bounds
+    if not (np.isfinite([low, high]).all() and (low < high).all()):
         raise InputError(f"The action {action.name!r} has no range to be uniform over. Give it a finite low and high.")
     return Head(dataclasses.replace(action, distribution="beta"))
 

@@ -86,8 +86,9 @@ _Row = tuple[int, Any, Any, str | None]
 def _json_rows(source: Rewards, path: Path, head: list[str], rest: Iterable[str], torn: Tally) -> Iterator[_Row]:
     names: tuple[str, ...] = ()
     misnamed = None  # This error is raised at the end if no line has a reward.
-    numbered = enumerate(itertools.chain(head, rest), 1)
-    for number, row in ((number, row) for number, text in numbered for row in _objects(text, path, number, torn)):
+    lines = enumerate(itertools.chain(head, rest), 1)
+    rows = ((number, row) for number, text in lines for row in _objects(text, path, number, torn))
+    for number, row in rows:
         if not (names and names[0] in row and names[1] in row):
             id_name, reward_name = _find(source, row)
             if id_name is None:

@@ -100,8 +100,9 @@ class _Service:
     def ready(self, **fields: str) -> Response:
         """Answers a readiness probe. The server is not ready if it cannot write its log or its rewards."""
         try:
-            for file in filter(None, (self._log, self._rewards)):
-                file.probe()
+            for file in (self._log, self._rewards):
+                if file:
+                    file.probe()
         except LogError:
             return JSONResponse(fields | {"ready": False}, 503)
         return JSONResponse(fields | {"ready": True})
@@ -150,9 +151,8 @@ class _Service:
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise Refusal(_JSON_LENGTH, f"It is {shown(length)}, but the whole body has {len(body):,} bytes.")
         most = min(self.settings.max_batch, self.settings.max_queue)
-        request = open_inference.read_request(
-            model, bodies.parsed_object(body[: int(length)]), body[int(length) :], most
-        )
+        fields, binary = bodies.parsed_object(body[: int(length)]), body[int(length) :]
+        request = open_inference.read_request(model, fields, binary, most)
         batch, row = await self._batcher.submit(model, request.asks)
         text, binary = open_inference.write_reply(model, self.settings.name, request, batch, row)
         if not binary:
@@ -165,12 +165,11 @@ class _Service:
     def named(self, scope: Scope) -> ServedPolicy:
         """Returns the model that the path names. Version 1 always means the current one, as some clients send that."""
         model, given = self.model, scope["path_params"]
-        if given["name"] != self.settings.name:
-            raise Refusal(None, f"There is no model {shown(given['name'])}. This is {shown(self.settings.name)}.", 404)
-        if given.get("version", "1") not in ("1", model.manifest.id):
-            raise Refusal(
-                None, f"There is no version {shown(given['version'])}. This is {shown(model.manifest.id)}.", 404
-            )
+        name, version = self.settings.name, model.manifest.id
+        if given["name"] != name:
+            raise Refusal(None, f"There is no model {shown(given['name'])}. This is {shown(name)}.", 404)
+        if given.get("version", "1") not in ("1", version):
+            raise Refusal(None, f"There is no version {shown(given['version'])}. This is {shown(version)}.", 404)
         return model
 
     @contextlib.asynccontextmanager

@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
@@ -30,7 +31,8 @@ class Batch:
             self.labels = pack_rows(model.manifest.actions, [each or [None] * len(self.actions) for each in columns])
 
 
-class _Job(NamedTuple):
+@dataclass(slots=True)
+class _Job:
     model: ServedPolicy
     asks: Sequence[DecisionRequest]
     done: "asyncio.Future[tuple[Batch, int]]"
@@ -50,10 +52,10 @@ class Batcher:
         """Queues the requests. The future gives the batch that answers them, and their first row in it."""
         if len(asks) > self._room:
             raise Refusal(None, "The queue is full. Try again shortly, or serve with a higher --max-queue.", 429)
-        loop = asyncio.get_running_loop()
         if not self._jobs:
-            loop.call_soon(self._gather, 0, _MOST_TURNS)
-        done = loop.create_future()
+            self._loop = asyncio.get_running_loop()  # Once for a batch, as it makes a system call.
+            self._loop.call_soon(self._gather, 0, _MOST_TURNS)
+        done = self._loop.create_future()
         self._jobs.append(_Job(model, asks, done))
         self._room -= len(asks)
         return done
@@ -61,7 +63,7 @@ class Batcher:
     def _gather(self, before: int, turns: int) -> None:
         """Yields to the event loop, up to `turns` times, while each turn reads more requests from the sockets."""
         if turns and before < len(self._jobs) < self._most:
-            asyncio.get_running_loop().call_soon(self._gather, len(self._jobs), turns - 1)
+            self._loop.call_soon(self._gather, len(self._jobs), turns - 1)
         else:
             self._run_next()
 
@@ -74,7 +76,7 @@ class Batcher:
             rows += len(jobs[-1].asks)
         self._room += rows
         if waiting:
-            asyncio.get_running_loop().call_soon(self._run_next)
+            self._loop.call_soon(self._run_next)
         if jobs := [job for job in jobs if not job.done.cancelled()]:
             self._run(model, jobs)
 
@@ -93,6 +95,6 @@ class Batcher:
             return
         self._metrics.batch_size.observe(len(asks))
         row = 0
-        for _, own, done in jobs:
-            done.set_result((batch, row))
-            row += len(own)
+        for job in jobs:
+            job.done.set_result((batch, row))
+            row += len(job.asks)

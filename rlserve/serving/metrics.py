@@ -43,9 +43,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "rlserve_requests", "Requests that decide or reward.", labels=["route", "status"]
-        )
+        requests = CounterMetricFamily("rlserve_requests", "Authorised POST requests.", labels=["route", "status"])
         for (route, status), count in self.requests.items():
             requests.add_metric([route, str(status)], count)
         swaps = CounterMetricFamily("rlserve_swaps", "Replacements of the policy file.", labels=["result"])

@@ -39,6 +39,7 @@ LONGEST_ID = 256
 
 _MOST_HEADERS = 1024
 _OWN_FIELDS = frozenset({"id", "seed", "t"})
+_OPTIONS = frozenset({"temperature", "epsilon", "mask", "extras"})
 
 
 class DecisionRequest(NamedTuple):
@@ -101,12 +102,12 @@ class ServedPolicy:
         reset, masks, extras = False, None, ()
         if id is not None and not (type(id) is str and id.isascii() and len(id) <= LONGEST_ID):
             id = _in("id", _checked_id, id)
-        if len(fields) > 1 + (id is not None) or self._needs_mask:
+        if len(fields) > 1 + (id is not None):
             if (flag := fields.get("reset")) is not None and type(flag) is not bool:
                 raise Refusal("reset", f"It is {shown(flag)}, but must be true or false.")
             reset = flag is True
             if (text := fields.get("snapshot")) is not None:
-                header, id, t, state, reset = self._resumed(_decoded(text), fields, reset)
+                header, id, t, state, reset = self._resumed(text, fields, reset)
                 if header is not self._header:
                     requested = header.wishes
                     sampling = _in("snapshot", override, sampling, requested.temperature, requested.epsilon, None)
@@ -123,6 +124,7 @@ class ServedPolicy:
                     )
             if t == LIMIT - 1:
                 raise Refusal("t", "It leaves no number for the next decision. Start a new agent.")
+        if self._needs_mask or not _OPTIONS.isdisjoint(fields):
             if (temperature := fields.get("temperature")) is not None:
                 sampling = _in("temperature", override, sampling, temperature, None, None)
             if (epsilon := fields.get("epsilon")) is not None:
@@ -169,10 +171,15 @@ class ServedPolicy:
         requested, shapes = RequestedOptions(*options), self.manifest.state_shapes
         return Header(kind="agent", policy_id=self.manifest.id, seed=seed, wishes=requested, state=shapes)
 
-    def _resumed(
-        self, saved: Snapshot, fields: Mapping[str, Any], reset: bool
-    ) -> tuple[Header, AgentId, int, bytes, bool]:
-        header, (id,), record, state, _ = saved
+    def _resumed(self, text: Any, fields: Mapping[str, Any], reset: bool) -> tuple[Header, AgentId, int, bytes, bool]:
+        try:
+            data = binascii.a2b_base64(text, strict_mode=True)
+        except (TypeError, ValueError):
+            raise Refusal("snapshot", "It is not base64 text. Send it exactly as the last reply gave it.") from None
+        if _OWN_FIELDS.isdisjoint(fields) and (usual := snapshot.decode_agent(self._header, data)):
+            id, t, state = usual
+            return self._header, id, t, self._blank if reset else state, reset
+        header, (id,), record, state, _ = _decoded(data)
         seed, t, temperature, epsilon = snapshot.PACKED_RECORD.unpack(record)
         for name, own in () if _OWN_FIELDS.isdisjoint(fields) else (("id", id), ("seed", seed), ("t", t)):
             if fields.get(name) not in (None, own):
@@ -228,23 +235,20 @@ class ServedPolicy:
         }
 
 
-def _decoded(text: Any) -> Snapshot:
+def _decoded(data: bytes) -> Snapshot:
     try:
-        saved = snapshot.decode(binascii.a2b_base64(text, strict_mode=True))
+        saved = snapshot.decode(data)
     except InputError:
         raise Refusal("snapshot", "It is damaged. Send it exactly as the last reply gave it.") from None
     except Error as error:
         raise Refusal("snapshot", str(error)) from None
-    except (TypeError, ValueError):
-        raise Refusal("snapshot", "It is not base64 text. Send it exactly as the last reply gave it.") from None
     if len(saved.ids) != 1:
         raise Refusal("snapshot", f"It holds {len(saved.ids)} agents, but must hold one. Use group.snapshot([id]).")
     return saved
 
 
 def _next_snapshot(header: Header, id: AgentId, t: int, state: bytes) -> str:
-    saved = Snapshot(header, (id,), snapshot.new_record(header.seed, t + 1, header.wishes), state)
-    return binascii.b2a_base64(snapshot.encode(saved), newline=False).decode()
+    return binascii.b2a_base64(snapshot.encode_agent(header, id, t + 1, state), newline=False).decode()
 
 
 def _checked_id(id: object) -> AgentId:

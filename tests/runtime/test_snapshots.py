@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlserve
+from rlserve_runtime.format import snapshot
 from tests.support.cli import python
 from tests.support.inputs import assert_same, batch, pick, single
 from tests.support.plain_host import PlainHost, uniform
@@ -222,3 +223,16 @@ def test_a_copy_goes_on_by_itself(loaded, duplicate):
         other = under_way(duplicate(original), np.random.default_rng(1))
         assert original.snapshot() == before
         assert under_way(original, np.random.default_rng(1)).snapshot() == other.snapshot()
+
+
+@given(st.text(max_size=4) | st.integers(0, 2**53 - 1), st.integers(0, 2**53 - 1), st.integers(0), st.integers(0, 255))
+def test_the_quick_reader_of_one_agent_takes_nothing_that_the_full_one_reads_otherwise(loaded, id, t, place, byte):
+    data = loaded("recurrent").agent(5, id=id, t=t).snapshot()
+    header, _, _, state, _ = snapshot.decode(data)
+    assert snapshot.encode_agent(header, id, t, state) == data
+    body = bytearray(data[:-32])
+    body[place % len(body)] = byte
+    for each in (data, bytes(body) + data[-32:], bytes(body) + hashlib.sha256(body).digest()):
+        if found := snapshot.decode_agent(header, each):
+            saved = snapshot.decode(each)
+            assert (saved.header, *saved.ids, saved.records["t"][0], saved.state_bytes) == (header, *found)

@@ -49,7 +49,7 @@ def _space(spec: EntrySpec) -> dict[str, Any]:
     length = max(len(each or ()) for each in lists)
     shape = ((length,) if length > 1 else ()) if spec.shape is None else spec.shape
     size = math.prod(shape)
-    keys = {"shape": shape, "dtype": spec.dtype or ("int64" if sizes else "float32")}
+    keys: dict[str, Any] = {"shape": shape, "dtype": spec.dtype or ("int64" if sizes else "float32")}
     if sizes:
         keys |= {"sizes": sizes * size if len(sizes) == 1 else sizes, "start": (0,) * size}
     if isinstance(spec, ActionSpec):

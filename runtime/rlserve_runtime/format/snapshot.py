@@ -4,9 +4,11 @@ import functools
 import hashlib
 import json
 import math
+import re
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
+from json.encoder import encode_basestring_ascii as _quoted
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,6 +33,8 @@ _MAGIC = b"RLSS"
 _PREFIX = struct.Struct("<4sII")  # The magic, the version and the header's length.
 _DIGEST = 32
 _MOST_CACHED, _LONGEST_CACHED = 1024, 2048
+# What follows the header's opening: an id that needs no escapes, and a `RECORD`, of which `t` is captured.
+_PLAIN_AGENT = re.compile(rb',"ids":\[(?:"([ !#-~]*)"|([0-9]{1,15}))\]}.{8}(.{8}).{16}', re.DOTALL)
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -132,8 +136,31 @@ def state_as_bytes(state: Iterable[Array]) -> bytes:
 def encode(snapshot: Snapshot) -> bytes:
     header, ids, records, state, departed = snapshot
     more = f',"departed":{_to_json(schema.plain(departed))}' if departed else ""
-    listed = _to_json(ids[0]) if len(ids) == 1 else _to_json(ids)[1:-1]  # A single string encodes much faster.
-    text = f'{header.opening},"ids":[{listed}]{more}}}'.encode()
+    return _sealed(f'{header.opening},"ids":{_to_json(ids)}{more}}}'.encode(), records, state)
+
+
+def encode_agent(header: Header, id: AgentId, t: int, state: bytes) -> bytes:
+    """Encodes one agent that has the header's seed and options."""
+    text = f'{header.opening},"ids":[{_quoted(id) if isinstance(id, str) else id}]}}'.encode()
+    return _sealed(text, new_record(header.seed, t, header.wishes), state)
+
+
+def decode_agent(header: Header, data: bytes) -> tuple[AgentId, int, bytes] | None:
+    """Returns the id, `t` and state that `encode_agent` made this from, or None if only `decode` can tell.
+
+    It is several times as fast as `decode`. It checks all the bytes by encoding what it has read.
+    """
+    found = _PLAIN_AGENT.match(data, _PREFIX.size + len(header.opening))
+    if found is None:
+        return None
+    name, number, counter = found.groups()
+    id, t = int(number) if number else name.decode(), int.from_bytes(counter, "little")
+    state = data[found.end() : -_DIGEST]
+    is_valid = t < LIMIT and len(state) == header.state_size and encode_agent(header, id, t, state) == data
+    return (id, t, state) if is_valid else None
+
+
+def _sealed(text: bytes, records: bytes, state: bytes) -> bytes:
     limits.SNAPSHOT.check(_PREFIX.size + len(text) + len(records) + len(state) + _DIGEST, "The snapshot")
     body = b"".join((_PREFIX.pack(_MAGIC, VERSION, len(text)), text, records, state))
     return body + hashlib.sha256(body).digest()

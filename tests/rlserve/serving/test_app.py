@@ -1,13 +1,11 @@
 """The app in this process, where requests that are sent together are sure to share a batch."""
 
-import asyncio
 import base64
 import gzip
 import hashlib
 import json
 import shutil
 
-import httpx
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,29 +14,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 import rlserve
-from rlserve.serving.app import make_app
-from rlserve.serving.reload import Watcher, logger
+from rlserve.serving.reload import logger
 from rlserve.serving.served_policy import ServedPolicy
-from rlserve.serving.settings import Settings
+from tests.support.app import app_for, together
 from tests.support.inputs import batch, single
 from tests.support.server import replace, until
 
 TEN = [0.0] * 10
-
-
-def app_for(path, **settings):
-    chosen = Settings(name="p", **{"seed": 7} | settings)
-    return make_app(Watcher(path, chosen), chosen)
-
-
-def together(app, bodies, path="/act"):
-    texts = [body if isinstance(body, str) else json.dumps(body) for body in bodies]
-
-    async def send():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as http:
-            return await asyncio.gather(*(http.post(path, content=each) for each in texts))
-
-    return asyncio.run(send())
 
 
 def metrics(client):
@@ -137,7 +119,7 @@ def test_each_bad_request_names_its_field_and_spares_its_batch(exported, loaded,
     bodies = [body for one, (_, fault) in zip(fine, bad, strict=True) for body in (one, good | fault)]
     replies = together(app_for(exported("recurrent"), log=tmp_path / "log"), bodies)
     assert [(each.status_code, each.json()["field"]) for each in replies[1::2]] == [(400, field) for field, _ in bad]
-    assert "Observation 'joints' is nan at element 1 ('knee'). It" in replies[5].json()["error"]
+    assert 'obs.joints[1] ("knee") is NaN, but must be a number.' in replies[5].json()["error"]
     for body, reply in zip(fine, replies[::2], strict=True):
         assert_decided(reply.json(), policy.agent(7, id=body["id"]).act(body["obs"], body["mask"]))
     assert len((tmp_path / "log").read_text().splitlines()) == len(fine)
