@@ -36,5 +36,5 @@ await withChromium(async (page) => {
   assert.doesNotMatch(await answer.textContent(), /label/);
 
   await page.getByRole("button", { name: "Send POST /reward" }).click();
-  await says(page.getByRole("status", { name: "Reply to POST /reward" }), '"recorded":1');
+  await says(page.getByRole("status", { name: "Reply to POST /reward" }), '"recorded": 1');
 });
