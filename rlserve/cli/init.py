@@ -29,7 +29,7 @@ def command(
     print(printable(f"Wrote {out} ({file_size(file.size)}): policy {file.manifest.id}, which chooses at random."))
     for verb, entries in (("takes", file.manifest.observations), ("gives", file.manifest.actions)):
         for entry in entries:
-            print(printable(f"  {verb} {entry.name}: {_values(entry)}"))
+            print(printable(f"  {verb} {entry.name!r}: {_values(entry)}"))
 
 
 def _values(entry: Entry) -> str:

@@ -20,6 +20,7 @@ from tests.support.diverging import assert_the_state_is_blamed, diverging
 from tests.support.graphs import uncompilable
 from tests.support.originals import adopted
 from tests.support.policies import stored
+from tests.support.shop import VISITOR
 
 LSTM, STATE_BYTES = "48-256-LSTM128-12", 4 * 256
 
@@ -244,3 +245,11 @@ def test_the_atari_network_matches_onnxruntime_and_is_timed_beside_pytorch(tmp_p
 @pytest.mark.parametrize("engine", ["fused", "onnxruntime"])
 def test_a_state_that_diverged_is_named(engine, provider_on_cpu, tmp_path):
     assert_the_state_is_blamed(rlserve.load(diverging(tmp_path), device="cuda", engine=engine))
+
+
+@pytest.mark.parametrize("engine", ["fused", "onnxruntime"])
+def test_labels_and_bare_numbers_act_as_on_the_cpu(shop, provider_on_cpu, engine):
+    obs = {"country": ["US", "DE", "FR"], "basket": [1, 2, 3]}
+    on_gpu, on_cpu = rlserve.load(shop, device="cuda", engine=engine), rlserve.load(shop)
+    assert on_gpu.group(3, 0).act(obs).label == on_cpu.group(3, 0).act(obs).label
+    assert on_gpu.decide(VISITOR, id=1).label == on_cpu.decide(VISITOR, id=1).label

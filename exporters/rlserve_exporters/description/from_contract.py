@@ -25,8 +25,8 @@ def actions_of(contract: Spec) -> tuple[Action, ...]:
 def _entries(kind: type[E], role: str, default_name: str, specs: Sequence[EntrySpec]) -> tuple[E, ...]:
     if not specs:
         raise InputError(f"The contract has no {role}. Add an [[{role}s]] table with a name, and labels or a shape.")
-    if len(specs) > 1 and not all(spec.name for spec in specs):
-        raise InputError(f"The contract has several {role}s, so each needs a name.")
+    if len(specs) > 1 and (unnamed := [index for index, spec in enumerate(specs) if not spec.name]):
+        raise InputError(f"In the contract, {role}s[{unnamed[0]}] has no name. With several, each needs a name.")
     names = [spec.name or default_name for spec in specs]
     entries = []
     for spec, name, tensor in zip(specs, names, tensor_keys(names), strict=True):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 
 _MOST_LISTED = 50
+_LONGEST_WORD = 256  # Matching a word of megabytes would take seconds.
 
 
 def suggest(word: object, choices: Iterable[str], quote: Callable[[str], str] = repr) -> str:
@@ -12,7 +13,7 @@ def suggest(word: object, choices: Iterable[str], quote: Callable[[str], str] = 
 
     choices = list(choices)
     by_lower = {choice.lower(): choice for choice in choices}
-    if near := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
+    if near := difflib.get_close_matches(str(word)[:_LONGEST_WORD].lower(), by_lower, n=1):
         return f"Did you mean {quote(by_lower[near[0]])}?"
     if not choices:
         return "There is none to choose from."
