@@ -206,8 +206,9 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.perf_counter(), 500
         try:
-            if self._is_open:
-                _refuse_other_sites(dict(scope["headers"]))
+            for name, value in scope["headers"] if self._is_open else ():
+                if name == b"origin":
+                    _refuse_other_sites(value, dict(scope["headers"]).get(b"host"))
             message = await receive()
             body = message.get("body")
             if body is None or message.get("more_body") or len(body) > self._most:
@@ -276,15 +277,14 @@ def _reworded(refusal: Refusal, model: ServedPolicy, fields: dict[str, Any]) -> 
     return Refusal(name, fault) if fault else refusal
 
 
-def _refuse_other_sites(headers: dict[bytes, bytes]) -> None:
+def _refuse_other_sites(origin: bytes, host: bytes | None) -> None:
     """Refuses browser requests from other sites. Any page can post here, but the browser then sets Origin to its site.
 
     A site can also point its own DNS name at this machine, so only an IP address or localhost is accepted.
     """
-    if (origin := headers.get(b"origin")) is not None:
-        site = origin.partition(b"://")[2]
-        if site != headers.get(b"host") or not _UNNAMED_HOST.fullmatch(site):
-            raise Refusal("origin", "A page of another site may call only a server that has a token. Set one.", 403)
+    site = origin.partition(b"://")[2]
+    if site != host or not _UNNAMED_HOST.fullmatch(site):
+        raise Refusal("origin", "A page of another site may call only a server that has a token. Set one.", 403)
 
 
 def _get(path: str, answer: Callable[[Scope], Any]) -> Route:

@@ -176,7 +176,7 @@ class ServedPolicy:
             data = binascii.a2b_base64(text, strict_mode=True)
         except (TypeError, ValueError):
             raise Refusal("snapshot", "It is not base64 text. Send it exactly as the last reply gave it.") from None
-        if _OWN_FIELDS.isdisjoint(fields) and (usual := snapshot.decode_agent(self._header, data)):
+        if _OWN_FIELDS.isdisjoint(fields) and (usual := self._header.agent_codec.decode(data)):
             id, t, state = usual
             return self._header, id, t, self._blank if reset else state, reset
         header, (id,), record, state, _ = _decoded(data)
@@ -248,7 +248,7 @@ def _decoded(data: bytes) -> Snapshot:
 
 
 def _next_snapshot(header: Header, id: AgentId, t: int, state: bytes) -> str:
-    return binascii.b2a_base64(snapshot.encode_agent(header, id, t + 1, state), newline=False).decode()
+    return binascii.b2a_base64(header.agent_codec.encode(id, t + 1, state), newline=False).decode()
 
 
 def _checked_id(id: object) -> AgentId:

@@ -225,14 +225,15 @@ def test_a_copy_goes_on_by_itself(loaded, duplicate):
         assert under_way(original, np.random.default_rng(1)).snapshot() == other.snapshot()
 
 
-@given(st.text(max_size=4) | st.integers(0, 2**53 - 1), st.integers(0, 2**53 - 1), st.integers(0), st.integers(0, 255))
-def test_the_quick_reader_of_one_agent_takes_nothing_that_the_full_one_reads_otherwise(loaded, id, t, place, byte):
+@given(st.text(max_size=4) | st.integers(0, 2**53 - 1), st.integers(0, 2**53 - 1), st.integers(0, 255))
+def test_the_quick_reader_of_one_agent_takes_nothing_that_the_full_one_reads_otherwise(loaded, id, t, byte):
     data = loaded("recurrent").agent(5, id=id, t=t).snapshot()
     header, _, _, state, _ = snapshot.decode(data)
-    assert snapshot.encode_agent(header, id, t, state) == data
-    body = bytearray(data[:-32])
-    body[place % len(body)] = byte
-    for each in (data, bytes(body) + data[-32:], bytes(body) + hashlib.sha256(body).digest()):
-        if found := snapshot.decode_agent(header, each):
-            saved = snapshot.decode(each)
-            assert (saved.header, *saved.ids, saved.records["t"][0], saved.state_bytes) == (header, *found)
+    assert header.agent_codec.encode(id, t, state) == data
+    assert header.agent_codec.decode(data) in (None, (id, t, state))
+    for place in range(len(data) - 32):
+        body = data[:place] + bytes([byte]) + data[place + 1 : -32]
+        for each in (body + data[-32:], *(x + hashlib.sha256(x).digest() for x in (body, body[:place]))):
+            if found := header.agent_codec.decode(each):
+                assert header.agent_codec.encode(*found) == each
+                assert snapshot.decode(each).ids == found[:1]

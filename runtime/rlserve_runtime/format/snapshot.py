@@ -33,8 +33,9 @@ _MAGIC = b"RLSS"
 _PREFIX = struct.Struct("<4sII")  # The magic, the version and the header's length.
 _DIGEST = 32
 _MOST_CACHED, _LONGEST_CACHED = 1024, 2048
-# What follows the header's opening: an id that needs no escapes, and a `RECORD`, of which `t` is captured.
-_PLAIN_AGENT = re.compile(rb',"ids":\[(?:"([ !#-~]*)"|([0-9]{1,15}))\]}.{8}(.{8}).{16}', re.DOTALL)
+_COUNTERS = struct.Struct("<qq")  # A record's seed and t.
+# An id that needs no escapes, the end of the header, and the two halves of a `RECORD`.
+_PLAIN_AGENT = re.compile(rb'(?:"([ !#-\[\]-~]*)"|(0|[1-9][0-9]{0,14}))\]}(.{16})(.{16})', re.DOTALL)
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -93,6 +94,10 @@ class Header:
         """The header's JSON, without the closing brace."""
         return _to_json(schema.plain(self))[:-1]
 
+    @functools.cached_property
+    def agent_codec(self) -> "AgentCodec":
+        return AgentCodec(self)
+
 
 class Snapshot(NamedTuple):
     """Saved agents, independent of any policy or engine. The numbers stay as bytes: the server only passes them on.
@@ -139,25 +144,31 @@ def encode(snapshot: Snapshot) -> bytes:
     return _sealed(f'{header.opening},"ids":{_to_json(ids)}{more}}}'.encode(), records, state)
 
 
-def encode_agent(header: Header, id: AgentId, t: int, state: bytes) -> bytes:
-    """Encodes one agent that has the header's seed and options."""
-    text = f'{header.opening},"ids":[{_quoted(id) if isinstance(id, str) else id}]}}'.encode()
-    return _sealed(text, new_record(header.seed, t, header.wishes), state)
+class AgentCodec:
+    """Encodes and decodes single agents that have one header's seed and options, as a server does for each request."""
 
+    def __init__(self, header: Header) -> None:
+        self._opening, self._seed, self._size = f'{header.opening},"ids":['.encode(), header.seed, header.state_size
+        self._sampling = new_record(0, 0, header.wishes)[_COUNTERS.size :]
 
-def decode_agent(header: Header, data: bytes) -> tuple[AgentId, int, bytes] | None:
-    """Returns the id, `t` and state that `encode_agent` made this from, or None if only `decode` can tell.
+    def encode(self, id: AgentId, t: int, state: bytes) -> bytes:
+        text = self._opening + f"{_quoted(id) if isinstance(id, str) else id}]}}".encode()
+        return _sealed(text, _COUNTERS.pack(self._seed, t) + self._sampling, state)
 
-    It is several times as fast as `decode`. It checks all the bytes by encoding what it has read.
-    """
-    found = _PLAIN_AGENT.match(data, _PREFIX.size + len(header.opening))
-    if found is None:
-        return None
-    name, number, counter = found.groups()
-    id, t = int(number) if number else name.decode(), int.from_bytes(counter, "little")
-    state = data[found.end() : -_DIGEST]
-    is_valid = t < LIMIT and len(state) == header.state_size and encode_agent(header, id, t, state) == data
-    return (id, t, state) if is_valid else None
+    def decode(self, data: bytes) -> tuple[AgentId, int, bytes] | None:
+        """Returns the id, `t` and state that `encode` made this from, or None if only the full decoder can tell."""
+        found = _PLAIN_AGENT.match(data, _PREFIX.size + len(self._opening))
+        if found is None:
+            return None
+        name, number, counters, sampling = found.groups()
+        (seed, t), state = _COUNTERS.unpack(counters), data[found.end() : -_DIGEST]
+        is_valid = (
+            data.startswith(_PREFIX.pack(_MAGIC, VERSION, found.start(3) - _PREFIX.size) + self._opening)
+            and (seed, sampling, len(data)) == (self._seed, self._sampling, found.end() + self._size + _DIGEST)
+            and 0 <= t < LIMIT
+            and hashlib.sha256(data[:-_DIGEST]).digest() == data[-_DIGEST:]
+        )
+        return (int(number) if number else name.decode(), t, state) if is_valid else None
 
 
 def _sealed(text: bytes, records: bytes, state: bytes) -> bytes:
