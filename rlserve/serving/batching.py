@@ -3,13 +3,17 @@
 import asyncio
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from rlserve.serving.errors import Refusal
 from rlserve.serving.metrics import Metrics
 from rlserve.serving.served_policy import DecisionRequest, Responses, ServedPolicy
 from rlserve.serving.settings import Settings
-from rlserve_runtime.acting.log import DecisionLog, LogError, by_row
+from rlserve_runtime.acting.line_file import LogError
+from rlserve_runtime.acting.log import DecisionLog, by_row
+from rlserve_runtime.format.labels import labels_of
+from rlserve_runtime.format.nesting import pack_rows
 
 _MOST_TURNS = 4
 
@@ -21,9 +25,14 @@ class Batch:
         self.rows, self.outcome, self.snapshots = answers
         self.actions = by_row(model.manifest.actions, self.outcome.actions)
         self.log_probs = self.outcome.log_prob.tolist()
+        self.labels: list[Any] = []
+        if model.has_labels:
+            columns = map(labels_of, model.manifest.actions, self.outcome.actions)
+            self.labels = pack_rows(model.manifest.actions, [each or [None] * len(self.actions) for each in columns])
 
 
-class _Job(NamedTuple):
+@dataclass(slots=True)
+class _Job:
     model: ServedPolicy
     asks: Sequence[DecisionRequest]
     done: "asyncio.Future[tuple[Batch, int]]"
@@ -43,10 +52,10 @@ class Batcher:
         """Queues the requests. The future gives the batch that answers them, and their first row in it."""
         if len(asks) > self._room:
             raise Refusal(None, "The queue is full. Try again shortly, or serve with a higher --max-queue.", 429)
-        loop = asyncio.get_running_loop()
         if not self._jobs:
-            loop.call_soon(self._gather, 0, _MOST_TURNS)
-        done = loop.create_future()
+            self._loop = asyncio.get_running_loop()  # Once for a batch, as it makes a system call.
+            self._loop.call_soon(self._gather, 0, _MOST_TURNS)
+        done = self._loop.create_future()
         self._jobs.append(_Job(model, asks, done))
         self._room -= len(asks)
         return done
@@ -54,7 +63,7 @@ class Batcher:
     def _gather(self, before: int, turns: int) -> None:
         """Yields to the event loop, up to `turns` times, while each turn reads more requests from the sockets."""
         if turns and before < len(self._jobs) < self._most:
-            asyncio.get_running_loop().call_soon(self._gather, len(self._jobs), turns - 1)
+            self._loop.call_soon(self._gather, len(self._jobs), turns - 1)
         else:
             self._run_next()
 
@@ -67,7 +76,7 @@ class Batcher:
             rows += len(jobs[-1].asks)
         self._room += rows
         if waiting:
-            asyncio.get_running_loop().call_soon(self._run_next)
+            self._loop.call_soon(self._run_next)
         if jobs := [job for job in jobs if not job.done.cancelled()]:
             self._run(model, jobs)
 
@@ -86,6 +95,6 @@ class Batcher:
             return
         self._metrics.batch_size.observe(len(asks))
         row = 0
-        for _, own, done in jobs:
-            done.set_result((batch, row))
-            row += len(own)
+        for job in jobs:
+            job.done.set_result((batch, row))
+            row += len(job.asks)
