@@ -1,6 +1,5 @@
 """Logged decisions and their rewards, in the form of the steps that a bandit learns from. Needs no TensorFlow."""
 
-import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,10 +9,11 @@ from typing import IO
 import numpy as np
 
 from rlserve.logs import reading
-from rlserve.logs.joining import Counts, digest_of_inputs, joined
+from rlserve.logs.joining import Counts, joined
 from rlserve.logs.reading import Line
 from rlserve.logs.rewards import Rewards
 from rlserve.logs.tally import Tally
+from rlserve.logs.training_sample import decision_hashes
 from rlserve.training.rollout.spaces import Spaces
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import OBSERVATION, unprocessed
@@ -65,7 +65,7 @@ class LoggedSteps:
             steps[REWARD] = values
             self.pulls += np.bincount(steps[ARM][:, 0], minlength=len(self.pulls))
             self.exploration.update(map(_sampling, lines))
-            hashes = np.frombuffer(b"".join(map(_hash, lines)), "<u8")
+            hashes = decision_hashes(lines)
             is_new = np.searchsorted(learnt, hashes) == np.searchsorted(learnt, hashes, side="right")
             scratch.write(steps[is_new].tobytes())
             parts.append(hashes[is_new])
@@ -91,12 +91,6 @@ class LoggedSteps:
             steps[OBSERVATION + entry.tensor] = values
         steps[ARM] = reading.actions([action], lines)[0].reshape(-1, 1) - np.array(action.start)
         return steps
-
-
-def _hash(line: Line) -> bytes:
-    """Hashes the id with the inputs, since another log may reuse ids. The time is left out, so a retry matches."""
-    text = f"{line.record['decision_id']!a} {digest_of_inputs(line.record)}"
-    return hashlib.blake2b(text.encode(), digest_size=8).digest()
 
 
 def _sampling(line: Line) -> tuple[float, ...]:
