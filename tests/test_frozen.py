@@ -17,11 +17,19 @@ from rlserve.serving.settings import Settings
 from rlserve.training.config import build_config, config_class, read_settings
 from tests.support import vectors as judge
 
-pytestmark = [
-    pytest.mark.parametrize("release", sorted(Path(__file__).with_name("frozen").iterdir()), ids=lambda p: p.name),
-    pytest.mark.filterwarnings("ignore::rlserve.VersionWarning"),
-]
-algorithms = pytest.mark.parametrize("algorithm", ["ppo", "dqn", "bandit"])
+FROZEN = Path(__file__).with_name("frozen")
+
+pytestmark = pytest.mark.filterwarnings("ignore::rlserve.VersionWarning")
+
+
+def samples(name, pattern):
+    """Runs a test for each sample that matches, of any release that has one."""
+    return pytest.mark.parametrize(name, sorted(FROZEN.glob(pattern)), ids=lambda path: str(path.relative_to(FROZEN)))
+
+
+@pytest.fixture(params=sorted(FROZEN.iterdir()), ids=lambda path: path.name)
+def release(request):
+    return request.param
 
 
 def read(path):
@@ -52,9 +60,10 @@ def test_a_servers_snapshot_goes_on_in_a_server_and_in_an_agent(release):
         assert [reply[key], getattr(decision, key)] == pytest.approx([expected[key]] * 2, abs=1e-5)
 
 
-@algorithms
-def test_a_checkpoint_exports_and_resumes_with_its_config(release, algorithm, tmp_path):
-    run = shutil.copytree(release / "models" / algorithm, tmp_path / "models" / algorithm)
+@samples("sample", "*/models/*")
+def test_a_checkpoint_exports_and_resumes_with_its_config(sample, tmp_path):
+    release, algorithm = sample.parents[1], sample.name
+    run = shutil.copytree(sample, tmp_path / "models" / algorithm)
     policy = rlserve.load(
         rlserve.export(run, tmp_path / "p.onnx", release / "spec.toml" if algorithm == "ppo" else None)
     )
@@ -64,6 +73,9 @@ def test_a_checkpoint_exports_and_resumes_with_its_config(release, algorithm, tm
 
     rlserve.train(algorithm, dir=tmp_path, resume=True, config=release / "config.toml", steps=96)
     assert (run / "ckpt-96.index").exists()
+    for replay in sample.glob("*.replay.npz"):
+        with np.load(replay) as before, np.load(run / "ckpt-96.replay.npz") as after:
+            np.testing.assert_array_equal(after["obs__obs"][:32], before["obs__obs"])
 
 
 def test_a_beta_run_exports_what_it_did_and_resumes(release, tmp_path):
@@ -73,9 +85,36 @@ def test_a_beta_run_exports_what_it_did_and_resumes(release, tmp_path):
     assert (rlserve.train("ppo", dir=tmp_path, resume=True, steps=96) / "ckpt-96.index").exists()
 
 
-@algorithms
-def test_a_runs_own_config_is_a_config(release, algorithm):
-    config = build_config(config_class(algorithm), read_settings(release / "models" / algorithm / "config.json"))
+@samples("run", "*/wrapped")
+def test_a_run_under_wrappers_unwraps_as_it_did(run, tmp_path):
+    for path in (run / "unwrapped.onnx", rlserve.export(run, tmp_path / "p.onnx", unwrap=True)):
+        agent = rlserve.load(path).agent(seed=7)
+        actions = [agent.act([x, 0, -x]).action for x in (0.1, 0.5, -0.3)]
+        np.testing.assert_allclose(actions, read(run / "expected.json"), atol=1e-4)
+
+
+@samples("folder", "*/robot")
+def test_a_robots_policy_meets_its_contract_and_acts_as_it_did(folder):
+    agent = rlserve.load(folder / "policy.onnx", expect=folder / "contract.json").agent(seed=7)
+    expected = read(folder / "expected.json")
+    actions = [np.hstack([*agent.act(obs).action.values()]) for obs in expected["observations"]]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+
+
+@samples("contract", "*/logs/contract.toml")
+def test_a_contract_gives_a_first_policy_like_the_one_it_gave(contract, tmp_path):
+    assert rlserve.check(rlserve.init(contract, tmp_path / "p.onnx"), contract.with_name("bandit.onnx"), strict=True).ok
+
+
+@samples("folder", "*/trained_on_log")
+def test_a_policy_recognises_its_training_log(folder, cli):
+    flags = ["--logs", folder / "log.jsonl", "--rewards", folder / "rewards.jsonl"]
+    assert "It was trained on decisions of this log" in cli("eval", folder / "policy.onnx", *flags).out
+
+
+@samples("run", "*/models/*")
+def test_a_runs_own_config_is_a_config(run):
+    config = build_config(config_class(run.name), read_settings(run / "config.json"))
     assert (config.steps, config.hidden) == (64, (4,))
 
 

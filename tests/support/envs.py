@@ -112,4 +112,10 @@ class Spoiled(gym.Wrapper):
         return self.spoil(*results) if self.left == 0 else results
 
 
+def stacked_pendulum():
+    env = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), *np.float32([-1, 1]))
+    return gym.wrappers.FrameStackObservation(env, 2)
+
+
 gym.register("Aim-v0", Aim)
+gym.register("StackedPendulum-v0", stacked_pendulum)

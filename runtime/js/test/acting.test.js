@@ -162,12 +162,21 @@ test("another policy's state is not taken in silence, and a damaged snapshot not
   }
 });
 
-test("the first release's policy, contract and snapshots open", async () => {
-  const frozen = (name) => readFileSync(inRepository(`tests/frozen/0.1.0/${name}`));
-  const old = await load(frozen("policy.onnx"), { expect: JSON.parse(frozen("contract.json")) });
-  assert.ok(old.restore(frozen("agent.snapshot")).t > 0);
-  assert.ok(old.restore(frozen("group.snapshot")).ids.length > 1);
-});
+for (const [release, file] of [
+  ["0.1.0", "policy.onnx"],
+  ["0.2.0", "policy.onnx"],
+  ["0.2.0", "policy.wasm"],
+]) {
+  test(`release ${release}'s ${file} meets its contract, and its snapshots go on`, async () => {
+    const frozen = (name) => readFileSync(inRepository(`tests/frozen/${release}/${name}`));
+    const old = await load(frozen(file), { expect: JSON.parse(frozen("contract.json")) });
+    const agent = old.restore(frozen("agent.snapshot"));
+    for (const action of JSON.parse(frozen("expected.json")).agent.actions) {
+      assert.equal((await agent.act([0.1, 0.1, 0.1, 0.1])).action, action);
+    }
+    assert.ok(old.restore(frozen("group.snapshot")).ids.length > 1);
+  });
+}
 
 test("an id that is added again goes on from its t, through a snapshot too", async () => {
   const group = policy.group(["a", "b"], { seed: 7 });

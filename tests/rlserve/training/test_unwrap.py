@@ -83,13 +83,6 @@ def test_the_bare_environment_gets_the_same_actions(tmp_path, case):
             agent.reset()
 
 
-def stacked_pendulum():
-    return stack(2)(rescale(w.RescaleAction, -1, 1)(gym.make("Pendulum-v1")))
-
-
-gym.register("StackedPendulum-v0", stacked_pendulum)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["onnx", "savedmodel"])
 def test_eval_takes_the_folded_wrappers_off_the_runs_environment(tmp_path, cli, format):
