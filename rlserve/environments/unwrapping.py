@@ -79,12 +79,13 @@ def _foldable(env: "Env | VectorEnv") -> tuple[_Folded, _Folded, list[Any]]:
 def _on_action(wrapper: Any) -> Transform | None:
     if not isinstance(wrapper, gym.Wrapper):
         return None
-    describe_actions(wrapper.env.action_space)  # It raises for a space that no policy can give.
+    inner: Any = wrapper.env.action_space
+    describe_actions(inner)  # It raises for a space that no policy can give.
     match type(wrapper):  # Not a subclass, which may do something else.
         case wrappers.RescaleAction:
-            return _affine(wrapper.func, wrapper.action_space)
+            return _affine(vars(wrapper)["func"], inner)
         case wrappers.ClipAction:
-            return _clip(wrapper.env.action_space.low, wrapper.env.action_space.high)
+            return _clip(inner.low, inner.high)
     return None
 
 

@@ -127,22 +127,30 @@ class PPOConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DQNConfig(Config):
+class OffPolicyConfig(Config):
+    """The keys of the algorithms that learn from a replay buffer."""
+
+    activation: Activation = "relu"
+    batch_size: Count = 128
+    max_grad_norm: Positive = 10.0
+
+    updates: Count = 32
+    replay_size: Count = 100_000
+    save_replay: bool = True
+    warmup_steps: Natural = 1_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OffPolicyConfig):
     algorithm: ClassVar[str] = "dqn"
 
     envs: Envs = 4
     eval_freq: Natural = 5_000
     hidden: tuple[Count, ...] = (128, 128)
-    activation: Activation = "relu"
     layer_norm: bool = True
     batch_size: Count = 64
-    max_grad_norm: Positive = 10.0
 
     rollout_steps: Count = 32
-    updates: Count = 32
-    replay_size: Count = 100_000
-    save_replay: bool = True
-    warmup_steps: Natural = 1_000
     target_sync: Count = 250
     gamma: Fraction = 0.99
     n_steps: Count = 3
@@ -165,22 +173,17 @@ class DQNConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SACConfig(Config):
+class SACConfig(OffPolicyConfig):
     algorithm: ClassVar[str] = "sac"
 
     envs: Envs = 4
     eval_freq: Natural = 5_000
     hidden: tuple[Count, ...] = (128, 128)
-    activation: Activation = "relu"
-    batch_size: Count = 128
     learning_rate_schedule: Schedule = "constant"
     max_grad_norm: Positive = 10_000.0
+    replay_size: Count = 1_000_000
 
     rollout_steps: Count = 8
-    updates: Count = 32
-    replay_size: Count = 1_000_000
-    save_replay: bool = True
-    warmup_steps: Natural = 1_000
     gamma: Fraction = 0.99
     tau: Annotated[float, Range(0, 1, open_below=True)] = 0.005
     initial_temperature: Positive = 1.0
@@ -188,16 +191,14 @@ class SACConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BanditConfig(Config):
+class BanditConfig(OffPolicyConfig):
     algorithm: ClassVar[str] = "bandit"
 
     steps: Count = 32_000
     eval_freq: Natural = 4_000
     eval_episodes: Count = 500
-    activation: Activation = "relu"
-    batch_size: Count = 128
     learning_rate: Positive = 3e-3
-    max_grad_norm: Positive = 10.0
+    updates: Count = 8
 
     agent: Literal["linucb", "thompson", "epsilon_greedy", "boltzmann"] = "linucb"
     rollout_steps: Count = 4
@@ -205,10 +206,6 @@ class BanditConfig(Config):
     ridge: Positive = 1.0
     epsilon: Fraction | None = None
     temperature: Positive = 0.1
-    updates: Count = 8
-    replay_size: Count = 100_000
-    save_replay: bool = True
-    warmup_steps: Natural = 1_000
 
     @property
     def is_linear(self) -> bool:

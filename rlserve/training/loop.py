@@ -9,7 +9,7 @@ from rlserve.training.checkpoints import run_folder
 from rlserve.training.checkpoints.run_state import RunState
 from rlserve.training.checkpoints.run_writer import Job, RunWriter
 from rlserve.training.checkpoints.stored_run import stored_weights
-from rlserve.training.config import AnyConfig
+from rlserve.training.config import AnyConfig, OffPolicyConfig
 from rlserve.training.monitoring.interrupts import Stopped, deferred_interrupt
 from rlserve.training.monitoring.progress import Display
 from rlserve.training.nn.optimizer import LOSS
@@ -41,7 +41,7 @@ def run(job: Job, source: EnvSource) -> None:
                 state.best_return = evaluator.evaluate(weights)[RETURN]
 
         stop_if_asked = stack.enter_context(deferred_interrupt())
-        writer = RunWriter(job, state, replay if getattr(config, "save_replay", False) else None)
+        writer = RunWriter(job, state, replay if isinstance(config, OffPolicyConfig) and config.save_replay else None)
         display = stack.enter_context(contextlib.closing(Display(job.folder.name, start, config.steps)))
         collector, has_learnt = Collector(envs, actor, writer.statistics, config.seed, start, stop_if_asked), False
         try:
