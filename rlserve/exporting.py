@@ -49,7 +49,7 @@ def export(
         from rlserve.training.checkpoints.stored_run import learnt_decisions, restore_network
 
         step, blueprint = restore_network(prefix, unwrapped=unwrap)
-        source_keys = {**blueprint.source, **training_sample.source_entry(learnt_decisions(prefix))}
+        source_keys = {**blueprint.source, **training_sample.source_entry(learnt_decisions(prefix)["hash"])}
         blueprint = dataclasses.replace(blueprint, source=source_keys)
         blueprint = annotate(blueprint, parsed) if parsed else blueprint
     elif unwrap:

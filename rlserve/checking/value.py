@@ -10,6 +10,7 @@ import numpy as np
 
 from rlserve.logs.estimators import LEAST_EFFECTIVE, compare
 from rlserve.logs.joining import Counts, joined
+from rlserve.logs.meaning import changed_meaning
 from rlserve.logs.rewards import Rewards
 from rlserve.logs.targets import Target, batches, unsuitable
 from rlserve_runtime.compatibility.report import Finding, found
@@ -74,12 +75,13 @@ def compare_values(
     old: VerifiedPolicy, new: VerifiedPolicy, settings: ValueSettings
 ) -> tuple[dict[str, float], list[Finding]]:
     """Returns the measurements and the findings."""
-    reason = unsuitable(new.file) or unsuitable(old.file)
+    reason = unsuitable(new.file) or unsuitable(old.file) or changed_meaning(old.manifest, new.manifest)
     if reason or _spaces(old.manifest) != _spaces(new.manifest):
         detail = reason or "The policies have different observations or actions, so no log fits both."
         return {}, [found(Rule.VALUE_NOT_JUDGED, "value", detail=detail)]
     before, after, counts = Target(old, settings.requested), Target(new, settings.requested), Counts()
-    result = compare(batches([before, after], joined(settings.logs, settings.rewards, counts)))
+    chunks = joined(settings.logs, settings.rewards, counts, old.manifest, new.manifest)
+    result = compare(batches([before, after], chunks))
 
     doubts = [*counts.doubts, *_by_policy(before.doubts + result.old.doubts, after.doubts + result.new.doubts)]
     if result.same and (counts.used >= LEAST_EFFECTIVE or before.manifest.id == after.manifest.id):

@@ -128,7 +128,7 @@ def _estimate(path: Path, requested: RequestedOptions, logs: Sequence[Path], rew
     from rlserve_runtime.engines.select import open_verified
 
     target, counts = Target(open_verified(read_policy_file(path)), requested), Counts()
-    found = estimate(batches([target], joined(logs, rewards, counts)))
+    found = estimate(batches([target], joined(logs, rewards, counts, target.manifest)))
     found = dataclasses.replace(found, doubts=found.doubts + target.doubts + counts.doubts)
     if as_json:
         head = {"policy_id": target.manifest.id, **target.sampling, "supported": not found.doubts}

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces, vector
 
 from rlserve.environments import Env, VectorEnv, layers
+from rlserve.environments.wrappers import REPEATS
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import Action, Observation, tensor_keys
 from rlserve_runtime.format.nesting import Path
@@ -14,8 +15,6 @@ from rlserve_runtime.support.arrays import Array
 from rlserve_runtime.support.schema import SchemaError
 
 _MOST_OBSERVATION_BOUNDS = 1024  # Beyond this, a bound for each element would bloat the manifest.
-# Gymnasium's wrappers that take several steps for one action, and where each keeps the count.
-_REPEATS = {"RepeatAction": "num_repeats", "MaxAndSkipObservation": "_skip"}
 
 
 def spaces_of(env: "Env | VectorEnv") -> tuple[Space[Any], Space[Any]]:
@@ -53,7 +52,7 @@ def control_period(env: "Env | VectorEnv") -> float | None:
     for layer in layers(env):
         if isinstance(dt := getattr(layer, "dt", None), float | np.floating) and 0 < dt < np.inf:
             return repeats * float(dt)
-        repeats *= int(getattr(layer, _REPEATS.get(type(layer).__name__, ""), 1))
+        repeats *= int(getattr(layer, REPEATS.get(type(layer).__name__, ""), 1))
     return None
 
 

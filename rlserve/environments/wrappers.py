@@ -10,6 +10,9 @@ from gymnasium import wrappers
 from rlserve.environments import Env, VectorEnv, layers
 from rlserve_runtime.errors import InputError
 
+REPEATS = {"RepeatAction": "num_repeats", "MaxAndSkipObservation": "_skip"}
+"""Gymnasium's wrappers that take several steps for one action, and where each keeps the count."""
+
 ON_OBSERVATIONS = (gym.ObservationWrapper, gym.vector.VectorObservationWrapper, wrappers.FrameStackObservation)
 ON_ACTIONS = (gym.ActionWrapper, gym.vector.VectorActionWrapper)
 _CHANGING = (*ON_OBSERVATIONS, *ON_ACTIONS, wrappers.AtariPreprocessing)
@@ -20,7 +23,8 @@ _REARRANGING = (wrappers.FlattenObservation, wrappers.ReshapeObservation, wrappe
 
 def describe_wrappers(env: "Env | VectorEnv", without: Collection[Any] = ()) -> tuple[str, ...]:
     """Describes the wrappers that change what an observation or action means, innermost first, with their settings."""
-    changing = (each for each in layers(env) if isinstance(each, _CHANGING) and each not in without)
+    changing = [each for each in layers(env) if isinstance(each, _CHANGING) or type(each).__name__ in REPEATS]
+    changing = [each for each in changing if each not in without]
     return tuple(_described(each) for each in changing if not isinstance(each, _HARMLESS + _REARRANGING))[::-1]
 
 

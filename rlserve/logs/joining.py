@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rlserve.logs.meaning import HasSpaces, require_same_meaning
 from rlserve.logs.reading import Line, read_log
 from rlserve.logs.rewards import Rewards, read_rewards
 from rlserve.logs.tally import Tally
@@ -81,14 +82,21 @@ class Counts:
         ]
 
 
-def joined(logs: Sequence[Path], source: Rewards, counts: Counts) -> Iterator[tuple[list[Line], Array]]:
-    """Yields chunks of decisions with their rewards. At `t` 0, a reward may also use the agent's `id`."""
+def joined(
+    logs: Sequence[Path], source: Rewards, counts: Counts, *readers: HasSpaces
+) -> Iterator[tuple[list[Line], Array]]:
+    """Yields chunks of decisions with their rewards. At `t` 0, a reward may also use the agent's `id`.
+
+    Args:
+        readers: The policies that will be given these decisions.
+    """
     missing = None if source.missing == "unknown" else source.missing
     try:
         with contextlib.closing(sqlite3.connect("")) as database:
             database.executescript(_TABLES)
             database.executemany(_ADD_REWARD.format(_CHOICES[source.duplicates or "last"]), _filled(source, counts))
             for chunk in read_log(logs, counts.notes["torn_lines"]):
+                require_same_meaning(chunk, readers)
                 lines, rewards = _rewarded(database, _first_seen(database, chunk, counts), missing, counts)
                 if lines:
                     yield lines, np.array(rewards)

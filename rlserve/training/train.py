@@ -167,8 +167,8 @@ def _require_trainable(config: AnyConfig, spaces: Spaces, trained_on: Spaces | N
     """Raises if the run cannot train on these spaces. Call it before the run's folder is created."""
     if trained_on and not _go_together(trained_on, spaces):
         raise IncompatibleModelError(
-            f"The environment's spaces, masks or wrappers are not those that {place.folder} was trained on. "
-            "Resume with the same environment, or start another --run-id."
+            f"The spaces, masks or wrappers are not those that {place.folder} was trained on. "
+            "Resume with the same ones, or start another --run-id."
         )
     _pin_threads(config.threads)
     from rlserve.training.algorithms import learners

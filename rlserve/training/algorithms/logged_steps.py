@@ -10,6 +10,7 @@ import numpy as np
 
 from rlserve.logs import reading
 from rlserve.logs.joining import Counts, joined
+from rlserve.logs.meaning import recorded_spaces
 from rlserve.logs.reading import Line
 from rlserve.logs.rewards import Rewards
 from rlserve.logs.tally import Tally
@@ -18,10 +19,12 @@ from rlserve.training.rollout.spaces import Spaces
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import OBSERVATION, unprocessed
 from rlserve_runtime.format.policy_file import read_policy_file
-from rlserve_runtime.support import schema
 from rlserve_runtime.support.arrays import Array
 
 ARM, REWARD = "arm", "reward"
+
+LEARNT = np.dtype([("hash", "<u8"), ("reward", "<f4")])
+"""What a checkpoint keeps of each logged decision that it has learnt from."""
 
 
 def logged_spaces(logs: Sequence[Path], like: Path | None) -> Spaces:
@@ -35,10 +38,7 @@ def logged_spaces(logs: Sequence[Path], like: Path | None) -> Spaces:
         return Spaces(observations, actions, manifest.control_period, manifest.wrappers)
     for line in itertools.chain.from_iterable(reading.read_log(logs, Tally())):
         if "spaces" in line.record:
-            try:
-                return schema.parse(Spaces, line.record["spaces"], by_hand=False)
-            except schema.SchemaError as error:
-                raise InputError(f"The spaces in {line.place} are damaged: {error} Pass --like FILE.") from None
+            return recorded_spaces(line)
     raise InputError("No line of the log describes the observations and actions. Pass its policy as --like FILE.")
 
 
@@ -46,8 +46,8 @@ class LoggedSteps:
     """Reads and validates the logs once, into a temporary file that can then be iterated many times.
 
     Attributes:
-        hashes: The hashes of the decisions to learn from, in order.
-        known: How many decisions were skipped because their hashes are in `learnt`, which is sorted.
+        decisions: The `LEARNT` record of each decision to learn from, in order.
+        known: How many decisions were skipped because they are in `learnt`, which is sorted.
         exploration: How many decisions used each pair of epsilon and temperature.
     """
 
@@ -59,18 +59,26 @@ class LoggedSteps:
         self._dtype = np.dtype([*fields, (ARM, np.int32, (1,)), (REWARD, np.float32, ())])
         self.pulls = np.zeros(spaces.actions[0].choices, np.int64)
         self.exploration: Counter[tuple[float, ...]] = Counter()
-        parts = []
-        for lines, values in joined(logs, rewards, self.counts):
+        parts, changed, known_hashes = [], 0, learnt["hash"].copy()
+        for lines, values in joined(logs, rewards, self.counts, spaces):
             steps = reading.blaming_line(lines, self._converted)
             steps[REWARD] = values
             self.pulls += np.bincount(steps[ARM][:, 0], minlength=len(self.pulls))
             self.exploration.update(map(_sampling, lines))
-            hashes = decision_hashes(lines)
-            is_new = np.searchsorted(learnt, hashes) == np.searchsorted(learnt, hashes, side="right")
+            records = np.empty(len(lines), LEARNT)
+            records["hash"], records["reward"] = decision_hashes(lines), values
+            at = np.searchsorted(known_hashes, records["hash"])
+            is_new = at == np.searchsorted(known_hashes, records["hash"], side="right")
+            changed += int((learnt["reward"][at[~is_new]] != records["reward"][~is_new]).sum())
             scratch.write(steps[is_new].tobytes())
-            parts.append(hashes[is_new])
-        self.hashes = np.concatenate(parts)
-        self.known = self.counts.used - len(self.hashes)
+            parts.append(records[is_new])
+        if changed:
+            raise InputError(
+                f"{changed:,} decisions have other rewards than when the run learnt from them, and it cannot unlearn. "
+                "To count late rewards, train on all the logs again, with --force in place of --resume."
+            )
+        self.decisions = np.concatenate(parts)
+        self.known = self.counts.used - len(self.decisions)
 
     def batches(self, size: int, total: int) -> Iterator[dict[str, Array]]:
         """Yields `total` steps in log order, repeating the log as needed. The last batch may be short."""

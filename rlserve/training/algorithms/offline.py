@@ -36,7 +36,7 @@ def run(job: Job, steps: LoggedSteps) -> None:
 
     A checkpoint records the decisions that it has learned from, so a resumed run counts none twice.
     """
-    config, action, used = job.config, job.spaces.actions[0], len(steps.hashes)
+    config, action, used = job.config, job.spaces.actions[0], len(steps.decisions)
     assert isinstance(config, BanditConfig)
     if not used:
         return
@@ -55,7 +55,7 @@ def run(job: Job, steps: LoggedSteps) -> None:
     def save() -> None:
         # A network that stops early has passes left, so its decisions are not recorded.
         if config.is_linear or done == total:
-            state.add_decisions(steps.hashes[:done])
+            state.add_decisions(steps.decisions[:done])
         writer.save(start + done)
 
     with (

@@ -38,11 +38,12 @@ class RunState:
         self._decisions = learnt_decisions(resume_from)
         self.add_decisions(self._decisions[:0])
 
-    def add_decisions(self, hashes: Array) -> None:
+    def add_decisions(self, decisions: Array) -> None:
         """Records logged decisions as learned. The checkpoint gets a variable for them only if there are any."""
-        self._decisions = np.union1d(self._decisions, hashes)
+        joined = np.concatenate([self._decisions, decisions])
+        self._decisions = joined[np.argsort(joined["hash"])]
         if self._decisions.size:
-            self._checkpoint.decisions = tf.Variable(self._decisions.astype("<u8").tobytes(), trainable=False)
+            self._checkpoint.decisions = tf.Variable(self._decisions.tobytes(), trainable=False)
 
     def write(self, step: int, prefix: Path) -> None:
         if not all(map(all_finite, self.read_weights().values())):

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlserve.training.algorithms import learners
+from rlserve.training.algorithms.logged_steps import LEARNT
 from rlserve.training.checkpoints.checkpoint import Checkpoint, opened, stored_value
 from rlserve.training.config import AnyConfig, config_class
 from rlserve.training.nn.heads import CONCENTRATION
@@ -69,11 +70,11 @@ def read_run(prefix: Path) -> StoredRun:
 
 
 def learnt_decisions(prefix: Path | None) -> Array:
-    """Returns a uint64 hash of each logged decision that the checkpoint has learned from."""
+    """Returns the logged decisions that the checkpoint has learned from, sorted by hash."""
     if prefix is None:
-        return np.empty(0, np.uint64)
+        return np.empty(0, LEARNT)
     with opened(prefix) as (_, reader):
-        return np.frombuffer(stored_value(reader, "decisions") or b"", "<u8")
+        return np.frombuffer(stored_value(reader, "decisions") or b"", LEARNT)
 
 
 def stored_weights(prefix: Path) -> dict[str, Array]:

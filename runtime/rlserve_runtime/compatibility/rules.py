@@ -117,7 +117,7 @@ class Rule(Enum):
     WRAPPERS_CHANGED = (
         "breaking",
         "The policy was trained under other wrappers, which change what its numbers mean.",
-        "Use exactly the wrappers that `inspect` lists. The policy normalises, so leave NormalizeObservation out.",
+        "Use exactly the wrappers that `inspect` lists, and no NormalizeObservation. Or export with --unwrap.",
     )
     METADATA_CHANGED = "breaking", "The policy's metadata is not what the contract states.", _MATCH
 
@@ -153,7 +153,7 @@ class Rule(Enum):
     STATE_CHANGED = "warning", "Running agents' state cannot carry over.", 'Swap or restore with `state="reset"`.'
     STATE_FITS = (
         "note",
-        "Running agents' state has the right shape, but was made by other weights.",
+        "Running agents' state has the right shape, but was made by another policy.",
         'Swap or restore with `state="reset"` or `state="keep"`.',
     )
 

@@ -207,6 +207,8 @@ def _numeric(what: str, value: Any, row_shape: tuple[int, ...], ids: Ids) -> Arr
                     ids[row:][:1],
                 )
         raise InputError(f"{what} is not a rectangular array of numbers: {error}") from None
+    if isinstance(value, Mapping):
+        raise InputError(f"{what} is {brief(value)}, but must be the value alone, with no key.")
     if array.dtype.kind not in "fiub":
         raise InputError(f"{what} is {brief(value)} (dtype {array.dtype}). Pass an array of real numbers.")
     return array
@@ -234,9 +236,9 @@ def _without_labels(what: str, entry: Entry, value: Any, shape: tuple[int, ...],
     if not _is_bare(cells.shape, shape, entry.shape) and any(isinstance(item, str) for item in items):
         check_shape(what, cells.shape, shape, entry.shape, ids)
     for position, item in enumerate(items):
-        if isinstance(item, str):
-            row, branch = divmod(position, len(tables))
-            if item not in tables[branch]:
+        row, branch = divmod(position, len(tables))
+        if isinstance(item, str) or (isinstance(item, bool) and len(tables[branch]) != 2):
+            if isinstance(item, bool) or item not in tables[branch]:
                 element = f" at element {branch}" * (len(tables) > 1)
                 place = f" in {name_rows(np.array([row]), ids)}" if ids else ""
                 raise InputError(

@@ -22,7 +22,7 @@ def require_extra(extra: str, purpose: str, *modules: str) -> None:
         if importlib.util.find_spec(module) is None:
             raise Error(
                 f"{purpose} needs {module}, which is not installed. "
-                f"Install rlserve's [{extra}] extra: pip install '.[{extra}]' in its checkout."
+                f"Install rlserve's [{extra}] extra: pip install '.[{extra}]', or with your wheel or URL."
             )
 
 

@@ -55,3 +55,8 @@ def test_a_wrapper_that_changes_what_numbers_mean_must_be_there_afterwards(tmp_p
 
     with pytest.raises(rlserve.IncompatibleModelError, match="wrappers"):
         rlserve.train("ppo", shifted, dir=tmp_path, resume=True, steps=128)
+
+
+def test_a_frame_skip_is_recorded_where_there_is_no_dt(tmp_path):
+    policy = train_and_load(tmp_path, "ppo", lambda: wrappers.MaxAndSkipObservation(gym.make("CartPole-v1")), **TINY)
+    assert [each.rule for each in rlserve.check(policy, env="CartPole-v1").failures] == ["WRAPPERS_CHANGED"]

@@ -128,5 +128,5 @@ def require_cuda_bindings() -> None:
     except ImportError:
         raise DeviceError(
             "NVIDIA's Python bindings are not installed. "
-            "Install rlserve's [cuda] extra: pip install '.[cuda]' in its checkout."
+            "Install rlserve's [cuda] extra: pip install '.[cuda]', or with your wheel or URL."
         ) from None

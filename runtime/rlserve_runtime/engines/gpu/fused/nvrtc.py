@@ -24,7 +24,7 @@ def version() -> str:
     except RuntimeError:
         raise DeviceError(
             "NVIDIA's compiler library, NVRTC, is missing. Install rlserve's [cuda] extra "
-            "(pip install '.[cuda]' in its checkout), or set CUDA_HOME to a CUDA toolkit."
+            "(pip install '.[cuda]'), or set CUDA_HOME to a CUDA toolkit."
         ) from None
 
 

@@ -36,7 +36,7 @@ class WebGpu(Device):
         except ImportError:
             raise DeviceError(
                 "onnxruntime's WebGPU plugin is not installed. "
-                "Install rlserve's [webgpu] extra: pip install '.[webgpu]' in its checkout."
+                "Install rlserve's [webgpu] extra: pip install '.[webgpu]', or with your wheel or URL."
             ) from None
         adapter = _vulkan_adapter() if sys.platform == "linux" else None
         with contextlib.suppress(Exception):  # The application may have registered it already.
