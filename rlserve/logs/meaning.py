@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from rlserve.logs.reading import Line
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.labels import has_choice_labels
 from rlserve_runtime.format.manifest import Entry

@@ -22,8 +22,8 @@ from rlserve.training.config import (
     preset,
     read_settings,
 )
-from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters import atomic
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import IncompatibleModelError, InputError
 from rlserve_runtime.support import schema
 from rlserve_runtime.support.extras import prepare_tensorflow

@@ -22,8 +22,8 @@ from rlserve.training.nn.network import Network
 from rlserve.training.nn.optimizer import LEARNING_RATE, LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import STATISTIC, Variables, Weights, constant, lookup, reader
 from rlserve.training.rollout.collector import Collector, Rollout, as_rows
-from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters.description.blueprint import Blueprint
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_exporters.sampling.onnx.sampler import DRAW
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 from rlserve_runtime.errors import InputError

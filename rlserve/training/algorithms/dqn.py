@@ -17,8 +17,8 @@ from rlserve.training.nn.network import Network
 from rlserve.training.nn.optimizer import LEARNING_RATE, LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import Variables, Weights, lookup, reader
 from rlserve.training.rollout.collector import Collector, next_inputs
-from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters.description.blueprint import Blueprint
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_exporters.sampling.onnx.sampler import DRAW
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor, first_maximum
 from rlserve_runtime.format.manifest import MASK, TensorType

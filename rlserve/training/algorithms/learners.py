@@ -11,7 +11,7 @@ from rlserve.training.nn.encoder import check_sequences
 from rlserve.training.nn.network import Network
 from rlserve.training.nn.weights import Variables
 from rlserve.training.rollout.collector import Collector
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 
 
 class Learner(Protocol):

@@ -15,7 +15,7 @@ from rlserve.logs.reading import Line
 from rlserve.logs.rewards import Rewards
 from rlserve.logs.tally import Tally
 from rlserve.logs.training_sample import decision_hashes
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import OBSERVATION, unprocessed
 from rlserve_runtime.format.policy_file import read_policy_file

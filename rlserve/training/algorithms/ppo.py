@@ -15,8 +15,8 @@ from rlserve.training.nn.network import Network, blank_inputs
 from rlserve.training.nn.optimizer import LEARNING_RATE, LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import Variables, Weights, create, lookup, reader
 from rlserve.training.rollout.collector import NEXT, Collector, Rollout, as_rows, next_inputs
-from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters.description.blueprint import Blueprint
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_exporters.sampling.onnx.sampler import DRAW
 from rlserve_exporters.sampling.tensorflow.distributions import Tensor
 from rlserve_runtime.format.manifest import NEXT_STATE, OBSERVATION, STATE, State, TensorType

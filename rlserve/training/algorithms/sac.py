@@ -17,8 +17,8 @@ from rlserve.training.nn.network import Network, blank_inputs
 from rlserve.training.nn.optimizer import LEARNING_RATE, LOSS, Adam, Metrics, scheduled
 from rlserve.training.nn.weights import Variables, Weights, constant, create, lookup, reader
 from rlserve.training.rollout.collector import Collector, next_inputs
-from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters.description.blueprint import Blueprint, Head
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_exporters.sampling.onnx.sampler import DRAW
 from rlserve_exporters.sampling.tensorflow.distributions import TanhGaussian, Tensor
 from rlserve_runtime.errors import InputError

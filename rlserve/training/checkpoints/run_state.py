@@ -11,7 +11,7 @@ from rlserve.training.checkpoints.stored_run import encode_run, learnt_decisions
 from rlserve.training.config import NETWORK_KEYS, AnyConfig
 from rlserve.training.nn.network import create_variables
 from rlserve.training.nn.weights import reader
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_exporters.from_tensorflow.saved_model import file_errors
 from rlserve_runtime.errors import Error, IncompatibleModelError
 from rlserve_runtime.support import schema

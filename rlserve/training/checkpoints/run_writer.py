@@ -10,8 +10,8 @@ from rlserve.training.checkpoints import run_folder
 from rlserve.training.checkpoints.run_state import RunState
 from rlserve.training.config import AnyConfig
 from rlserve.training.monitoring.statistics import Statistics, remove_summaries
-from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters import atomic
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.support import schema
 
 

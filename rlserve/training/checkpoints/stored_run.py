@@ -18,8 +18,8 @@ from rlserve.training.nn.heads import CONCENTRATION
 from rlserve.training.nn.network import Network, create_variables
 from rlserve.training.nn.normalizer import typical_observations
 from rlserve.training.nn.weights import Variables, lookup
-from rlserve.training.rollout.spaces import Spaces
 from rlserve_exporters.description.blueprint import Blueprint
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_exporters.from_tensorflow.tracing import NetworkStep
 from rlserve_exporters.from_tensorflow.unwrap import unwrap
 from rlserve_runtime.errors import IncompatibleModelError, InputError

@@ -11,7 +11,7 @@ from rlserve.environments import Env
 from rlserve.environments.masks import given_mask
 from rlserve.environments.statistics import episode_statistics
 from rlserve.training.rollout.graph_format import GraphFormat, Tensors
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.support.arrays import Array
 

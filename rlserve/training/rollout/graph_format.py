@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlserve.environments.masks import masks_of
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.engines.inputs import write_observation
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import ACTION, MASK, OBSERVATION, TensorType

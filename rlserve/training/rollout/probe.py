@@ -12,9 +12,9 @@ from rlserve.environments.unwrapping import describe_unwrapping
 from rlserve.environments.wrappers import describe_wrappers
 from rlserve.training.config import BanditConfig, Config
 from rlserve.training.rollout.envs import LocalEnvs
-from rlserve.training.rollout.spaces import Spaces
 from rlserve.training.rollout.vector_env import VectorEnvs
 from rlserve_exporters.description.blueprint import Head
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import ACTION, MASK, Action
 from rlserve_runtime.support.arrays import Array

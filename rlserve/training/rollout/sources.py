@@ -13,9 +13,9 @@ from rlserve.environments.wrappers import normalizes_observations, refuse_normal
 from rlserve.training.config import AnyConfig
 from rlserve.training.rollout.envs import Envs, LocalEnvs, distinct
 from rlserve.training.rollout.probe import probe
-from rlserve.training.rollout.spaces import Spaces
 from rlserve.training.rollout.vector_env import VectorEnvs
 from rlserve.training.rollout.workers import RemoteEnvs, Subprocesses, Workers
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import InputError
 
 

@@ -11,7 +11,7 @@ from rlserve.environments.masks import given_masks
 from rlserve.environments.statistics import episode_statistics, info_of
 from rlserve.training.rollout.envs import Step
 from rlserve.training.rollout.graph_format import GraphFormat, Tensors
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.support.arrays import Array, all_finite
 

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from rlserve.environments import explained
 from rlserve.training.rollout.envs import EnvFactory, LocalEnvs, Step, distinct
 from rlserve.training.rollout.graph_format import Tensors
-from rlserve.training.rollout.spaces import Spaces
+from rlserve_exporters.description.spaces import Spaces
 from rlserve_runtime.errors import InputError
 
 
