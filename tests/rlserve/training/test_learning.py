@@ -13,7 +13,7 @@ from rlserve.training.config import DQNConfig
 from rlserve.training.nn.network import create_variables
 from rlserve.training.rollout.probe import probe
 from tests.support.envs import Aim, Recall, Treadmill
-from tests.support.training import curves, mean_return, stored, train_and_load
+from tests.support.training import TINY, curves, mean_return, stored, train_and_load
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +50,13 @@ def test_values_bootstrap_through_time_limits_only(tmp_path, algorithm, terminat
     if algorithm == "dqn":
         np.testing.assert_allclose(extras["return_probs"] @ extras["return_atoms"], extras["params__action"], atol=1e-5)
     np.testing.assert_allclose(extras["value" if algorithm == "ppo" else "params__action"], value, atol=0.15)
+
+
+@pytest.mark.parametrize("dueling", [True, False])
+def test_dqn_starts_at_the_mean_value_of_its_warm_up(tmp_path, dueling):
+    settings = TINY | {"gamma": 0.8, "warmup_steps": 64, "updates": 1, "learning_rate": 1e-9, "dueling": dueling}
+    agent = train_and_load(tmp_path, "dqn", lambda: Treadmill(False), **settings).agent(extras="params__action")
+    np.testing.assert_allclose(agent.act(0).extras["params__action"], 1 / (1 - 0.8), atol=0.3)
 
 
 class Trap(gym.Env):
