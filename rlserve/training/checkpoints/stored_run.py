@@ -38,8 +38,13 @@ class StoredRun:
 
 
 class _RunCheckpoint(Checkpoint):
-    # Release 0.1 lacks these. At their initial value, its weights mean what they did.
     _newer_variables = (CONCENTRATION,)
+
+    def read(self, save_path: Any, options: Any = None) -> Any:
+        for name, variable in self.weights.items():
+            if name.startswith(CONCENTRATION):  # Release 0.1 lacks these. At 0, its weights mean what they did.
+                variable.assign(np.zeros(variable.shape, np.float32))
+        return super().read(save_path, options)
 
 
 def run_checkpoint(**objects: Any) -> Checkpoint:

@@ -19,8 +19,8 @@ from rlserve_exporters.sampling.tensorflow.distributions import (
 from rlserve_runtime.errors import InputError
 from rlserve_runtime.format.manifest import MASK, Action
 
-CONCENTRATION = "log_concentration__"
-"""The prefix of the weights that narrow a Beta distribution around its mode."""
+CONCENTRATION = "concentration_root__"
+"""The prefix of the weights whose square is a Beta distribution's least concentration."""
 
 _GAIN = 0.01  # A new policy should barely prefer one action to another.
 
@@ -58,15 +58,24 @@ def parameters(w: Weights, heads: Sequence[Head], x: Tensor) -> dict[str, Tensor
     outputs: dict[str, Tensor] = {}
     for head in heads:
         if head.action.distribution == "beta":
-            # Softplus alone grows too slowly: the policy would stay so wide that its mode is far from what it learnt.
-            scale = tf.exp(w(f"{CONCENTRATION}{head.action.tensor}", (head.width,), constant(0)))
-            for name in head.parameters:
-                outputs[name] = 1 + scale * tf.nn.softplus(dense(w, name, x, head.width, _GAIN))
+            outputs |= _beta_parameters(w, head, x)
             continue
         outputs[head.parameters[0]] = dense(w, head.parameters[0], x, head.width, _GAIN)
         if not head.action.sizes:
             outputs[head.parameters[1]] = tf.exp(w(f"log_{head.parameters[1]}", (head.width,), constant(0)))
     return outputs
+
+
+def _beta_parameters(w: Weights, head: Head, x: Tensor) -> dict[str, Tensor]:
+    """Returns an alpha and a beta that are never both near 1.
+
+    With softplus alone, both can die in some states. The policy is then uniform there and cannot recover, and its mode,
+    which a deterministic agent plays, is the ratio of two vanishing numbers that training never sees.
+    """
+    a, b = (dense(w, name, x, head.width, _GAIN) for name in head.parameters)
+    least = tf.square(w(CONCENTRATION + head.action.tensor, (head.width,), constant(1)))
+    pair = (1 + tf.nn.softplus(own) + least * tf.sigmoid(own - other) for own, other in ((a, b), (b, a)))
+    return dict(zip(head.parameters, pair, strict=True))
 
 
 def distribution(

@@ -4,15 +4,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
+from rlserve.environments.spaces import describe_actions
 from rlserve.training.algorithms import returns
 from rlserve.training.algorithms.bandits import chance_of_being_best
 from rlserve.training.algorithms.dqn import project
 from rlserve.training.algorithms.replay_buffer import ReplayBuffer
-from rlserve.training.nn import layers, normalizer, weights
+from rlserve.training.nn import heads, layers, normalizer, weights
 from rlserve.training.nn.compiled import compiled
 from rlserve.training.nn.optimizer import LOSS, Adam, scheduled
 from rlserve.training.rollout.collector import Rollout
@@ -80,6 +82,17 @@ def test_adam_with_clipping_matches_keras(jit):
     for _ in range(20):
         reference.apply([4 * theirs**3], [theirs])
     np.testing.assert_allclose(ours, theirs.numpy(), atol=1e-5)
+
+
+def test_a_beta_keeps_a_mode_of_its_own_where_both_outputs_are_far_below_zero():
+    head = heads.head_for(describe_actions(Box(-1, 1, (1,)))[0], "beta")
+    variables = weights.create(lambda w: heads.parameters(w, [head], tf.zeros([1, 1])), 0)
+    for name, bias in zip(head.parameters, (-20.0, -21.0), strict=True):
+        variables[f"{name}_bias"].assign([bias])
+    alpha, beta = (
+        float(x[0, 0]) for x in heads.parameters(weights.lookup(variables), [head], tf.zeros([1, 1])).values()
+    )
+    assert (alpha, beta) == pytest.approx((1 + special.expit(1), 1 + special.expit(-1)))
 
 
 def test_schedules():
