@@ -134,8 +134,8 @@ def plot(results, path):
     from matplotlib.figure import Figure
 
     panels = list(dict.fromkeys(task.panel for task, _ in results))
-    figure = Figure(figsize=(13, 2.7 * -(-len(panels) // 4)), layout="constrained")
-    axes = {panel: figure.add_subplot(-(-len(panels) // 4), 4, 1 + i, title=panel) for i, panel in enumerate(panels)}
+    figure = Figure(figsize=(15, 2.7 * -(-len(panels) // 5)), layout="constrained")
+    axes = {panel: figure.add_subplot(-(-len(panels) // 5), 5, 1 + i, title=panel) for i, panel in enumerate(panels)}
     for task, runs in results:
         steps = np.array(runs[0]["steps"])
         curves = np.array([np.interp(steps, each["steps"], each["curve"]) for each in runs])

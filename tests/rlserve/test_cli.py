@@ -46,7 +46,7 @@ def test_settings_layer_as_defaults_preset_file_set_and_flags(cli, tmp_path):
     assert "taken all its steps" in cli("train", "ppo", "--resume", "--dir", tmp_path).err
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "dqn", "bandit"])
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "dqn", "bandit"])
 def test_every_preset_is_a_valid_config_for_a_known_environment(algorithm):
     import rlserve.environments  # noqa: F401
 
@@ -208,7 +208,7 @@ def test_ctrl_c_is_status_130(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("train ", ["ppo", "dqn", "bandit"]),
+        ("train ", ["ppo", "sac", "dqn", "bandit"]),
         ("train ppo --set ep", ["epochs="]),
         ("train bandit --set ep", ["epsilon="]),
         ("train ppo --set memory=", ["memory=none", "memory=lstm", "memory=gru"]),

@@ -117,6 +117,7 @@ def remove_checkpoints(folder: Path) -> None:
             (each / "checkpoint").unlink(missing_ok=True)
             for prefix in checkpoints(each).values():
                 _remove(prefix)
+        _remove_earlier_replays(folder)
 
 
 @contextlib.contextmanager
@@ -156,4 +157,3 @@ def _remove_earlier_replays(folder: Path) -> None:
 def _remove(prefix: Path) -> None:
     for path in reversed(files_of(prefix)):
         path.unlink()
-    replay_of(prefix).unlink(missing_ok=True)

@@ -148,12 +148,13 @@ def test_each_bandit_lowers_its_regret_and_reports_true_propensities(tmp_path, a
         np.testing.assert_allclose(np.sort(probs), [0.02, 0.02, 0.02, 0.02, 0.92], atol=1e-6)
 
 
-def test_curiosity_fades_as_its_models_learn_and_stays_out_of_the_export(tmp_path):
+def test_curiositys_models_learn_and_stay_out_of_the_export(tmp_path):
     policy = train_and_load(
         tmp_path, "ppo", "rlserve/Maze-v0", env_args={"nearest": 1}, steps=8192, save_freq=1024, curiosity=1
     )
     logged = curves(tmp_path / "models/ppo")
-    for tag in ("Policy/Curiosity Reward", "Losses/Curiosity Forward Loss", "Losses/Curiosity Inverse Loss"):
+    assert min(logged["Policy/Curiosity Reward"].values()) > 0  # It is divided by its own scale, so it need not fall.
+    for tag in ("Losses/Curiosity Forward Loss", "Losses/Curiosity Inverse Loss"):
         assert 0 < logged[tag][8192] < 0.9 * logged[tag][1024]
     assert any(name.startswith("curiosity/") for name in stored(tmp_path / "models/ppo"))
     assert policy.manifest["extras"] == ["params__action", "probs__action", "value"]

@@ -89,9 +89,8 @@ def test_a_beta_keeps_a_mode_of_its_own_where_both_outputs_are_far_below_zero():
     variables = weights.create(lambda w: heads.parameters(w, [head], tf.zeros([1, 1])), 0)
     for name, bias in zip(head.parameters, (-20.0, -21.0), strict=True):
         variables[f"{name}_bias"].assign([bias])
-    alpha, beta = (
-        float(x[0, 0]) for x in heads.parameters(weights.lookup(variables), [head], tf.zeros([1, 1])).values()
-    )
+    found = heads.parameters(weights.lookup(variables), [head], tf.zeros([1, 1]))
+    alpha, beta = (float(each[0, 0]) for each in found.values())
     assert (alpha, beta) == pytest.approx((1 + special.expit(1), 1 + special.expit(-1)))
 
 

@@ -81,3 +81,9 @@ def test_steps_stay_with_their_successors_under_any_number_of_environments(tmp_p
     restored.add(Rollout(*[{"x": np.full((1, new), -1)}] * 2, {}, np.zeros((1, new)), *np.ones((2, 1, new), bool)))
     sample = restored.sample(np.random.default_rng(0), (300,), n_steps=3, gamma=1)
     np.testing.assert_array_equal(sample["next/x"] - sample["x"], sample["rewards"])
+
+
+def test_a_run_that_replaces_another_does_not_inherit_its_buffer(tmp_path):
+    settings = TINY | {"dir": tmp_path, "warmup_steps": 16, "updates": 1}
+    rlserve.train("dqn", "CartPole-v1", **settings)
+    assert not list(rlserve.train("dqn", "CartPole-v1", force=True, save_replay=False, **settings).glob("*.npz"))
