@@ -138,7 +138,7 @@ def test_a_damaged_checkpoint_is_named(cartpole_run, tmp_path, damage, suffix):
 
 def test_a_kill_between_any_two_file_operations_leaves_a_whole_checkpoint(tmp_path, monkeypatch):
     def write(prefix):
-        for suffix in ("data-00000-of-00001", "index"):
+        for suffix in ("data-00000-of-00001", "index", "replay.npz"):
             prefix.with_name(f"{prefix.name}.{suffix}").write_text(prefix.name)
 
     run_folder.add_checkpoint(tmp_path, 0, write, keep=1)
@@ -147,7 +147,8 @@ def test_a_kill_between_any_two_file_operations_leaves_a_whole_checkpoint(tmp_pa
     def watched(operation):
         def call(*arguments, **options):
             operation(*arguments, **options)
-            found = run_folder.checkpoints(tmp_path).values()
+            found = list(run_folder.checkpoints(tmp_path).values())
+            assert run_folder.replay_of(found[-1]).read_text() == found[-1].name
             moments.append(
                 {prefix.name: [file.read_text() for file in run_folder.files_of(prefix)] for prefix in found}
             )
