@@ -133,6 +133,9 @@ def _as_clip(function: Callable[[Array], Any], space: Any) -> Transform | None:
     samples = [(rng.standard_normal(space.shape) * 10.0**power).astype(space.dtype) for power in np.arange(-3, 6, 0.25)]
     try:
         with np.errstate(all="ignore"):
+            once = np.array(function(samples[0].copy()))
+            if not np.array_equal(function(once.copy()), once):  # One that keeps statistics must never see infinity.
+                return None
             low, high = (np.asarray(function(np.full(space.shape, end, space.dtype))) for end in (-np.inf, np.inf))
             is_clip = all(np.array_equal(function(each.copy()), each.clip(low, high)) for each in samples)
     except Exception:  # It is the user's function, and these are not observations that it expects.

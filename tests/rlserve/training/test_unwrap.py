@@ -10,6 +10,7 @@ from gymnasium import wrappers as w
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 import rlserve
+from rlserve.environments.unwrapping import describe_unwrapping
 from tests.support.envs import Spaces
 from tests.support.graphs import assert_fit_for_a_gpu
 from tests.support.training import TINY
@@ -115,3 +116,14 @@ def test_a_wrapper_that_is_not_understood_stays_with_all_inside_it(tmp_path, unk
         policy = rlserve.load(rlserve.export(run, tmp_path / "p.onnx", unwrap=True))
     assert policy.manifest["observations"][0]["shape"] == [2, 2]
     assert rlserve.check(policy, env=lambda: wrapped(LOPSIDED, inner), strict=True).ok
+
+
+def test_a_transform_that_keeps_statistics_is_not_tried_on_extreme_values():
+    seen = []
+
+    def centred(obs):
+        seen.append(obs)
+        return obs - np.mean(seen) - 1
+
+    assert describe_unwrapping(w.TransformObservation(wrapped(LOPSIDED, []), centred, None)).folded == ()
+    assert np.abs(seen).max() < 2
