@@ -172,7 +172,8 @@ class NeuralLearner:
         self.saved: dict[str, Any] = {"optimizer": self._optimizer}
         self.replay = ReplayBuffer(config.replay_size, config.envs)
         self._read = reader(variables)
-        self._observe, self._update = compiled(self._observe_warmup), compiled(self._update_on_batches)
+        self._observe = compiled(self._observe_warmup)
+        self._update = compiled(lambda batches: self._optimizer.minimize_on(self._losses, batches))
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         config, before = self._config, collector.step
@@ -199,14 +200,9 @@ class NeuralLearner:
         normalizer.observe_inputs(self._variables, steps)
         normalizer.observe(self._variables, "reward", steps["rewards"])
 
-    def _update_on_batches(self, batches: dict[str, Tensor]) -> Metrics:
-        head, learning_rate = self._blueprint.heads[0], batches.pop(LEARNING_RATE)
-
-        def objective(weights: Variables, index: Tensor) -> Metrics:
-            w, batch = lookup(weights), {name: x[index] for name, x in batches.items()}
-            mean, stddev = normalizer.moments(w, "reward", ())
-            predicted = _scaled_rewards(w, self._config, self._blueprint, batch, learning=True)
-            pulled = tf.reduce_sum(predicted * tf.one_hot(batch[DRAW + head.action.tensor][:, 0], head.width), axis=1)
-            return {LOSS: tf.reduce_mean(tf.square(pulled - (batch["rewards"] - mean) / stddev))}
-
-        return self._optimizer.minimize(objective, self._config.updates, learning_rate)
+    def _losses(self, weights: Variables, batch: Mapping[str, Tensor]) -> Metrics:
+        w, head = lookup(weights), self._blueprint.heads[0]
+        mean, stddev = normalizer.moments(w, "reward", ())
+        predicted = _scaled_rewards(w, self._config, self._blueprint, batch, learning=True)
+        pulled = tf.reduce_sum(predicted * tf.one_hot(batch[DRAW + head.action.tensor][:, 0], head.width), axis=1)
+        return {LOSS: tf.reduce_mean(tf.square(pulled - (batch["rewards"] - mean) / stddev))}

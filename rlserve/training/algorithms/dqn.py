@@ -97,7 +97,7 @@ class DQN:
         self._read = reader(variables)
         self._observe = compiled(lambda inputs: normalizer.observe_inputs(variables, inputs))
         self._sync = compiled(lambda _: self._copy_to_target())
-        self._update = compiled(self._update_on_batches)
+        self._update = compiled(lambda batches: self._optimizer.minimize_on(self._losses, batches))
 
     def iterate(self, collector: Collector, rng: np.random.Generator) -> dict[str, float]:
         config, before = self._config, collector.step
@@ -141,23 +141,18 @@ class DQN:
         bias.assign(tf.fill(bias.shape, np.float32(rewards.mean() * horizon)))
         self._sync({})
 
-    def _update_on_batches(self, batches: dict[str, Tensor]) -> Metrics:
-        config, learning_rate = self._config, batches.pop(LEARNING_RATE)
-
-        def objective(weights: Variables, index: Tensor) -> Metrics:
-            batch = {name: x[index] for name, x in batches.items()}
-            outputs = _outputs(lookup(weights), config, self._blueprint, batch, learning=True)
-            taken = self._pick(outputs, batch[DRAW + self._action.tensor][:, 0])
-            target = self._targets({name: tf.stop_gradient(x) for name, x in weights.items()}, batch)
-            if config.distributional:
-                losses = -tf.reduce_sum(target * tf.nn.log_softmax(taken), axis=1)
-            else:  # Huber's loss.
-                error = tf.abs(taken - target)
-                losses = tf.where(error < 1, 0.5 * error * error, error - 0.5)
-            loss, value = tf.reduce_mean(losses), tf.reduce_mean(_q_values(config, taken[:, None]))
-            return {LOSS: loss, "Losses/Value Loss": loss, "Policy/Extrinsic Value Estimate": value}
-
-        return self._optimizer.minimize(objective, config.updates, learning_rate)
+    def _losses(self, weights: Variables, batch: Mapping[str, Tensor]) -> Metrics:
+        config = self._config
+        outputs = _outputs(lookup(weights), config, self._blueprint, batch, learning=True)
+        taken = self._pick(outputs, batch[DRAW + self._action.tensor][:, 0])
+        target = self._targets({name: tf.stop_gradient(x) for name, x in weights.items()}, batch)
+        if config.distributional:
+            losses = -tf.reduce_sum(target * tf.nn.log_softmax(taken), axis=1)
+        else:  # Huber's loss.
+            error = tf.abs(taken - target)
+            losses = tf.where(error < 1, 0.5 * error * error, error - 0.5)
+        loss, value = tf.reduce_mean(losses), tf.reduce_mean(_q_values(config, taken[:, None]))
+        return {LOSS: loss, "Losses/Value Loss": loss, "Policy/Extrinsic Value Estimate": value}
 
     def _targets(self, weights: Variables, batch: Mapping[str, Tensor]) -> Tensor:
         """Returns targets `[B, atoms]`: the rewards, plus the discounted value of the best allowed next action."""

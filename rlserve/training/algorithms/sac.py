@@ -94,12 +94,7 @@ class SAC:
         return {**self._update(batches | {LEARNING_RATE: np.float32(learning_rate)}), LEARNING_RATE: learning_rate}
 
     def _update_on_batches(self, batches: dict[str, Tensor]) -> Metrics:
-        config, learning_rate = self._config, batches.pop(LEARNING_RATE)
-        metrics = self._optimizer.minimize(
-            lambda weights, index: self.losses(weights, {name: x[index] for name, x in batches.items()}),
-            config.updates,
-            learning_rate,
-        )
+        config, metrics = self._config, self._optimizer.minimize_on(self.losses, batches)
         share = 1 - (1 - config.tau) ** config.updates  # One move that covers what a move for each update would.
         for name, target in self._target.items():
             target.assign_add(share * (self._variables[name] - target), read_value=False)

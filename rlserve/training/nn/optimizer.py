@@ -37,6 +37,15 @@ class Adam(tf.Module):  # type: ignore[misc]
         self.first = {name: tf.Variable(tf.zeros_like(v), trainable=False) for name, v in learnt.items()}
         self.second = {name: tf.Variable(tf.zeros_like(v), trainable=False) for name, v in learnt.items()}
 
+    def minimize_on(self, objective: Callable[[Variables, Variables], Metrics], batches: Variables) -> Metrics:
+        """Takes a step on `objective(weights, batch)` for each of `batches`, which also holds the `LEARNING_RATE`."""
+        stacked = {name: x for name, x in batches.items() if name != LEARNING_RATE}
+        return self.minimize(
+            lambda weights, i: objective(weights, {name: x[i] for name, x in stacked.items()}),
+            next(iter(stacked.values())).shape[0],
+            batches[LEARNING_RATE],
+        )
+
     def minimize(self, objective: Callable[[Variables, Tensor], Metrics], count: int, learning_rate: Tensor) -> Metrics:
         """Takes a step on `objective(weights, i)` for each `i` below `count`, and returns the mean metrics.
 
