@@ -16,6 +16,7 @@ from rlserve.environments.spaces import describe_actions, describe_observations,
 from rlserve.environments.wrappers import ON_ACTIONS, ON_OBSERVATIONS, describe_wrappers
 from rlserve_exporters.description.unwrapping import Transform, Unwrapping
 from rlserve_runtime.errors import InputError
+from rlserve_runtime.format.nesting import layout_of, unpack
 from rlserve_runtime.support.arrays import Array
 
 # These hand observations and actions on as they are, one step for each step.
@@ -98,8 +99,8 @@ def _on_observation(wrapper: Any) -> Transform | None:
     settings = vars(wrapper)
     match type(wrapper):
         case wrappers.FrameStackObservation:
-            padding = [_at(settings["padding_value"], entry.path) for entry in entries]
-            values = () if settings["padding_type"] == "reset" else tuple(map(_flat, padding))
+            padding = unpack(layout_of(entries), settings["padding_value"], "The padding")
+            values = () if settings["padding_type"] == "reset" else tuple(_flat(leaf) for _, leaf in padding)
             return Transform(kind="stack", frames=int(settings["stack_size"]), padding=values)
         case wrappers.FlattenObservation:
             coded = [isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) for leaf in leaves]
@@ -146,10 +147,6 @@ def _as_clip(function: Callable[[Array], Any], space: Any) -> Transform | None:
 def _clip(low: Array, high: Array) -> Transform:
     bounds = [tuple(x if np.isfinite(x) else None for x in _flat(each)) for each in (low, high)]
     return Transform(kind="clip", low=bounds[0], high=bounds[1])
-
-
-def _at(value: Any, path: tuple[str | int, ...]) -> Any:
-    return _at(value[path[0]], path[1:]) if path else value
 
 
 def _flat(values: Any) -> tuple[float, ...]:

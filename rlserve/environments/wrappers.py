@@ -34,9 +34,9 @@ def normalizes_observations(env: Env) -> bool:
 
 def refuse_normalizers(envs: VectorEnv) -> None:
     """Raises for a normaliser in a vector environment, from which it cannot be removed."""
-    kinds = [getattr(each, f"Normalize{x}") for each in (wrappers, wrappers.vector) for x in ("Observation", "Reward")]
+    single = (wrappers.NormalizeObservation, wrappers.NormalizeReward)
     for each in layers(envs):
-        if isinstance(each, tuple(kinds)):
+        if isinstance(each, (*single, wrappers.vector.NormalizeObservation, wrappers.vector.NormalizeReward)):
             raise InputError(
                 f"The vector environment has {type(each).__name__}, whose statistics no policy file could hold. "
                 "Remove it: the trainer normalises inside the policy."

@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
@@ -92,10 +92,15 @@ class Subprocesses:
             theirs.close()
 
     def run(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
-        with self._watching(method):
+        try:
             for pipe, own in zip(self._pipes, arguments, strict=True):
                 pipe.send((method, *own))
             results = [pipe.recv() for pipe in self._pipes]
+        except (EOFError, ConnectionError) as error:
+            advice = "It may have crashed, or run out of memory."
+            if method == "start":
+                advice = 'Scripts need an `if __name__ == "__main__":` guard around their training.'
+            raise InputError(f"A worker's process ended. {advice} To debug it, set subprocess=false.") from error
         for result in results:
             if isinstance(result, InputError):
                 raise result
@@ -107,16 +112,6 @@ class Subprocesses:
         for process in self._processes:
             process.join(10)
             process.kill()
-
-    @contextlib.contextmanager
-    def _watching(self, method: str) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, ConnectionError) as error:
-            advice = "It may have crashed, or run out of memory."
-            if method == "start":
-                advice = 'Scripts need an `if __name__ == "__main__":` guard around their training.'
-            raise InputError(f"A worker's process ended. {advice} To debug it, set subprocess=false.") from error
 
 
 def _serve(pipe: Connection) -> None:
